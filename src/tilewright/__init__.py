@@ -1,0 +1,1 @@
+"""Tilewright: an open compiler for cuTile Python."""

@@ -1,0 +1,1 @@
+"""Layouts: linear maps over GF(2) between hardware positions and the elements of a tile."""

@@ -1,0 +1,61 @@
+"""A kernel in the thread IR, and what its launch needs."""
+
+from dataclasses import dataclass, field
+
+from tilewright.core.dtypes import DType
+from tilewright.core.location import Location
+from tilewright.core.target import Target
+from tilewright.ir.nodes import Block
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The number that a launch passes in one of the kernel's slots."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor that the host builds from the slots. Axes run from the innermost outwards.
+
+    Only the element's size matters, as the data is copied unchanged; padding is zero bits. If an
+    extent is 0 at launch, the map must make loads give padding and stores touch no user memory.
+    """
+
+    dtype: DType
+    base: Slot
+    extents: tuple[Slot | int, ...]
+    strides: tuple[Slot | int, ...]  # in elements, for every axis but the innermost
+    box: tuple[int, ...]
+    swizzle: int  # the width in bytes: 0, 32, 64 or 128
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A choice that the compiler made at a source line, with its reason, for `explain`."""
+
+    loc: Location | None
+    text: str
+
+
+@dataclass(eq=False)
+class Kernel:
+    """The body's arguments are the slots, with addresses as uint64.
+
+    A `persistent` kernel has three more int32 arguments, the user's grid, and loops over those
+    blocks itself. It is launched on a 1-D grid of whole clusters that are all resident at once.
+    On the device, the tensor maps follow the arguments.
+    """
+
+    name: str
+    target: Target
+    body: Block
+    threads: int
+    shared_bytes: int = 0
+    min_blocks: int = 1  # per multiprocessor; it caps the registers of a thread
+    cluster: int = 1  # blocks, along x; more than 1 only if persistent
+    persistent: bool = False
+    cooperative: bool = False
+    tensor_maps: list[TensorMap] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The tile IR: one block of a kernel, as operations on whole tiles."""
