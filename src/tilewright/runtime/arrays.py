@@ -1,0 +1,94 @@
+"""Finds the memory of NumPy, PyTorch and CuPy arrays, and of any with DLPack or the CUDA Array Interface."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.dtypes import DType
+from tilewright.runtime import dlpack
+from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
+
+
+def describe(value: Any, stream: int = 0) -> Buffer | None:
+    """The memory of an array that will be used on `stream`, or None if `value` is not an array."""
+    if isinstance(value, np.ndarray):
+        buffer = _strided(value.ctypes.data, value.dtype, value.shape, value.strides, HOST, value)
+        buffer.read_only = not value.flags.writeable
+    elif _is_a(value, "torch", "Tensor"):
+        buffer = _from_torch(value)
+    elif _is_a(value, "cupy", "ndarray"):
+        device = Device("cuda", value.device.id)
+        buffer = _strided(value.data.ptr, value.dtype, value.shape, value.strides, device, value)
+    elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        buffer = dlpack.describe(value, stream)
+    elif hasattr(value, "__cuda_array_interface__"):
+        buffer = _from_cuda_array_interface(value, stream)
+    else:
+        return None
+    if buffer.address % buffer.dtype.bytes and buffer.size:
+        raise ValueError(f"the array's address is not a multiple of its item size, {buffer.dtype.bytes}")
+    return buffer
+
+
+def foreign_dtype(value: Any) -> DType | None:
+    """The element type that a NumPy, PyTorch or JAX dtype stands for, or None if `value` is not one."""
+    if _is_a(value, "torch", "dtype"):
+        return _torch_dtype(value)
+    is_scalar_type = isinstance(value, type) and (
+        issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+    )
+    return _numpy_dtype(np.dtype(value)) if is_scalar_type or isinstance(value, np.dtype) else None
+
+
+def _is_a(value: Any, library: str, name: str) -> bool:
+    """An isinstance that does not import the library."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
+@functools.cache
+def _numpy_dtype(dtype: np.dtype) -> DType:
+    if not dtype.isnative:
+        raise TypeError(f"the dtype {dtype.str} is not in this machine's byte order")
+    return dtype_named(dtype.name)
+
+
+@functools.cache
+def _torch_dtype(dtype: Any) -> DType:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def _strided(
+    address: int, kind: np.dtype, shape: Sequence[int], byte_strides: Sequence[int], device: Device, owner: Any
+) -> Buffer:
+    dtype = _numpy_dtype(kind)
+    if any(stride % dtype.bytes and extent > 1 for extent, stride in zip(shape, byte_strides)):
+        raise ValueError(f"the strides {tuple(byte_strides)} are not multiples of the item size, {dtype.bytes}")
+    return Buffer(address, dtype, tuple(shape), tuple(s // dtype.bytes for s in byte_strides), device, owner)
+
+
+def _from_torch(tensor: Any) -> Buffer:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
+        raise TypeError("only dense tensors that hold data are supported, not sparse, nested or meta ones")
+    dtype = _torch_dtype(tensor.dtype)
+    if tensor.is_neg():
+        raise ValueError("the tensor is a lazily negated view; call .resolve_neg() on it")
+    device = HOST if tensor.is_cpu else Device(tensor.device.type, tensor.device.index)
+    return Buffer(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
+
+
+def _from_cuda_array_interface(array: Any, stream: int) -> Buffer:
+    from tilewright.runtime import gpu
+
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError("masked arrays are not supported")
+    (address, read_only), shape, kind = interface["data"], interface["shape"], np.dtype(interface["typestr"])
+    strides = interface.get("strides") or [kind.itemsize * stride for stride in row_major(shape)]
+    buffer = _strided(address, kind, shape, strides, gpu.device_of(address), array)
+    buffer.read_only = read_only
+    if (producer := interface.get("stream")) is not None:
+        gpu.order_after(buffer.device, stream, producer)
+    return buffer

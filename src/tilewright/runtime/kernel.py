@@ -1,0 +1,102 @@
+"""The `kernel` decorator."""
+
+import functools
+from types import FunctionType
+from typing import Any, NoReturn
+
+from tilewright.core.signature import Hints
+from tilewright.core.target import Target
+from tilewright.lang.annotations import ByTarget
+from tilewright.runtime.parameters import parameters_of
+
+_HINTS = {
+    "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
+    "occupancy": (range(1, 33), "from 1 to 32"),
+    "opt_level": (range(4), "from 0 to 3"),
+    "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
+}
+
+
+class kernel:
+    """Makes a function the program that each block of a grid runs. Start it with `ct.launch`.
+
+    The keywords are hints: they can change a kernel's speed, but not its results. Each may be a
+    `ByTarget`, or None to leave the choice to the compiler.
+
+    - `num_ctas`: the blocks in a cluster, a power of two up to 16.
+    - `occupancy`: the blocks that should fit on one multiprocessor, up to 32.
+    - `num_worker_warps`: the warps that compute, a power of two up to 32.
+    - `opt_level`: from 0 to 3.
+
+    >>> @ct.kernel(occupancy=2)
+    ... def double(x, TILE: ct.Constant[int]):
+    ...     ct.store(x, ct.bid(0), 2 * ct.load(x, ct.bid(0), TILE))
+    >>> x = np.arange(6)
+    >>> ct.launch(None, (2,), double, (x, 4))
+    >>> x
+    array([ 0,  2,  4,  6,  8, 10])
+    """
+
+    __name__: str
+
+    def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
+        if function is None:
+            return functools.partial(cls, **_checked(hints))
+        return super().__new__(cls)
+
+    def __init__(self, function: Any = None, /, **hints: Any) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"ct.kernel decorates a Python function, not {function!r}")
+        self._parameters = parameters_of(function)
+        self._define(function, hints)
+
+    def _define(self, function: FunctionType, hints: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._pyfunc = function
+        self._hints = _checked(hints)
+        self._compiled: dict[Any, Any] = {}
+        self._variants: dict[frozenset, kernel] = {}
+
+    def replace_hints(self, **hints: Any) -> "kernel":
+        """A kernel with the same code, and these hints in place of this one's.
+
+        >>> @ct.kernel(occupancy=2)
+        ... def idle(): ...
+        >>> idle.replace_hints(num_ctas=4)
+        <kernel idle, occupancy=2, num_ctas=4>
+        """
+        key = frozenset(_checked(hints).items())
+        if key not in self._variants:
+            variant = object.__new__(type(self))
+            variant._parameters = self._parameters
+            variant._define(self._pyfunc, self._hints | hints)
+            self._variants.setdefault(key, variant)
+        return self._variants[key]
+
+    def _hints_for(self, target: Target) -> Hints:
+        values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}
+        return Hints(**{name: int(value) for name, value in values.items() if value is not None})
+
+    def __call__(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise TypeError(f"a kernel cannot be called; use ct.launch(stream, grid, {self.__name__}, args)")
+
+    def __deepcopy__(self, memo: dict) -> "kernel":
+        return self
+
+    def __reduce__(self) -> str:
+        """Like a function, a kernel is pickled by name."""
+        return self._pyfunc.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<kernel {', '.join([self.__name__, *(f'{name}={h}' for name, h in self._hints.items())])}>"
+
+
+def _checked(hints: dict[str, Any]) -> dict[str, Any]:
+    for name, hint in hints.items():
+        if name not in _HINTS:
+            raise TypeError(f"{name!r} is not a kernel hint; the hints are {', '.join(_HINTS)}")
+        allowed, wording = _HINTS[name]
+        for value in hint.choices() if isinstance(hint, ByTarget) else [hint]:
+            if value is not None and value not in allowed:
+                raise ValueError(f"{name} must be {wording}, not {value!r}")
+    return hints

@@ -1,0 +1,114 @@
+"""Reads what the annotations of a kernel's parameters declare."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+import typing
+from dataclasses import dataclass, replace
+from types import FrameType, FunctionType
+from typing import Annotated, Any
+
+from tilewright.core.dtypes import DType, int32
+from tilewright.lang.annotations import ArrayAnnotation, ConstantAnnotation, ListAnnotation, ScalarAnnotation
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """How an argument is passed. All but `items` holds for the parts of a tuple or a dataclass too."""
+
+    constant: bool = False
+    integer: DType = int32
+    array: ArrayAnnotation = ArrayAnnotation()  # noqa: RUF009 (frozen)
+    items: tuple["Declaration", ...] | None = None
+    """For `tuple[A, B]`, each item's own declaration."""
+    each: "Declaration | None" = None
+    """For `tuple[A, ...]`, the declaration of every item."""
+
+    def of_items(self, count: int) -> tuple["Declaration", ...]:
+        """The declarations of a tuple's items."""
+        if self.items is None:
+            return (self.each or self,) * count
+        if len(self.items) != count:
+            raise TypeError(f"the annotation is for a tuple of {len(self.items)}, but this one has {count} items")
+        return self.items
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A kernel's parameters. If it is `variadic`, the last one is `*args`."""
+
+    names: tuple[str, ...]
+    declarations: tuple[Declaration, ...]
+    variadic: bool
+
+
+def parameters_of(function: FunctionType) -> Parameters:
+    """To see local names in postponed annotations, call this while the defining scope is running."""
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    declarations, variadic = [], False
+    for parameter in parameters:
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+            raise TypeError(f"kernel {function.__name__} cannot take `{parameter.name}` by keyword only")
+        declaration = _declare(_evaluate(parameter, function), Declaration())
+        variadic = parameter.kind is parameter.VAR_POSITIONAL
+        declarations.append(Declaration(each=declaration) if variadic else declaration)
+    return Parameters(tuple(parameter.name for parameter in parameters), tuple(declarations), variadic)
+
+
+@functools.lru_cache(256)
+def fields_of(cls: type, outer: Declaration) -> dict[str, Declaration]:
+    """The declarations of a dataclass's fields, in order."""
+    try:
+        annotations = typing.get_type_hints(cls, include_extras=True)
+    except NameError as error:
+        raise TypeError(f"cannot evaluate the annotations of {cls.__name__}: {error}") from None
+    return {field.name: _declare(annotations[field.name], outer) for field in dataclasses.fields(cls)}
+
+
+def _declare(annotation: Any, outer: Declaration) -> Declaration:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        for mark in arguments[1:]:
+            match mark:
+                case ConstantAnnotation():
+                    outer = replace(outer, constant=True)
+                case ScalarAnnotation(dtype=dtype):
+                    outer = replace(outer, integer=dtype)
+                case ArrayAnnotation() as array:
+                    outer = replace(outer, array=array)
+                case ListAnnotation(element=array):
+                    outer = replace(outer, array=array)
+        return _declare(arguments[0], outer)
+    if outer.constant or not arguments:
+        return outer
+    if origin is tuple and arguments[-1] is ...:
+        return replace(outer, each=_declare(arguments[0], outer))
+    if origin is tuple:
+        return replace(outer, items=tuple(_declare(item, outer) for item in arguments))
+    return _declare(arguments[0], outer) if origin is list else outer
+
+
+def _evaluate(parameter: inspect.Parameter, function: FunctionType) -> Any:
+    annotation = parameter.annotation
+    try:
+        for _ in range(2):  # a quoted annotation that is also postponed has two layers
+            if isinstance(annotation, str):
+                annotation = eval(annotation, function.__globals__, _enclosing_names(function))
+    except Exception as error:
+        raise TypeError(
+            f"cannot evaluate the annotation `{parameter}` of kernel {function.__name__}: {error}"
+        ) from error
+    return annotation
+
+
+def _enclosing_names(function: FunctionType) -> dict[str, Any]:
+    """The local names of the running functions and classes in which `function` is nested."""
+    names: dict[str, Any] = {}
+    code = function.__code__
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is function.__globals__ and any(code is held for held in frame.f_code.co_consts):
+            names, code = {**frame.f_locals, **names}, frame.f_code
+        frame = frame.f_back
+    return names
