@@ -1,0 +1,82 @@
+"""Machine code with what its launch needs, and its stored form."""
+
+import json
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core import dtypes
+from tilewright.core.dtypes import DType
+from tilewright.core.target import Target
+from tilewright.thread.kernel import Slot, TensorMap
+
+# A stored binary is this header, then its other fields as JSON, the cubin and the PTX.
+_HEADER = struct.Struct("<4sIIII")  # magic, version, the rest's CRC-32, bytes of JSON, bytes of cubin
+_MAGIC = b"TWCU"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Binary:
+    """The parameters are one for each of `arguments`, then the tensor maps by value.
+
+    The fields that `thread.kernel.Kernel` also has mean the same here.
+    """
+
+    name: str
+    symbol: str
+    target: Target
+    toolkit: tuple[int, int]  # NVRTC's version
+    disabled: frozenset[str]  # the optimisations that it was compiled without
+    cubin: bytes
+    ptx: bytes
+    arguments: tuple[DType, ...]
+    tensor_maps: tuple[TensorMap, ...]
+    threads: int
+    shared_bytes: int
+    cluster: int
+    persistent: bool
+    cooperative: bool
+
+    def to_bytes(self) -> bytes:
+        fields = {name: value for name, value in vars(self).items() if not isinstance(value, bytes)}
+        text = json.dumps(fields, default=_plain).encode()
+        rest = text + self.cubin + self.ptx
+        return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(rest), len(text), len(self.cubin)) + rest
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Binary":
+        """Raises ValueError if `data` is damaged or of another version."""
+        if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+            raise ValueError("this is not a stored CUDA kernel")
+        _, version, checksum, text_size, cubin_size = _HEADER.unpack_from(data)
+        if version != _VERSION:
+            raise ValueError(f"the stored CUDA kernel has format version {version}, not {_VERSION}")
+        rest = data[_HEADER.size :]
+        if zlib.crc32(rest) != checksum:
+            raise ValueError("the stored CUDA kernel is damaged")
+        fields = json.loads(rest[:text_size])
+        fields.update(
+            target=Target(**fields["target"]),
+            toolkit=tuple(fields["toolkit"]),
+            disabled=frozenset(fields["disabled"]),
+            cubin=rest[text_size : text_size + cubin_size],
+            ptx=rest[text_size + cubin_size :],
+            arguments=tuple(map(dtypes.named, fields["arguments"])),
+            tensor_maps=tuple(_tensor_map(**stored) for stored in fields["tensor_maps"]),
+        )
+        return Binary(**fields)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, DType):
+        return value.name
+    return sorted(value) if isinstance(value, frozenset) else vars(value)
+
+
+def _tensor_map(dtype: str, base: dict, extents: list, strides: list, box: list, swizzle: int) -> TensorMap:
+    def numbers(stored: list) -> tuple[Slot | int, ...]:
+        return tuple(Slot(**number) if isinstance(number, dict) else number for number in stored)
+
+    return TensorMap(dtypes.named(dtype), Slot(**base), numbers(extents), numbers(strides), (*box,), swizzle)

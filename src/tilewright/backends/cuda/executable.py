@@ -1,0 +1,70 @@
+"""The CUDA back end's compiled kernel."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+
+from tilewright.backends.base import Grid, Slots
+from tilewright.backends.cuda import driver, tensor_maps
+from tilewright.backends.cuda.binary import Binary
+from tilewright.backends.cuda.launcher import MOST_BLOCKS, MOST_BLOCKS_YZ, Launcher
+from tilewright.core.errors import TileValueError
+from tilewright.tile.function import Function
+
+
+class Executable:
+    """A binary, loaded into each context when it first runs there.
+
+    A launch that the binary cannot serve compiles a variant of the tile IR that `function` gives.
+    """
+
+    def __init__(self, binary: Binary, function: Callable[[], Function]) -> None:
+        self.binary = binary
+        self._function = function
+        self._launchers: dict[int, Launcher] = {}
+        self._loading = threading.Lock()
+
+    def to_bytes(self) -> bytes:
+        return self.binary.to_bytes()
+
+    def launcher(self) -> Launcher:
+        """The binary in the current context."""
+        context = driver.context_id()
+        if context not in self._launchers:
+            with self._loading:
+                if context not in self._launchers:
+                    self._launchers[context] = Launcher(self.binary)
+        return self._launchers[context]
+
+    def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
+        """Queues the kernel on a stream of the current context."""
+        tall = max(grid[1:]) > MOST_BLOCKS_YZ and not self.binary.persistent
+        if (math.prod(grid) if tall or self.binary.persistent else grid[0]) > MOST_BLOCKS:
+            raise TileValueError(f"the grid {grid} of {self.binary.name} has more than 2**31 - 1 blocks")
+        if tall:
+            return self._flattened.launch((math.prod(grid), 1, 1), (*slots, *grid), stream, dependent)
+        launcher = self.launcher()
+        maps = []
+        for tensor_map in self.binary.tensor_maps:
+            if (encoded := tensor_maps.encode(tensor_map, slots)) is None:
+                return self._without_tma.launch(grid, slots, stream, dependent)
+            maps.append(encoded)
+        launcher.launch(grid, slots, maps, stream, dependent)
+
+    @functools.cached_property
+    def _without_tma(self) -> "Executable":
+        assert "tma" not in self.binary.disabled, f"{self.binary.name} has tensor maps with TMA disabled"
+        return self._variant(self._function(), "tma")
+
+    @functools.cached_property
+    def _flattened(self) -> "Executable":
+        from tilewright.backends.cuda.flatten import flatten_grid
+
+        return self._variant(flatten_grid(self._function()))
+
+    def _variant(self, function: Function, *disabled: str) -> "Executable":
+        from tilewright.backends.cuda.compiler import compile_stages
+
+        stages = compile_stages(function, self.binary.target, self.binary.disabled.union(disabled))
+        return Executable(stages.binary(), lambda: function)

@@ -1,0 +1,72 @@
+"""TMA descriptors, encoded from a launch's slots."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from tilewright.backends.base import Slots
+from tilewright.backends.cuda import driver
+from tilewright.thread.kernel import Slot, TensorMap
+
+SIZE = 128
+
+# The driver's numbers for an unsigned element of so many bytes, and for a swizzle of so many.
+DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+L2_PROMOTION = 2  # 128 bytes
+
+
+class Geometry(NamedTuple):
+    address: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+
+def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:
+    """The array that the map describes in this launch, or None if TMA cannot address it."""
+
+    def read(number: Slot | int) -> int:
+        return int(slots[number.index]) if isinstance(number, Slot) else number
+
+    address, extents = read(tensor_map.base), tuple(map(read, tensor_map.extents))
+    strides = tuple(
+        16 if extent == 1 else read(stride) * tensor_map.dtype.bytes  # a stride that is never taken is free
+        for extent, stride in zip(extents[1:], tensor_map.strides)
+    )
+    addressable = (
+        address % 16 == 0
+        and all(0 < extent < 1 << 31 for extent in extents)
+        and all(0 < stride < 1 << 40 and stride % 16 == 0 for stride in strides)
+    )
+    return Geometry(address, extents, strides) if addressable else None
+
+
+def encode(tensor_map: TensorMap, slots: Slots) -> bytes | None:
+    """The descriptor, or None if there can be none for these slots."""
+    array = geometry(tensor_map, slots)
+    return array and _encode(array, tensor_map.dtype.bytes, tensor_map.box, tensor_map.swizzle)
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(array: Geometry, element_bytes: int, box: tuple[int, ...], swizzle: int) -> bytes | None:
+    cu = driver.api()
+    try:
+        encoded = driver.call(
+            "cuTensorMapEncodeTiled",
+            cu.CUtensorMapDataType(DATA_TYPES[element_bytes]),
+            len(box),
+            array.address,
+            [cu.cuuint64_t(extent) for extent in array.extents],
+            [cu.cuuint64_t(stride) for stride in array.strides or (16,)],  # the driver wants a list at rank 1
+            [cu.cuuint32_t(side) for side in box],
+            [cu.cuuint32_t(1) for _ in box],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle(SWIZZLES[swizzle]),
+            cu.CUtensorMapL2promotion(L2_PROMOTION),
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    except driver.DriverError as error:
+        if error.code != "CUDA_ERROR_INVALID_VALUE":
+            raise
+        return None
+    return ctypes.string_at(encoded.getPtr(), SIZE)
