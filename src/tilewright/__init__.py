@@ -1,1 +1,81 @@
-"""Tilewright: an open compiler for cuTile Python."""
+"""An open compiler for cuTile Python: `import tilewright as ct`."""
+
+import importlib
+from typing import Any
+
+from tilewright import lang
+from tilewright.core.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float4_e2m1fn,
+    float8_e4m3fn,
+    float8_e5m2,
+    float8_e5m3fnu,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tilewright.core.errors import (
+    TileAssertionError,
+    TileCheckError,
+    TileCompilerExecutionError,
+    TileCompilerTimeoutError,
+    TileError,
+    TileInternalError,
+    TileRecursionError,
+    TileStaticAssertionError,
+    TileStaticEvalError,
+    TileSyntaxError,
+    TileTypeError,
+    TileUnsupportedFeatureError,
+    TileValueError,
+)
+from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
+from tilewright.lang import *  # noqa: F403
+from tilewright.lang.annotations import (
+    ArrayAnnotation,
+    ByTarget,
+    Constant,
+    ConstantAnnotation,
+    IndexedWithInt64,
+    ListAnnotation,
+    ScalarInt64,
+)
+from tilewright.runtime.choice import backend
+from tilewright.runtime.kernel import kernel
+from tilewright.runtime.launch import launch
+
+__version__ = "0.1.0"
+
+__all__ = [  # noqa: RUF022 (in groups)
+    "kernel", "launch", "backend",
+    "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
+    "ScalarInt64",
+    "DType", "bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "tfloat32", "float64",
+    "float8_e4m3fn", "float8_e5m2", "float8_e5m3fnu", "float8_e8m0fnu", "float4_e2m1fn",
+    "MemoryOrder", "MemoryScope", "PaddingMode", "RoundingMode",
+    "TileAssertionError", "TileCheckError", "TileCompilerExecutionError", "TileCompilerTimeoutError",
+    "TileError", "TileInternalError", "TileRecursionError", "TileStaticAssertionError", "TileStaticEvalError",
+    "TileSyntaxError", "TileTypeError", "TileUnsupportedFeatureError", "TileValueError",
+]  # fmt: skip
+__all__ += getattr(lang, "__all__", [])
+
+_ON_DEMAND = ("compilation", "jax", "ops", "simt", "tune")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ON_DEMAND:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

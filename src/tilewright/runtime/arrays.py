@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.backends.cuda import driver
 from tilewright.core.dtypes import DType
 from tilewright.runtime import dlpack
 from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
@@ -61,11 +62,18 @@ def _torch_dtype(dtype: Any) -> DType:
 
 
 def _strided(
-    address: int, kind: np.dtype, shape: Sequence[int], byte_strides: Sequence[int], device: Device, owner: Any
+    address: int,
+    kind: np.dtype,
+    shape: Sequence[int],
+    byte_strides: Sequence[int],
+    device: Device,
+    owner: Any,
 ) -> Buffer:
     dtype = _numpy_dtype(kind)
     if any(stride % dtype.bytes and extent > 1 for extent, stride in zip(shape, byte_strides)):
-        raise ValueError(f"the strides {tuple(byte_strides)} are not multiples of the item size, {dtype.bytes}")
+        raise ValueError(
+            f"the strides {tuple(byte_strides)} are not multiples of the item size, {dtype.bytes}"
+        )
     return Buffer(address, dtype, tuple(shape), tuple(s // dtype.bytes for s in byte_strides), device, owner)
 
 
@@ -80,15 +88,16 @@ def _from_torch(tensor: Any) -> Buffer:
 
 
 def _from_cuda_array_interface(array: Any, stream: int) -> Buffer:
-    from tilewright.runtime import gpu
-
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
     (address, read_only), shape, kind = interface["data"], interface["shape"], np.dtype(interface["typestr"])
     strides = interface.get("strides") or [kind.itemsize * stride for stride in row_major(shape)]
-    buffer = _strided(address, kind, shape, strides, gpu.device_of(address), array)
+    ordinal = driver.device_of(address) if address else None  # an empty array has no address
+    device = Device("cuda", driver.device().ordinal if ordinal is None else ordinal)
+    buffer = _strided(address, kind, shape, strides, device, array)
     buffer.read_only = read_only
     if (producer := interface.get("stream")) is not None:
-        gpu.order_after(buffer.device, stream, producer)
+        with driver.using(device.ordinal):
+            driver.wait_for(producer, stream)
     return buffer

@@ -64,7 +64,9 @@ def describe(array: Any, stream: int) -> Buffer:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
     address = (tensor.data or 0) + tensor.byte_offset
-    return Buffer(address, _dtype(tensor), shape, strides, device, capsule, bool(flags & (_READ_ONLY | _COPIED)))
+    return Buffer(
+        address, _dtype(tensor), shape, strides, device, capsule, bool(flags & (_READ_ONLY | _COPIED))
+    )
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:

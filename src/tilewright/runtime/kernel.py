@@ -74,7 +74,9 @@ class kernel:
         return self._variants[key]
 
     def _hints_for(self, target: Target) -> Hints:
-        values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}
+        values = {
+            name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()
+        }
         return Hints(**{name: int(value) for name, value in values.items() if value is not None})
 
     def __call__(self, *args: Any, **keywords: Any) -> NoReturn:

@@ -1,0 +1,101 @@
+"""Which back end runs a launch, and for which GPU it compiles."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.backends.cuda import driver
+from tilewright.core.errors import TileUnsupportedFeatureError
+from tilewright.core.settings import Settings
+from tilewright.core.target import Target
+from tilewright.runtime.buffers import HOST, Device
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    name: str
+    package: str
+    on_host: bool
+    """Whether it runs on the CPU. If so, it takes device arrays by copying them."""
+
+    @property
+    def module(self) -> Any:
+        path = f"tilewright.backends.{self.package}"
+        if importlib.util.find_spec(path) is None:
+            raise TileUnsupportedFeatureError(f"this version of Tilewright has no {self.name} back end")
+        return importlib.import_module(path)
+
+
+BACKENDS = {
+    each.name: each
+    for each in (
+        Backend("interp", "interp", on_host=True),
+        Backend("check", "interp", on_host=True),
+        Backend("cpu", "cpu", on_host=True),
+        Backend("sim", "sim", on_host=True),
+        Backend("cuda", "cuda", on_host=False),
+        Backend("tileir", "tileir", on_host=False),
+        Backend("triton", "triton", on_host=False),
+    )
+}
+DEFAULTS = {"cpu": "interp", "cuda": "cuda"}
+"""The back end for arrays on each kind of device."""
+
+HOST_ARCH = "sm_90"
+
+override: ContextVar[str | None] = ContextVar("tilewright.backend", default=None)
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Runs this thread's launches on one back end, wherever their arrays live.
+
+    The names are `interp`, `check`, `cpu`, `sim`, `cuda`, `tileir` and `triton`. This takes
+    precedence over the environment variable `TILEWRIGHT_BACKEND`.
+
+    >>> @ct.kernel
+    ... def greet():
+    ...     print("block", ct.bid(0))
+    >>> with ct.backend("interp"):
+    ...     ct.launch(None, (1,), greet, ())
+    block 0
+    """
+    token = override.set(_named(name).name)
+    try:
+        yield
+    finally:
+        override.reset(token)
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    target: Target
+    device: Device
+    """Where the arrays live."""
+
+
+def choose(device: Device | None, has_stream: bool, settings: Settings) -> Choice:
+    """A kernel without arrays runs on the GPU if it is given a stream and there is one."""
+    name = override.get() or settings.backend
+    if device is None:
+        wants_gpu = not _named(name).on_host if name else has_stream and driver.available()
+        device = Device("cuda", driver.device().ordinal) if wants_gpu else HOST
+    if device.kind not in DEFAULTS:
+        raise TileUnsupportedFeatureError(f"no back end takes arrays on {device}")
+    chosen = _named(name or DEFAULTS[device.kind])
+    if chosen.on_host:
+        return Choice(chosen, Target.parse(settings.arch or HOST_ARCH), device)
+    if device == HOST:
+        raise ValueError(f"the {chosen.name} back end needs arrays on a GPU, but these are in host memory")
+    return Choice(chosen, driver.device(device.ordinal).code_path(settings.arch), device)
+
+
+def _named(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise ValueError(f"there is no back end called {name!r}; choose from {', '.join(BACKENDS)}")
+    return BACKENDS[name]

@@ -1,0 +1,126 @@
+"""`launch`: checks the arguments, finds or compiles the code, and starts it."""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.base import Grid, Slots
+from tilewright.backends.cuda import driver, memory
+from tilewright.core import settings
+from tilewright.runtime import pipeline, staging
+from tilewright.runtime.arguments import Argument, Binding, bind
+from tilewright.runtime.buffers import HOST, Buffer
+from tilewright.runtime.choice import Choice, choose
+from tilewright.runtime.kernel import kernel
+
+GRID_LIMIT = (1 << 31) - 1
+
+
+def launch(
+    stream: Any,
+    grid: Sequence[int],
+    kernel: kernel,
+    kernel_args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> None:
+    """Runs `kernel` once for each block of `grid`, a tuple of up to three sizes.
+
+    With arrays on a GPU, the work is queued on `stream`: a stream from PyTorch, CuPy, Numba or
+    cuda.core, or a handle. None stands for PyTorch's current stream, or else the default one.
+    With arrays in host memory, the work is finished on return.
+
+    Under `programmatic_dependent_launch` the kernel may start before the previous one on the stream
+    has finished, and must call `ct.grid_dependency_control_wait()` before it reads that one's results.
+
+    >>> @ct.kernel
+    ... def number(out):
+    ...     ct.store(out, (ct.bid(0), ct.bid(1)), 10 * ct.bid(0) + ct.bid(1))
+    >>> out = np.zeros((2, 3), np.int32)
+    >>> ct.launch(None, (2, 3), number, (out,))
+    >>> out
+    array([[ 0,  1,  2],
+           [10, 11, 12]], dtype=int32)
+    """
+    prepare(stream, grid, kernel, kernel_args).run(programmatic_dependent_launch)
+
+
+@dataclass(slots=True)
+class Launch:
+    """A launch that has been checked and compiled. It can run any number of times."""
+
+    grid: Grid
+    stream: int
+    binding: Binding
+    choice: Choice
+    compiled: pipeline.Compiled
+
+    @property
+    def written(self) -> list[Argument]:
+        """The arguments that the kernel may store to."""
+        return [a for a in self.binding.arguments if not any(buffer.read_only for buffer in a.buffers)]
+
+    def run(self, dependent: bool = False) -> None:
+        if 0 in self.grid:
+            return
+        arguments, on_host = self.binding.arguments, self.choice.backend.on_host
+        with ExitStack() as stack:
+            if self.choice.device != HOST:
+                stack.enter_context(driver.using(self.choice.device.ordinal))
+                if on_host:
+                    arguments = stack.enter_context(staging.on_host(arguments, self.written, self.stream))
+
+            def place(table: np.ndarray) -> int:
+                if on_host:
+                    stack.enter_context(table.data)  # which keeps it alive
+                    return table.ctypes.data
+                return stack.enter_context(memory.table(table.tobytes(), self.stream))
+
+            self.compiled.executable.launch(self.grid, _slots(arguments, place), self.stream, dependent)
+
+
+def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
+    """Does all of a launch but start it."""
+    blocks, handle, current = _checked_grid(grid), driver.stream_handle(stream), settings.current()
+    binding = bind(function, args, handle)
+    choice = choose(binding.device, stream is not None, current)
+    if stream is None and choice.device != HOST and (handle := _current_stream(choice.device.ordinal)):
+        binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
+    compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
+    return Launch(blocks, handle, binding, choice, compiled)
+
+
+def _checked_grid(grid: Sequence[int]) -> Grid:
+    if not isinstance(grid, tuple | list) or not all(hasattr(size, "__index__") for size in grid):
+        raise TypeError(f"the grid must be a tuple of integers, such as (4,), not {grid!r}")
+    if len(grid) > 3:
+        raise ValueError(f"a grid has at most three axes, but {grid} has {len(grid)}")
+    x, y, z = (*map(operator.index, grid), 1, 1, 1)[:3]
+    if min(x, y, z) < 0 or max(x, y, z) > GRID_LIMIT:
+        raise ValueError(f"a grid's sizes must be from 0 to {GRID_LIMIT}, not {grid}")
+    return x, y, z
+
+
+def _current_stream(ordinal: int) -> int:
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_stream(ordinal).cuda_stream if torch and torch.cuda.is_initialized() else 0
+
+
+def _slots(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) -> Slots:
+    """`place` puts a list's table where the kernel can read it, and gives its address."""
+    slots: list[bool | int | float] = []
+    for argument in arguments:
+        match argument.value:
+            case Buffer() as buffer:
+                slots += buffer.slots
+            case list(buffers):
+                slots += place(np.array([buffer.slots for buffer in buffers], np.int64)), len(buffers)
+            case number:
+                slots.append(number)
+    return slots
