@@ -1,0 +1,196 @@
+"""What each operation on tiles computes. A rule gives the result, or a sequence if there may be several."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.interp.state import Frame, at_position, first_position
+from tilewright.core.dtypes import DType, float32, float64
+from tilewright.core.errors import TileAssertionError
+from tilewright.ir import numerics
+from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
+from tilewright.ir.numerics import Array
+from tilewright.ir.rules import Rules
+from tilewright.tile import ops
+
+rules = Rules("the interpreter")
+
+# ---- Arithmetic. In the body of a fold, a scalar operand is a whole array.
+
+
+@rules(Elementwise)
+def _elementwise(op: Elementwise, frame: Frame) -> Array:
+    compute = numerics.implementation(op.function, op.args[0].type.dtype, op.rounding, op.flush)
+    return compute(*[frame[arg] for arg in op.args])
+
+
+@rules(Select)
+def _select(op: Select, frame: Frame) -> Array:
+    return np.where(frame[op.condition], frame[op.if_true], frame[op.if_false])
+
+
+@rules(Cast)
+def _cast(op: Cast, frame: Frame) -> Array:
+    return numerics.cast(frame[op.source], op.source.dtype, op.result.dtype, op.rounding)
+
+
+@rules(Bitcast)
+def _bitcast(op: Bitcast, frame: Frame) -> Array:
+    result = numerics.bitcast(frame[op.source], op.source.dtype, op.result.dtype)
+    return result if op.source.shape == op.result.shape else result.reshape(op.result.shape)
+
+
+# ---- The grid
+
+
+@rules(ops.BlockId)
+def _block_id(op: ops.BlockId, frame: Frame) -> Array:
+    return numerics.constant(frame.block[op.axis], op.result.dtype)
+
+
+@rules(ops.NumBlocks)
+def _num_blocks(op: ops.NumBlocks, frame: Frame) -> Array:
+    return numerics.constant(frame.launch.grid[op.axis], op.result.dtype)
+
+
+@rules(ops.AwaitGrid, ops.LaunchDependents)
+def _order_launches(op: ops.AwaitGrid | ops.LaunchDependents, frame: Frame) -> None:
+    """Launches on the host never overlap."""
+
+
+# ---- Shapes
+
+
+@rules(ops.Iota)
+def _iota(op: ops.Iota, frame: Frame) -> Array:
+    return np.arange(op.result.size).astype(numerics.host_dtype(op.result.dtype))
+
+
+@rules(ops.Assume)
+def _assume(op: ops.Assume, frame: Frame) -> Array:
+    return frame[op.source]
+
+
+@rules(ops.Reshape)
+def _reshape(op: ops.Reshape, frame: Frame) -> Array:
+    return frame[op.source].reshape(op.result.shape)
+
+
+@rules(ops.Broadcast)
+def _broadcast(op: ops.Broadcast, frame: Frame) -> Array:
+    return np.broadcast_to(frame[op.source], op.result.shape)
+
+
+@rules(ops.Permute)
+def _permute(op: ops.Permute, frame: Frame) -> Array:
+    return frame[op.source].transpose(op.axes)
+
+
+@rules(ops.Cat)
+def _cat(op: ops.Cat, frame: Frame) -> Array:
+    return np.concatenate([frame[op.first], frame[op.second]], op.axis)
+
+
+def _part(index: Sequence[int], whole: Sequence[int], part: Sequence[int]) -> tuple[slice, ...]:
+    starts = [number * side % extent for number, extent, side in zip(index, whole, part)]
+    return tuple(slice(start, start + side) for start, side in zip(starts, part))
+
+
+@rules(ops.Extract)
+def _extract(op: ops.Extract, frame: Frame) -> Array:
+    return frame[op.source][_part(frame.integers(op.index), op.source.shape, op.result.shape)]
+
+
+@rules(ops.Insert)
+def _insert(op: ops.Insert, frame: Frame) -> Array:
+    result = np.array(frame[op.source])
+    result[_part(frame.integers(op.index), op.source.shape, op.part.shape)] = frame[op.part]
+    return result
+
+
+@rules(ops.Take)
+def _take(op: ops.Take, frame: Frame) -> Array:
+    return np.take_along_axis(frame[op.source], frame[op.indices] % op.source.shape[op.axis], op.axis)
+
+
+# ---- Combining elements
+
+
+def _combine(
+    op: ops.Reduce | ops.Scan, frame: Frame, earlier: list[Array], later: list[Array]
+) -> list[Array]:
+    """Runs the body on every pair of elements at once."""
+    frame.update(zip(op.body.args, earlier + later))
+    for inner in op.body.ops[:-1]:
+        if not isinstance(inner, Constant):
+            frame[inner.result] = rules[inner](inner, frame)
+    shape = later[0].shape
+    results = [frame[value] for value in op.body.yielded]
+    return [result if result.shape == shape else np.broadcast_to(result, shape) for result in results]
+
+
+@rules(ops.Reduce)
+def _reduce(op: ops.Reduce, frame: Frame) -> list[Array]:
+    """A balanced tree of neighbours, which keeps the order and keeps rounding errors small."""
+    tiles = [frame[source].swapaxes(0, op.axis) for source in op.sources]
+    while len(tiles[0]) > 1:
+        tiles = _combine(op, frame, [tile[0::2] for tile in tiles], [tile[1::2] for tile in tiles])
+    return [tile.swapaxes(0, op.axis) for tile in tiles]
+
+
+@rules(ops.Scan)
+def _scan(op: ops.Scan, frame: Frame) -> list[Array]:
+    direction = -1 if op.reverse else 1
+    tiles = [frame[source].swapaxes(0, op.axis)[::direction] for source in op.sources]
+    distance = 1
+    while distance < len(tiles[0]):
+        folded = _combine(
+            op, frame, [tile[:-distance] for tile in tiles], [tile[distance:] for tile in tiles]
+        )
+        tiles = [np.concatenate([tile[:distance], rest]) for tile, rest in zip(tiles, folded)]
+        distance *= 2
+    return [tile[::direction].swapaxes(0, op.axis) for tile in tiles]
+
+
+@rules(ops.Mma)
+def _mma(op: ops.Mma, frame: Frame) -> Array:
+    dtype = op.acc.dtype
+    wide = float64 if dtype is float64 or dtype.is_integer else float32  # exact for 8-bit integers
+    a, b = (np.ascontiguousarray(frame[value], numerics.host_dtype(wide)) for value in (op.a, op.b))
+    acc = frame[op.acc]
+    if dtype.is_integer:
+        return (a @ b).astype(np.int64).astype(acc.dtype) + acc
+    return numerics.cast(a @ b + numerics.cast(acc, dtype, wide), wide, dtype)
+
+
+# ---- Talking to the user
+
+
+def _formatted(conversion: str, elements: Any, dtype: DType) -> str:
+    if isinstance(elements, list):
+        return f"[{', '.join(_formatted(conversion, element, dtype) for element in elements)}]"
+    if conversion[-1] in "aA":
+        mantissa, _, exponent = float(elements).hex().partition("p")
+        text = f"{mantissa.rstrip('0').rstrip('.')}p{exponent}" if exponent else mantissa
+        return text.upper() if conversion[-1] == "A" else text
+    if conversion[-1] in "ouxXp":
+        elements = int(elements) % 2 ** max(dtype.bitwidth, 32)
+    return conversion.replace("p", "#x") % elements
+
+
+@rules(ops.Print)
+def _print(op: ops.Print, frame: Frame) -> None:
+    pieces = [op.texts[0]]
+    for conversion, arg, text in zip(op.conversions, op.args, op.texts[1:]):
+        tile = numerics.cast(frame[arg], arg.dtype, float64) if arg.dtype.is_float else frame[arg]
+        pieces += [_formatted(conversion, tile.tolist(), arg.dtype), text]
+    sys.stdout.write("".join(pieces))
+
+
+@rules(ops.Assert)
+def _assert(op: ops.Assert, frame: Frame) -> None:
+    if not frame[op.condition].all():
+        where = f"{frame}{at_position(first_position(~frame[op.condition]))}"
+        raise TileAssertionError(f"Assertion failed in {where}" + (op.message and f": {op.message}"), op.loc)
