@@ -19,8 +19,9 @@ class Slot:
 class TensorMap:
     """A TMA descriptor that the host builds from the slots. Axes run from the innermost outwards.
 
-    Only the element's size matters, as the data is copied unchanged; padding is zero bits. If an
-    extent is 0 at launch, the map must make loads give padding and stores touch no user memory.
+    Data is copied unchanged, except that a tfloat32 map rounds the float32 that it loads to nearest
+    even. Padding is zero bits. If an extent is 0 at launch, the map must make loads give padding
+    and stores touch no user memory.
     """
 
     dtype: DType
