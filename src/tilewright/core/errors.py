@@ -67,6 +67,10 @@ class TileCheckError(TileError):
     """The sanitizer or the simulator found a fault while running a kernel."""
 
 
+class TileCheckWarning(UserWarning):
+    """The sanitizer saw something that is well defined, but seldom meant."""
+
+
 @contextmanager
 def located(loc: Location | None) -> Iterator[None]:
     """Gives `loc` to any TileError that leaves the block without a location."""

@@ -14,6 +14,8 @@ class Settings:
     """Optimisations that are switched off, by name."""
     watchdog: bool
     """Whether GPU code traps, instead of hanging, when a wait on an mbarrier never ends."""
+    checks: frozenset[str] = frozenset()
+    """The sanitizer's optional checks that are switched on, by name."""
 
 
 def current() -> Settings:
@@ -26,4 +28,5 @@ def current() -> Settings:
         cache_dir=Path(get("TILEWRIGHT_CACHE_DIR") or home / "tilewright"),
         disabled=frozenset(get("TILEWRIGHT_DISABLE", "").replace(",", " ").split()),
         watchdog=get("TILEWRIGHT_WATCHDOG", "0") not in ("", "0"),
+        checks=frozenset(get("TILEWRIGHT_CHECK", "").replace(",", " ").split()),
     )
