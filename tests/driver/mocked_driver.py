@@ -122,6 +122,8 @@ def test_odd_tensor_maps(mock):
     assert tensor_map(tensor_maps.encode(MAP, (16, 1, 64, -3)))[2] == [16]
     vector = TensorMap(dtypes.float64, Slot(0), (1000,), (), (16,), 0)
     assert tensor_map(tensor_maps.encode(vector, (32,))) == (32, [1000], [], [16], 0)
+    rounding = tensor_maps.encode(replace(vector, dtype=dtypes.tfloat32), (32,))
+    assert rounding[8] == driver.api().CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
     assert tensor_maps.encode(replace(vector, box=(512,)), (32,)) is None
 
 

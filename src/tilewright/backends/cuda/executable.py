@@ -28,7 +28,7 @@ class Executable:
     def to_bytes(self) -> bytes:
         return self.binary.to_bytes()
 
-    def launcher(self) -> Launcher:
+    def _launcher(self) -> Launcher:
         """The binary in the current context."""
         context = driver.context_id()
         if context not in self._launchers:
@@ -37,6 +37,10 @@ class Executable:
                     self._launchers[context] = Launcher(self.binary)
         return self._launchers[context]
 
+    def loaded(self) -> Launcher | None:
+        """The binary in the current context, if it has run there."""
+        return self._launchers.get(driver.context_id())
+
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         """Queues the kernel on a stream of the current context."""
         tall = max(grid[1:]) > MOST_BLOCKS_YZ and not self.binary.persistent
@@ -44,7 +48,7 @@ class Executable:
             raise TileValueError(f"the grid {grid} of {self.binary.name} has more than 2**31 - 1 blocks")
         if tall:
             return self._flattened.launch((math.prod(grid), 1, 1), (*slots, *grid), stream, dependent)
-        launcher = self.launcher()
+        launcher = self._launcher()
         maps = []
         for tensor_map in self.binary.tensor_maps:
             if (encoded := tensor_maps.encode(tensor_map, slots)) is None:

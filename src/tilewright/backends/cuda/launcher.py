@@ -42,16 +42,16 @@ class Launcher:
             )
         if binary.persistent:
             slots, grid = (*slots, *grid), (persistent_grid(math.prod(grid), self.resident, binary.cluster), 1, 1)
-        cells = array.array("Q", (_bits(*pair) for pair in zip(slots, binary.arguments, strict=True)))
+        cells = array.array("Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True)))
         first_map = 8 * len(cells)
         cells.frombytes(b"".join(maps))
         offsets = (*range(0, first_map, 8), *range(first_map, 8 * len(cells), tensor_maps.SIZE))
         pointers = array.array("Q", (cells.buffer_info()[0] + offset for offset in offsets))
-        config = self._config(grid, stream, binary.cooperative, dependent and self.has_dependent_launch)
+        config = self._config(grid, stream, binary.cooperative, dependent and self.may_start_early)
         call("cuLaunchKernelEx", config, self.function, pointers.buffer_info()[0], 0)
 
     @property
-    def has_dependent_launch(self) -> bool:
+    def may_start_early(self) -> bool:
         """Code for an older path cannot wait for the kernel before it, so it must not start early."""
         return self.binary.target.capability >= 90 and not self.binary.cooperative
 
@@ -112,7 +112,7 @@ def _cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _bits(value: bool | int | float, dtype: DType) -> int:
+def parameter_bits(value: bool | int | float, dtype: DType) -> int:
     """A parameter in the low bytes of 64 bits."""
     if not dtype.is_float:
         return int(value) & ((1 << 64) - 1)

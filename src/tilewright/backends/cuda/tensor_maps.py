@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from tilewright.backends.base import Slots
 from tilewright.backends.cuda import driver
+from tilewright.core.dtypes import DType, tfloat32
 from tilewright.thread.kernel import Slot, TensorMap
 
 SIZE = 128
 
 # The driver's numbers for an unsigned element of so many bytes, and for a swizzle of so many.
-DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
+_TFLOAT32 = 11
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 L2_PROMOTION = 2  # 128 bytes
 
@@ -20,6 +22,11 @@ class Geometry(NamedTuple):
     address: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
+
+
+def data_type(dtype: DType) -> int:
+    """Elements are copied as they are, but for tfloat32, to which TMA rounds the float32 that it loads."""
+    return _TFLOAT32 if dtype is tfloat32 else _UNSIGNED[dtype.bytes]
 
 
 def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:
@@ -44,16 +51,16 @@ def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:
 def encode(tensor_map: TensorMap, slots: Slots) -> bytes | None:
     """The descriptor, or None if there can be none for these slots."""
     array = geometry(tensor_map, slots)
-    return array and _encode(array, tensor_map.dtype.bytes, tensor_map.box, tensor_map.swizzle)
+    return array and _encode(array, tensor_map.dtype, tensor_map.box, tensor_map.swizzle)
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(array: Geometry, element_bytes: int, box: tuple[int, ...], swizzle: int) -> bytes | None:
+def _encode(array: Geometry, dtype: DType, box: tuple[int, ...], swizzle: int) -> bytes | None:
     cu = driver.api()
     try:
         encoded = driver.call(
             "cuTensorMapEncodeTiled",
-            cu.CUtensorMapDataType(DATA_TYPES[element_bytes]),
+            cu.CUtensorMapDataType(data_type(dtype)),
             len(box),
             array.address,
             [cu.cuuint64_t(extent) for extent in array.extents],
