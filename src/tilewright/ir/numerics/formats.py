@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.core.dtypes import DType, tfloat32
@@ -20,7 +19,14 @@ def host_dtype(dtype: DType) -> np.dtype[Any]:
         return np.dtype(np.uint64)
     if dtype is tfloat32:
         return np.dtype(np.float32)
-    return np.dtype(getattr(np, dtype.name, None) or getattr(ml_dtypes, dtype.name))
+    return np.dtype(getattr(np, dtype.name, None) or getattr(_ml_dtypes(), dtype.name))
+
+
+def _ml_dtypes() -> Any:
+    """Imported on use, as that is slow and NumPy's own types do not need it."""
+    import ml_dtypes
+
+    return ml_dtypes
 
 
 def bits_of(array: Array) -> Array:
@@ -43,7 +49,7 @@ class Format:
 def format_of(dtype: DType) -> Format:
     if dtype is tfloat32:
         return Format(10, -126, (2 - 2.0**-10) * 2.0**127, saturates=False, signed=True)
-    info = ml_dtypes.finfo(host_dtype(dtype))
+    info = (np if hasattr(np, dtype.name) else _ml_dtypes()).finfo(host_dtype(dtype))
     return Format(info.nmant, info.minexp, float(info.max), dtype.bitwidth < 16, float(info.min) < 0)
 
 
