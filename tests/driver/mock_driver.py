@@ -81,7 +81,9 @@ class Mock:
         self.images, self.launches = [], []
         self.hooks = {
             "on_load": ctypes.CFUNCTYPE(c_int, c_void_p)(self.on_load),
-            "on_launch": ctypes.CFUNCTYPE(None, POINTER(Config), c_int, c_int, POINTER(c_void_p))(self.on_launch),
+            "on_launch": ctypes.CFUNCTYPE(None, POINTER(Config), c_int, c_int, POINTER(c_void_p))(
+                self.on_launch
+            ),
         }
 
     def reset(self):

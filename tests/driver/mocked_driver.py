@@ -77,7 +77,13 @@ def test_loads_once_in_each_context(mock):
 
 @pytest.mark.parametrize(
     ("grid", "cluster", "blocks"),
-    [((5, 1, 1), 1, 5), ((5, 1, 1), 2, 6), ((32, 16, 1), 1, 128), ((133, 1, 1), 2, 68), ((1, 70000, 1), 4, 120)],
+    [
+        ((5, 1, 1), 1, 5),
+        ((5, 1, 1), 2, 6),
+        ((32, 16, 1), 1, 128),
+        ((133, 1, 1), 2, 68),
+        ((1, 70000, 1), 4, 120),
+    ],
 )
 def test_persistent_grids(mock, grid, cluster, blocks):
     executable("i32 i32 i32 i32", persistent=True, cluster=cluster).launch(grid, (9,))
@@ -108,7 +114,10 @@ def test_only_code_that_can_wait_starts_early(mock):
 
 
 def test_tensor_maps_follow_the_arguments_and_are_cached(mock):
-    kernel, before = executable("u64 i32 i32 i32", (MAP, replace(MAP, box=(32, 8), swizzle=64))), mock.get("encodes")
+    kernel, before = (
+        executable("u64 i32 i32 i32", (MAP, replace(MAP, box=(32, 8), swizzle=64))),
+        mock.get("encodes"),
+    )
     for _ in range(3):
         kernel.launch((1, 1, 1), (0x7000, 300, 523, 528))
     assert mock.get("encodes") == before + 2

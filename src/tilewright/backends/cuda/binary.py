@@ -11,8 +11,8 @@ from tilewright.core.dtypes import DType
 from tilewright.core.target import Target
 from tilewright.thread.kernel import Slot, TensorMap
 
-# A stored binary is this header, then its other fields as JSON, the cubin and the PTX.
-_HEADER = struct.Struct("<4sIIII")  # magic, version, the rest's CRC-32, bytes of JSON, bytes of cubin
+# A stored binary is this header, then a line of JSON with the small fields, the cubin and the PTX.
+_HEADER = struct.Struct("<4sII")  # magic, version, the CRC-32 of the rest
 _MAGIC = b"TWCU"
 _VERSION = 1
 
@@ -41,28 +41,29 @@ class Binary:
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if not isinstance(value, bytes)}
-        text = json.dumps(fields, default=_plain).encode()
-        rest = text + self.cubin + self.ptx
-        return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(rest), len(text), len(self.cubin)) + rest
+        line = json.dumps(fields | {"cubin": len(self.cubin)}, default=_plain).encode()
+        rest = line + b"\n" + self.cubin + self.ptx
+        return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(rest)) + rest
 
     @staticmethod
     def from_bytes(data: bytes) -> "Binary":
         """Raises ValueError if `data` is damaged or of another version."""
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
             raise ValueError("this is not a stored CUDA kernel")
-        _, version, checksum, text_size, cubin_size = _HEADER.unpack_from(data)
+        _, version, checksum = _HEADER.unpack_from(data)
         if version != _VERSION:
             raise ValueError(f"the stored CUDA kernel has format version {version}, not {_VERSION}")
         rest = data[_HEADER.size :]
         if zlib.crc32(rest) != checksum:
             raise ValueError("the stored CUDA kernel is damaged")
-        fields = json.loads(rest[:text_size])
+        line, _, code = rest.partition(b"\n")
+        fields = json.loads(line)
         fields.update(
             target=Target(**fields["target"]),
             toolkit=tuple(fields["toolkit"]),
             disabled=frozenset(fields["disabled"]),
-            cubin=rest[text_size : text_size + cubin_size],
-            ptx=rest[text_size + cubin_size :],
+            cubin=code[: fields["cubin"]],
+            ptx=code[fields["cubin"] :],
             arguments=tuple(map(dtypes.named, fields["arguments"])),
             tensor_maps=tuple(_tensor_map(**stored) for stored in fields["tensor_maps"]),
         )

@@ -41,8 +41,13 @@ class Launcher:
                 f"{math.prod(grid)} and {self.device.name} holds at most {self.resident}"
             )
         if binary.persistent:
-            slots, grid = (*slots, *grid), (persistent_grid(math.prod(grid), self.resident, binary.cluster), 1, 1)
-        cells = array.array("Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True)))
+            slots, grid = (
+                (*slots, *grid),
+                (persistent_grid(math.prod(grid), self.resident, binary.cluster), 1, 1),
+            )
+        cells = array.array(
+            "Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True))
+        )
         first_map = 8 * len(cells)
         cells.frombytes(b"".join(maps))
         offsets = (*range(0, first_map, 8), *range(first_map, 8 * len(cells), tensor_maps.SIZE))
@@ -67,12 +72,15 @@ class Launcher:
             count = binary.cluster * call("cuOccupancyMaxActiveClusters", self.function, config)
         else:
             count = self.device.multiprocessors * call(
-                "cuOccupancyMaxActiveBlocksPerMultiprocessor", self.function, binary.threads, binary.shared_bytes
+                "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+                self.function,
+                binary.threads,
+                binary.shared_bytes,
             )
         if not count:
             raise TileUnsupportedFeatureError(
-                f"{binary.name} does not fit {self.device.name}: it needs {binary.cluster} block(s) together, "
-                f"each with {binary.threads} threads and {binary.shared_bytes} bytes of shared memory"
+                f"{binary.name} does not fit {self.device.name}: it needs {binary.cluster} block(s) "
+                f"together, each with {binary.threads} threads and {binary.shared_bytes} bytes of shared memory"
             )
         return count
 

@@ -1,0 +1,67 @@
+"""From the tile IR to machine code, which needs no GPU."""
+
+import warnings
+from dataclasses import dataclass
+
+from tilewright.backends.cuda import nvrtc, source
+from tilewright.backends.cuda.binary import Binary
+from tilewright.core import settings
+from tilewright.core.errors import TileCompilerExecutionError, located
+from tilewright.core.target import Target
+from tilewright.gpu.lower import lower
+from tilewright.thread.kernel import Decision, Kernel
+from tilewright.tile.function import Function
+
+_DEMANDING = frozenset({"wgmma", "pipeline"})  # what ptxas may find too few registers for
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Every form that a kernel takes on its way."""
+
+    kernel: Kernel
+    cuda: str
+    compiled: nvrtc.Compiled
+    disabled: frozenset[str]
+
+    def binary(self) -> Binary:
+        kernel = self.kernel
+        return Binary(
+            name=kernel.name,
+            symbol=source.symbol(kernel),
+            target=kernel.target,
+            toolkit=nvrtc.version(),
+            disabled=self.disabled,
+            cubin=self.compiled.cubin,
+            ptx=self.compiled.ptx.encode(),
+            arguments=tuple(arg.dtype for arg in kernel.body.args),
+            tensor_maps=tuple(kernel.tensor_maps),
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            cluster=kernel.cluster,
+            persistent=kernel.persistent,
+            cooperative=kernel.cooperative,
+        )
+
+
+def compile_stages(function: Function, target: Target, disabled: frozenset[str] | None = None) -> Stages:
+    """If ptxas refuses the code, plainer code takes its place, with a warning."""
+    disabled = settings.current().disabled if disabled is None else disabled
+    try:
+        return _attempt(function, target, disabled)
+    except TileCompilerExecutionError as refusal:
+        if disabled >= _DEMANDING or "ptxas" not in refusal.message:
+            raise
+        reason = next((line for line in refusal.message.splitlines() if "ptxas" in line), "")
+    stages = _attempt(function, target, disabled | _DEMANDING)
+    text = f"compiled without wgmma and pipelining, since the faster code was refused: {reason}"
+    stages.kernel.decisions.append(Decision(function.loc, text))
+    warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
+    return stages
+
+
+def _attempt(function: Function, target: Target, disabled: frozenset[str]) -> Stages:
+    with located(function.loc):
+        kernel = lower(function.clone(), target, disabled)
+        cuda = source.emit(kernel, watchdog=settings.current().watchdog)
+        return Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled)

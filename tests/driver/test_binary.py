@@ -1,0 +1,76 @@
+"""What the CUDA back end does before it needs a driver."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tilewright.backends.cuda import driver, tensor_maps
+from tilewright.backends.cuda.binary import Binary
+from tilewright.backends.cuda.launcher import persistent_grid
+from tilewright.core import dtypes
+from tilewright.core.target import Target
+from tilewright.thread.kernel import Slot, TensorMap
+
+MAP = TensorMap(dtypes.bfloat16, Slot(0), (Slot(2), Slot(1), 1), (Slot(3), 0), (64, 128, 1), 128)
+BINARY = Binary(
+    "k", "k_kernel", Target(90), (13, 0), frozenset({"tma", "cse"}), b"\x7fELF\0", b".entry",
+    (dtypes.uint64, dtypes.int32), (MAP,), 384, 1024, 2, True, False,
+)  # fmt: skip
+
+
+def test_the_stored_form_round_trips():
+    assert Binary.from_bytes(BINARY.to_bytes()) == BINARY
+
+
+def test_any_damage_to_the_stored_form_is_noticed():
+    data = BINARY.to_bytes()
+    for position in range(len(data)):
+        for damaged in data[:position], data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]:
+            with pytest.raises(ValueError, match="stored CUDA kernel"):
+                Binary.from_bytes(damaged)
+
+
+@pytest.mark.parametrize(
+    "slots",
+    [(8, 4, 64, 64), (0, 0, 64, 64), (0, 4, 0, 64), (0, 4, 64, 0), (0, 4, 64, -64), (0, 4, 64, 2**39),
+     (0, 4, 64, 68), (0, 2**31, 64, 64)],
+)  # fmt: skip
+def test_arrays_that_tma_cannot_address(slots):
+    assert tensor_maps.geometry(MAP, (0, 4, 64, 64)) == (0, (64, 4, 1), (128, 16))
+    assert tensor_maps.geometry(MAP, slots) is None
+
+
+@pytest.mark.parametrize(("resident", "cluster"), [(132, 1), (132, 2), (120, 8), (2, 2)])
+def test_a_persistent_grid_is_the_least_that_adds_no_wave(resident, cluster):
+    for blocks in range(1, 700):
+        grid, waves = persistent_grid(blocks, resident, cluster), -(-blocks // resident)
+        assert grid % cluster == 0 and grid <= resident
+        assert (grid - cluster) * waves < blocks <= grid * waves
+
+
+def test_stream_handles():
+    streams = [
+        7,
+        np.int64(7),
+        SimpleNamespace(cuda_stream=7),
+        SimpleNamespace(ptr=7),
+        SimpleNamespace(handle=7),
+    ]
+    streams += [SimpleNamespace(__cuda_stream__=(0, 7)), SimpleNamespace(__cuda_stream__=lambda: (0, 7))]
+    assert {driver.stream_handle(stream) for stream in streams} == {7}
+    for wrong in "default", True, (1,), 1.0:
+        with pytest.raises(TypeError, match="must be a CUDA stream"):
+            driver.stream_handle(wrong)
+    with pytest.raises(ValueError, match="not the handle"):
+        driver.stream_handle(-1)
+
+
+def test_code_paths():
+    blackwell = driver.Device(0, "B200", Target(100), 148)
+    assert (blackwell.code_path(None), blackwell.code_path("sm_80")) == (Target(100), Target(80))
+    with pytest.raises(Exception, match="cannot run that code"):
+        blackwell.code_path("sm_90")
+    with pytest.raises(Exception, match="needs sm_75"):
+        replace(blackwell, target=Target(70)).code_path(None)
