@@ -1,0 +1,113 @@
+"""Compiling CUDA C++ with NVRTC, which needs no GPU."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
+from tilewright.core.target import Target
+
+_OPTIONS = ("-std=c++17", "-w", "-lineinfo", "-Xptxas=-v")
+_MINIMAL_SINCE = (12, 4)
+_INSTALL = "install it with `pip install 'tilewright[cu13]'`, or `[cu12]` for a CUDA 12 driver"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Machine code for one architecture, its PTX, and what ptxas reported."""
+
+    cubin: bytes
+    ptx: str
+    log: str
+
+    @property
+    def registers(self) -> int:
+        """For each thread, at launch."""
+        return self._greatest(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._greatest(r"(\d+) bytes spill stores")
+
+    @property
+    def stack_bytes(self) -> int:
+        """A thread's local memory: its spills, and vectors that are indexed at run time."""
+        return self._greatest(r"(\d+) bytes stack frame")
+
+    @property
+    def diagnostics(self) -> tuple[str, ...]:
+        """ptxas's C75xx messages, which say that it serialised wgmma or ignored setmaxnreg."""
+        return tuple(dict.fromkeys(re.findall(r"\(C75\d\d\).*", self.log)))
+
+    def _greatest(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)), default=0)
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise TileUnsupportedFeatureError(f"compiling for a GPU needs NVRTC; {_INSTALL}") from error
+    return nvrtc
+
+
+def _call(function: str, *args: Any) -> Any:
+    status, *results = getattr(_library(), function)(*args)
+    if status:
+        raise TileCompilerExecutionError(f"{function} failed with {status.name}")
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _output(program: Any, kind: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{kind}Size", program))
+    _call(f"nvrtcGet{kind}", program, buffer)
+    return bytes(buffer)
+
+
+def _text(program: Any, kind: str) -> str:
+    return _output(program, kind).rstrip(b"\0").decode(errors="replace")
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    """NVRTC's version. Raises TileUnsupportedFeatureError if it is not installed."""
+    return _call("nvrtcVersion")
+
+
+@functools.cache
+def capabilities() -> frozenset[int]:
+    """The compute capabilities that this NVRTC has code for."""
+    return frozenset(_call("nvrtcGetSupportedArchs"))
+
+
+def architecture(target: Target) -> str:
+    """NVRTC's name for a target, with the instructions that only this architecture has."""
+    return f"{target.name}a" if target.has_hopper else target.name
+
+
+def compile(source: str, target: Target, options: Sequence[str] = (), minimal: bool = True) -> Compiled:
+    """Compiles for a device of the architecture `target`. Many threads may do so at once.
+
+    Source that was printed for an older target compiles for any newer one, except that of sm_90.
+    Source that includes CUDA's headers is not `minimal`.
+    """
+    if target.capability not in capabilities():
+        release = "{}.{}".format(*version())
+        raise TileUnsupportedFeatureError(f"NVRTC {release} cannot compile for {target.name}; {_INSTALL}")
+    flags = [f"-arch={architecture(target)}", *_OPTIONS, *options]
+    if minimal and version() >= _MINIMAL_SINCE:
+        flags.append("--minimal")
+    program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = _library().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = _text(program, "ProgramLog")
+        if status:
+            raise TileCompilerExecutionError(f"NVRTC could not compile the kernel:\n{log.strip()}")
+        return Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
+    finally:
+        _call("nvrtcDestroyProgram", program)

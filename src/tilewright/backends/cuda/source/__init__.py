@@ -1,0 +1,58 @@
+"""Prints the thread IR as header-free CUDA C++ with inline PTX.
+
+The kernel is `extern "C"` and named by `symbol`. Its parameters are the body's arguments, then
+each tensor map by value. All of its shared memory is dynamic.
+"""
+
+from tilewright.backends.cuda.source import (
+    arithmetic,
+    casts,
+    control,
+    memory,
+    registers,
+    tensor_cores,
+    threads,
+)
+from tilewright.backends.cuda.source.library import needed_by
+from tilewright.backends.cuda.source.syntax import c_type, identifier
+from tilewright.backends.cuda.source.vectors import Uniform
+from tilewright.backends.cuda.source.writer import Writer
+from tilewright.ir.rules import Rules
+from tilewright.thread.kernel import Kernel
+
+__all__ = ["RULES", "emit", "symbol"]
+
+RULES = Rules("the CUDA back end")
+for _module in (arithmetic, casts, control, memory, registers, tensor_cores, threads):
+    for _cls, _rule in _module.rules.table.items():
+        RULES(_cls)(_rule)
+
+
+def symbol(kernel: Kernel) -> str:
+    """The kernel's name in the cubin. Its suffix keeps it from C++'s keywords and CUDA's functions."""
+    name = identifier(kernel.name) or "unnamed"
+    return name if name.endswith("_kernel") else f"{name}_kernel"
+
+
+def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True) -> str:
+    """The kernel's source. With `watchdog`, a wait on an mbarrier that never ends traps.
+
+    `directives` ties each statement to its Python line with `#line`, for profilers. Without them,
+    comments quote the Python lines, which reads better.
+    """
+    out = Writer(kernel, RULES, watchdog)
+    parameters = []
+    for arg in kernel.body.args:
+        name = out.fresh(arg.name)
+        out.values[arg] = Uniform(arg.dtype, name)
+        parameters.append(f"const {c_type(arg.dtype)} {name}")
+    parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
+    out.block(kernel.body)
+
+    attributes = f"__launch_bounds__({kernel.threads}, {kernel.min_blocks})"
+    if kernel.cluster > 1:
+        attributes += f" __cluster_dims__({kernel.cluster}, 1, 1)"
+    listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+    function = f'extern "C" __global__ void {attributes}\n{symbol(kernel)}({listed})\n'
+    text = "\n\n".join([*out.helpers.values(), f"{function}{{\n{out.render(directives)}}}\n"])
+    return f"{needed_by(text)}\n\n{text}"

@@ -1,0 +1,125 @@
+// Helpers for printed kernels. A paragraph is printed if the kernel names what it defines, so it
+// holds no blank line and uses only the paragraphs above it. The first is always printed.
+
+using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned; using u64 = unsigned long long;
+using i8 = signed char; using i16 = short; using i32 = int; using i64 = long long;
+using f32 = float; using f64 = double;
+#define DEVICE __device__ __forceinline__
+
+#define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < count; i++)
+
+#define LOOP(i, count) _Pragma("unroll 2") for (u32 i = 0; i < count; i++)
+
+struct __align__(64) TensorMap { u64 opaque[16]; };
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+// ---- Bits
+
+DEVICE u32 bits(f32 x) { return __float_as_uint(x); }
+DEVICE u64 bits(f64 x) { return __double_as_longlong(x); }
+
+DEVICE f32 as_f32(u32 x) { return __uint_as_float(x); }
+
+DEVICE f64 as_f64(u64 x) { return __longlong_as_double(x); }
+
+DEVICE u32 pack(u16 a, u16 b) { return a | (u32)b << 16; }
+DEVICE u32 pack(u8 a, u8 b, u8 c, u8 d) { return a | b << 8 | c << 16 | (u32)d << 24; }
+
+// N narrow elements in 32-bit registers. `put` fills them in order, and `set` replaces any.
+template <class T, u32 N> struct Packed {
+    static constexpr u32 PER = 4 / sizeof(T), BITS = 8 * sizeof(T);
+    u32 word[(N + PER - 1) / PER];
+    DEVICE T operator[](u32 i) const { return word[i / PER] >> i % PER * BITS; }
+    DEVICE void put(u32 i, T x) { word[i / PER] = (i % PER ? word[i / PER] : 0) | (u32)x << i % PER * BITS; }
+    DEVICE void set(u32 i, T x) { word[i / PER] ^= u32(x ^ (*this)[i]) << i % PER * BITS; }
+};
+
+// ---- Arithmetic
+
+template <class T> DEVICE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+template <class T> DEVICE T ceil_divide(T a, T b) { return a / b + (a % b != 0 && (a < 0) == (b < 0)); }
+
+template <class T> DEVICE T floor_modulo(T a, T b) {
+    const T rest = a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T> DEVICE T float_modulo(T a, T b) {
+    const T rest = fmod(a, b);
+    return rest == 0 ? copysign(T(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+DEVICE f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
+
+// ---- Conversions that the hardware lacks
+
+enum Rounding { RN, RZ, RM, RP, RA };
+
+// Of an inexact number's two neighbours, the odd one rounds again as the number itself would.
+template <class T> DEVICE T odd(T below, T above) { return bits(below) & 1 ? below : above; }
+
+DEVICE f32 nearest_away(f64 x) {
+    const f32 inner = __double2float_rz(x), outer = as_f32(bits(inner) + 1);
+    return x - inner == outer - x ? outer : (f32)x;
+}
+
+DEVICE f32 nearest_tf32(f32 x) {
+    return as_f32(x != x ? 0x7fc00000 : bits(x) + 0xfff + (bits(x) >> 13 & 1) & ~0x1fff);
+}
+
+// A float of FRACTION bits whose least normal exponent is LEAST. LARGEST is the code of its
+// greatest finite number, INVALID that of a NaN, and SIGN is its sign bit or 0.
+template <int FRACTION, int LEAST, u32 LARGEST, u32 INVALID, u32 SIGN> struct Format {
+    template <Rounding MODE, bool SATURATES> static DEVICE u32 encode(f32 x) {
+        const u32 magnitude = bits(x) & 0x7fffffff, sign = bits(x) >> 31 ? SIGN : 0;
+        const int exponent = max(magnitude >> 23, 1u), excess = exponent - 127 - LEAST;
+        const u32 significand = magnitude - (exponent - 1 << 23);
+        const u32 shift = min(23 - FRACTION + max(-excess, 0), 25), half = 1 << shift - 1;
+        const bool outwards = MODE == (sign ? RM : RP), inwards = MODE != RN && MODE != RA && !outwards;
+        const u32 carry = inwards ? 0 : outwards ? 2 * half - 1 : half - (MODE == RN && !(significand >> shift & 1));
+        const u32 code = (max(excess, 0) << FRACTION) + (significand + carry >> shift);
+        const bool finite = SATURATES || (inwards && magnitude < 0x7f800000);
+        return x != x ? INVALID : sign | min(code, LARGEST + !finite);
+    }
+    static DEVICE f32 decode(u32 code) {
+        const u32 magnitude = code & ~SIGN;
+        const f32 x = as_f32(magnitude << 23 - FRACTION) * as_f32(LEAST + 253 << 23);
+        return magnitude > LARGEST ? as_f32(0x7fc00000) : code & SIGN ? -x : x;
+    }
+};
+
+template <Rounding MODE> DEVICE u8 encode_e8m0(f32 x) {
+    const int magnitude = bits(x) & 0x7fffffff;
+    const u32 level = magnitude < 0x800000 ? 2 * max(magnitude - 0x400000, 0) : magnitude;
+    const u32 carry = MODE == RP ? 0x7fffff : MODE == RN || MODE == RA ? 0x400000 : 0;
+    return x != x ? 255 : min(level + carry >> 23, 254u);
+}
+
+DEVICE f32 decode_e8m0(u32 code) { return as_f32(code == 0 ? 0x400000 : code == 255 ? 0x7fc00000 : code << 23); }
+
+// ---- Threads
+
+DEVICE bool elect() {
+    u32 chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+    return chosen;
+}
+
+// A cooperative launch comes with a counter of its own. The arrivals add up to its top bit.
+DEVICE void grid_sync() {
+    __syncthreads();
+    if ((threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+        u64 workspace;
+        asm("{.reg .u32 a, b; mov.u32 a, %%envreg2; mov.u32 b, %%envreg1; mov.b64 %0, {a, b};}" : "=l"(workspace));
+        if (!workspace) __trap();
+        const u32 others = gridDim.x * gridDim.y * gridDim.z - 1;
+        const u32 share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000 - others;
+        u32 before, now;
+        asm volatile("atom.release.gpu.add.u32 %0, [%1+4], %2;" : "=r"(before) : "l"(workspace), "r"(share) : "memory");
+        do asm volatile("ld.acquire.gpu.u32 %0, [%1+4];" : "=r"(now) : "l"(workspace) : "memory");
+        while ((i32)(before ^ now) >= 0);
+    }
+    __syncthreads();
+}

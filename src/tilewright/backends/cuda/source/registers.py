@@ -1,0 +1,113 @@
+"""Rules for operations that only name, rearrange or hold registers."""
+
+from tilewright.backends.cuda.source.syntax import c_type
+from tilewright.backends.cuda.source.vectors import (
+    Array,
+    Picked,
+    Reinterpreted,
+    Table,
+    Uniform,
+    Vector,
+    linear,
+)
+from tilewright.backends.cuda.source.writer import Writer
+from tilewright.core.dtypes import DType, int32
+from tilewright.ir import arith
+from tilewright.ir.rules import Rules
+from tilewright.thread import ops
+
+rules = Rules(__name__)
+
+_BUILT_IN = {"tid": "threadIdx", "ntid": "blockDim", "ctaid": "blockIdx", "nctaid": "gridDim"}
+
+
+@rules(arith.Constant)
+def _constant(out: Writer, op: arith.Constant) -> Vector:
+    return Uniform.of(op.value, op.result.dtype)
+
+
+@rules(ops.Special)
+def _special(out: Writer, op: ops.Special) -> Vector:
+    family, _, axis = op.name.partition(".")
+    if family in _BUILT_IN:
+        return out.let(int32, f"{_BUILT_IN[family]}.{axis}")
+    name = f"read_{op.name.replace('.', '_')}"
+    statement = f'asm("mov.u32 %0, %%{op.name};" : "=r"(r));'
+    out.helpers[name] = f"DEVICE u32 {name}() {{ u32 r; {statement} return r; }}"
+    return out.let(int32, f"{name}()")
+
+
+@rules(ops.SharedBase)
+def _shared_base(out: Writer, op: ops.SharedBase) -> Vector:
+    return out.let(int32, "__cvta_generic_to_shared(shared_memory)")
+
+
+@rules(ops.Linear)
+def _linear(out: Writer, op: ops.Linear) -> Vector:
+    return Table(0, op.bases) if any(op.bases) else Uniform.of(0, int32)
+
+
+@rules(ops.Pick)
+def _pick(out: Writer, op: ops.Pick) -> Vector:
+    source, start, bases = out[op.source], op.start, op.bases
+    if isinstance(source, Uniform):
+        return source
+    if not any(bases):
+        return out.extract(source, start)
+    if isinstance(source, Table | Picked):
+        start = int(linear(start, source.start, source.bases))
+        bases = tuple(int(linear(base, 0, source.bases)) for base in bases)
+        return Table(start, bases) if isinstance(source, Table) else Picked(source.source, start, bases)
+    if isinstance(source, Reinterpreted) and not isinstance(source.source, Array):
+        source = out.copy(source, source.size)  # or formulas would grow with each level
+    return Picked(source, start, bases)
+
+
+@rules(ops.Concat)
+def _concat(out: Writer, op: ops.Concat) -> Vector:
+    whole, offset = out.declare(op.result.dtype, op.result.size), 0
+    for part in op.parts:
+        out.assign(whole, out[part], offset, part.size)
+        offset += part.size
+    return whole
+
+
+@rules(arith.Bitcast)
+def _bitcast(out: Writer, op: arith.Bitcast) -> Vector:
+    return reinterpret(out, out[op.source], op.result.dtype, op.result.size)
+
+
+def reinterpret(out: Writer, source: Vector, dtype: DType, size: int) -> Vector:
+    if source.dtype.bitwidth == dtype.bitwidth and (dtype.bytes >= 4 or source.size == 1):
+        return out.map(dtype, lambda x: Reinterpreted(Uniform(source.dtype, x), dtype, 1).element(0), source)
+    view = Reinterpreted(source, dtype, size)
+    copies = isinstance(source, Uniform) and dtype.bitwidth > source.dtype.bitwidth
+    return out.extract(view, 0) if size == 1 or copies else view
+
+
+@rules(ops.Variable)
+def _variable(out: Writer, op: ops.Variable) -> Vector:
+    variable = out.declare(op.result.dtype, op.result.size)
+    if isinstance(variable, Array) and variable.packed:  # Setting an element reads its word.
+        out.assign(variable, Uniform(variable.dtype, f"{c_type(variable.dtype)}(0)"))
+    return variable
+
+
+@rules(ops.Get)
+def _get(out: Writer, op: ops.Get) -> Vector:
+    variable = out[op.variable]
+    if op.index is None:
+        return out.copy(variable, variable.size)
+    return out.extract(variable, out.scalar(op.index))
+
+
+@rules(ops.Set)
+def _set(out: Writer, op: ops.Set) -> None:
+    variable = out[op.variable]
+    assert isinstance(variable, Array | Uniform)
+    if op.index is None or isinstance(variable, Uniform):
+        out.assign(variable, out[op.value])
+    elif variable.packed:
+        out.line(f"{variable.name}.set({out.scalar(op.index)}, {out.scalar(op.value)});")
+    else:
+        out.line(variable.put(out.scalar(op.index), out.scalar(op.value)))
