@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tilewright.backends.interp.state import Frame, at_position, first_position
-from tilewright.core.dtypes import DType, float32, float64
-from tilewright.core.errors import TileAssertionError
+from tilewright.backends.interp.state import Frame
+from tilewright.backends.messages import failed_assertion, printed
+from tilewright.core.dtypes import float32, float64
 from tilewright.ir import numerics
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.numerics import Array
@@ -168,29 +167,12 @@ def _mma(op: ops.Mma, frame: Frame) -> Array:
 # ---- Talking to the user
 
 
-def _formatted(conversion: str, elements: Any, dtype: DType) -> str:
-    if isinstance(elements, list):
-        return f"[{', '.join(_formatted(conversion, element, dtype) for element in elements)}]"
-    if conversion[-1] in "aA":
-        mantissa, _, exponent = float(elements).hex().partition("p")
-        text = f"{mantissa.rstrip('0').rstrip('.')}p{exponent}" if exponent else mantissa
-        return text.upper() if conversion[-1] == "A" else text
-    if conversion[-1] in "ouxXp":
-        elements = int(elements) % 2 ** max(dtype.bitwidth, 32)
-    return conversion.replace("p", "#x") % elements
-
-
 @rules(ops.Print)
 def _print(op: ops.Print, frame: Frame) -> None:
-    pieces = [op.texts[0]]
-    for conversion, arg, text in zip(op.conversions, op.args, op.texts[1:]):
-        tile = numerics.cast(frame[arg], arg.dtype, float64) if arg.dtype.is_float else frame[arg]
-        pieces += [_formatted(conversion, tile.tolist(), arg.dtype), text]
-    sys.stdout.write("".join(pieces))
+    sys.stdout.write(printed(op, [frame[arg] for arg in op.args]))
 
 
 @rules(ops.Assert)
 def _assert(op: ops.Assert, frame: Frame) -> None:
     if not frame[op.condition].all():
-        where = f"{frame}{at_position(first_position(~frame[op.condition]))}"
-        raise TileAssertionError(f"Assertion failed in {where}" + (op.message and f": {op.message}"), op.loc)
+        raise failed_assertion(op, str(frame), frame[op.condition])

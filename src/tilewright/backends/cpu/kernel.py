@@ -1,0 +1,67 @@
+"""A tile function as one LLVM function, which runs blocks until the grid has none left.
+
+    void kernel(int64 *arguments, int64 *next_block, void *scratch, PyObject *handler)
+
+The arguments are the grid's three sides, how many blocks to claim at a time, and then the slots.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.backends.cpu import casts, control, folds, mma, shapes, windows  # noqa: F401 (they add rules)
+from tilewright.backends.cpu.code import Module
+from tilewright.backends.cpu.lowering import Lowering
+from tilewright.backends.cpu.machine import Machine
+from tilewright.backends.cpu.tiles import Uniform
+from tilewright.backends.cpu.upcalls import Event
+from tilewright.backends.cpu.vectors import Vec
+from tilewright.core.dtypes import float64, int64
+from tilewright.ir.control import Loop
+from tilewright.tile import ops
+from tilewright.tile.function import Function
+
+SYMBOL = "kernel"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    assembly: str
+    layout: str
+    """The `struct` format of the arguments."""
+    scratch_bytes: int
+    events: list[Event]
+    waits: bool
+    """Whether a block may wait for another."""
+
+
+def translate(function: Function, machine: Machine) -> Kernel:
+    module = Module(machine)
+    low = Lowering(function, module)
+    code = low.code
+    *low.grid, batch = (code.load(low.arguments.offset(n, int64), int64) for n in range(4))
+    width, height, depth = low.grid
+    total = width * height * depth
+    layout = "<4q"
+    for n, slot in enumerate(function.body.args, 4):
+        pointer, dtype = low.arguments.offset(n, int64), slot.dtype
+        low.tiles[slot] = Uniform(casts.cast(code.load(pointer, float64 if dtype.is_float else dtype), dtype))
+        layout += "d" if dtype.is_float else "q" if dtype.is_signed else "Q"
+
+    def block(number: Vec) -> None:
+        low.upcalls.block = number
+        low.block_id = [number % width, number / width % height, number / (width * height)]
+        with code.region():
+            low.upcalls.charge(control.work_of(function.body))
+            low.run(function.body)
+
+    def claim() -> list[Vec]:
+        first = code.emit(int64, 1, f"atomicrmw add {low.next_block}, {batch} monotonic")
+        code.if_(first < total, lambda: code.repeat(batch.at_most(total - first), lambda k: block(first + k)))
+        return [first + batch < total]
+
+    with low.upcalls.released():
+        code.loop([], claim)
+    scratch_bytes = low.finish(SYMBOL)
+    waits = any(
+        isinstance(op, Loop | ops.GridBarrier) and control.synchronises(op) for op in function.body.walk()
+    )
+    return Kernel(str(module), layout, scratch_bytes, low.upcalls.events, waits)

@@ -1,0 +1,202 @@
+"""Running a grid.
+
+The calling thread starts alone, and brings in helpers once the launch has proved worth it. A block
+that waits for another keeps its thread; if all threads wait while blocks remain, more are started.
+"""
+
+import ctypes
+import math
+import struct
+import threading
+import time
+
+import numpy as np
+
+from tilewright.backends.base import Grid, Slots
+from tilewright.backends.cpu import machine, threads
+from tilewright.backends.cpu.kernel import SYMBOL, Kernel
+from tilewright.backends.cpu.threads import pool
+from tilewright.core.errors import TileCheckError, TileUnsupportedFeatureError
+from tilewright.core.location import Location
+from tilewright.ir import numerics
+from tilewright.ir.types import Type
+
+MOST_THREADS = 8192
+_BATCHES = 1024  # Enough to balance the threads, and few enough that claiming them costs nothing.
+_NAP = 50e-6
+_Entry = ctypes.PYFUNCTYPE(
+    None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object
+)
+
+
+class CompiledKernel:
+    def __init__(self, kernel: Kernel, image: bytes) -> None:
+        self.kernel = kernel
+        self._pack = struct.Struct(kernel.layout).pack
+        self._library = machine.link(image, SYMBOL)
+        self.entry = _Entry(self._library[SYMBOL])
+
+    def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
+        batch = 1 if self.kernel.waits else -(-math.prod(grid) // _BATCHES)
+        Launch(self, grid, self._pack(*grid, batch, *slots)).run()
+
+
+class _Cancelled(Exception):
+    """Stops a thread after another has failed."""
+
+
+class Launch:
+    def __init__(self, program: CompiledKernel, grid: Grid, arguments: bytes) -> None:
+        self.program, self.grid, self.arguments = program, grid, arguments
+        self.next_block = ctypes.c_int64(0)
+        self.error: BaseException | None = None
+        self.cores = 0  # until helpers are first wanted
+        # The rest is only touched under the lock.
+        self.lock = threading.RLock()
+        self.changed: threading.Condition | None = None
+        self.workers: set[Worker] = set()
+        self.waiting: set[Worker] = set()
+        self.waiting_since = 0  # the value of next_block
+        self.arrived = self.barriers_passed = 0
+
+    @property
+    def unclaimed(self) -> int:
+        return max(math.prod(self.grid) - self.next_block.value, 0)
+
+    def run(self) -> None:
+        caller = Worker(self)
+        self.workers.add(caller)
+        try:
+            caller.run()
+        finally:
+            if self.cores:
+                self._join(caller)
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = None
+
+    def _join(self, caller: "Worker") -> None:
+        """Not even Ctrl-C may return while a helper can still write to the arrays."""
+        while True:
+            try:
+                with self.lock:
+                    self.workers.discard(caller)
+                    self.changed.notify_all()
+                    self.changed.wait_for(lambda: not any(worker.started for worker in self.workers))
+                    self.workers.clear()
+                return
+            except BaseException as error:
+                self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None or isinstance(error, KeyboardInterrupt):
+            self.error = error
+        self.next_block.value = 1 << 62
+
+    def recruit(self, count: int) -> None:
+        """Starts helpers, as far as there are blocks for them."""
+        for _ in range(min(count, self.unclaimed)):
+            worker = Worker(self)
+            self.workers.add(worker)
+            try:
+                pool.start(worker.help)
+            except RuntimeError as error:
+                raise self.too_large() from error
+
+    def too_large(self, loc: Location | None = None) -> Exception:
+        return TileUnsupportedFeatureError(
+            f"The blocks of this grid of {math.prod(self.grid)} wait for each other, and the CPU back end cannot "
+            "start a thread for each. Launch fewer blocks, or use the interp back end.",
+            loc,
+        )
+
+
+class Worker:
+    """One thread's part in a launch. Machine code calls it with events."""
+
+    started = False
+    block = 0
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    def __str__(self) -> str:
+        width, height, _ = self.launch.grid
+        return f"block {self.block % width, self.block // width % height, self.block // (width * height)}"
+
+    def run(self) -> None:
+        launch, program = self.launch, self.launch.program
+        try:
+            self.arena = pool.borrow(program.kernel.scratch_bytes)
+            program.entry(launch.arguments, launch.next_block, self.arena.address, self)
+            pool.give_back(self.arena)
+        except _Cancelled:
+            pass
+        except BaseException as error:
+            launch.fail(error)
+
+    def help(self) -> None:
+        launch = self.launch
+        with launch.lock:
+            self.started = self in launch.workers  # or the launch is already over
+        if self.started:
+            self.run()
+            with launch.lock:
+                launch.workers.discard(self)
+                launch.changed.notify_all()
+
+    def __call__(self, event: int, block: int) -> None:
+        self.block = block
+        self.launch.program.kernel.events[event](self)
+
+    def read(self, offset: int, type: Type) -> numerics.Array:
+        return np.ndarray(type.shape, numerics.host_dtype(type.dtype), self.arena.bytes, offset)
+
+    def tick(self) -> None:
+        """Comes every few milliseconds. Merely running Python lets the main thread see Ctrl-C."""
+        launch = self.launch
+        if launch.error:
+            raise _Cancelled
+        if not launch.cores:
+            launch.changed = threading.Condition(launch.lock)
+            with launch.lock:
+                launch.cores = threads.wanted()
+                launch.recruit(launch.cores - 1)
+
+    def wait(self) -> None:
+        """Comes from a loop that has gone on for long, and may need a block that has not started."""
+        self.tick()
+        launch = self.launch
+        with launch.lock:
+            if launch.waiting_since != launch.next_block.value:
+                launch.waiting_since, launch.waiting = launch.next_block.value, set()
+            launch.waiting.add(self)
+            count = len(launch.workers)
+            if launch.unclaimed and len(launch.waiting) + launch.arrived >= count:
+                if count >= MOST_THREADS:
+                    raise launch.too_large()
+                launch.recruit(min(count, MOST_THREADS - count))
+        time.sleep(_NAP * count / launch.cores)
+
+    def meet(self, loc: Location | None) -> None:
+        """A barrier over the grid."""
+        self.tick()
+        launch, blocks = self.launch, math.prod(self.launch.grid)
+        if blocks > MOST_THREADS:
+            raise launch.too_large(loc)
+        with launch.lock:
+            number = launch.barriers_passed
+            launch.arrived += 1
+            launch.recruit(blocks - len(launch.workers))
+            if launch.arrived == blocks:
+                launch.arrived, launch.barriers_passed = 0, number + 1
+                launch.changed.notify_all()
+            while launch.barriers_passed == number:
+                self.tick()
+                if launch.arrived == len(launch.workers):
+                    raise TileCheckError(
+                        f"Deadlock: {self} waits at a barrier that another block has skipped", loc
+                    )
+                launch.changed.wait()
