@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from tilewright import lang
+from tilewright.core import VERSION
 from tilewright.core.dtypes import (
     DType,
     bfloat16,
@@ -42,6 +43,7 @@ from tilewright.core.errors import (
     TileValueError,
 )
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
+from tilewright.interop.alias import install
 from tilewright.lang import *  # noqa: F403
 from tilewright.lang.annotations import (
     ArrayAnnotation,
@@ -53,13 +55,15 @@ from tilewright.lang.annotations import (
     ScalarInt64,
 )
 from tilewright.runtime.choice import backend
+from tilewright.runtime.deadline import compiler_timeout
+from tilewright.runtime.explain import explain
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
-    "kernel", "launch", "backend",
+    "kernel", "launch", "backend", "compiler_timeout", "explain", "install",
     "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
     "ScalarInt64",
     "DType", "bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",

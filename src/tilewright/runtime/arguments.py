@@ -54,11 +54,9 @@ def bind(function: kernel, values: Sequence[Any], stream: int = 0) -> Binding:
             f"kernel {function.__name__}({', '.join(parameters.names)}) takes "
             f"{'at least ' * parameters.variadic}{fixed} arguments, but was given {len(values)}"
         )
-    if parameters.variadic:
-        values = (*values[:fixed], tuple(values[fixed:]))
     binder = _Binder(stream)
     try:
-        specs = tuple(map(binder.bind, parameters.names, values, parameters.declarations))
+        specs = tuple(map(binder.bind, parameters.names, parameters.grouped(values), parameters.declarations))
     except (TypeError, ValueError, OverflowError) as error:
         error.args = (f"argument `{binder.name}` of kernel {function.__name__}: {error}",)
         raise
@@ -83,7 +81,7 @@ class _Binder:
             names = [f"{name}[{number}]" for number in range(len(value))]
             spec = TupleSpec(tuple(map(self.bind, names, value, declared.of_items(len(value)))))
             return _folded(spec) if declared.constant else spec
-        if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
+        if _is_record(value):
             return self.record(name, value, declared)
         if declared.constant:
             return ConstantSpec(_constant(value))
@@ -148,6 +146,12 @@ class _Binder:
             )
         self.arguments.append(Argument(self.name, list(buffers)))
         return ListSpec(common)
+
+
+def _is_record(value: Any) -> bool:
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | DType | Buffer):
+        return False
+    return not any(hasattr(type(value), name) for name in ("__dlpack__", "__cuda_array_interface__"))
 
 
 def _is_constant(value: Any) -> bool:

@@ -23,6 +23,8 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
     elif _is_a(value, "cupy", "ndarray"):
         device = Device("cuda", value.device.id)
         buffer = _strided(value.data.ptr, value.dtype, value.shape, value.strides, device, value)
+    elif isinstance(value, Buffer):
+        return value
     elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         buffer = dlpack.describe(value, stream)
     elif hasattr(value, "__cuda_array_interface__"):

@@ -51,10 +51,7 @@ def describe(array: Any, stream: int) -> Buffer:
 
     The capsule is borrowed, not consumed: it is the buffer's owner, and releases the array when it goes.
     """
-    device_type, ordinal = array.__dlpack_device__()
-    if device_type not in _DEVICE_KINDS:
-        raise TypeError(f"DLPack device type {int(device_type)} is neither the CPU nor a CUDA GPU")
-    device = HOST if _DEVICE_KINDS[device_type] == "cpu" else Device("cuda", ordinal)
+    device = device_of(array)
     options = {} if device == HOST else {"stream": stream or _LEGACY_STREAM}
     try:
         capsule = array.__dlpack__(max_version=(1, 1), **options)
@@ -67,6 +64,13 @@ def describe(array: Any, stream: int) -> Buffer:
     return Buffer(
         address, _dtype(tensor), shape, strides, device, capsule, bool(flags & (_READ_ONLY | _COPIED))
     )
+
+
+def device_of(array: Any) -> Device:
+    device_type, ordinal = array.__dlpack_device__()
+    if device_type not in _DEVICE_KINDS:
+        raise TypeError(f"DLPack device type {int(device_type)} is neither the CPU nor a CUDA GPU")
+    return HOST if _DEVICE_KINDS[device_type] == "cpu" else Device("cuda", ordinal)
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:

@@ -1,13 +1,16 @@
 """The `kernel` decorator."""
 
 import functools
+import itertools
+import weakref
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from tilewright.core.signature import Hints
 from tilewright.core.target import Target
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.parameters import parameters_of
+from tilewright.runtime.tracing import under_torch_compile
 
 _HINTS = {
     "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
@@ -15,6 +18,11 @@ _HINTS = {
     "opt_level": (range(4), "from 0 to 3"),
     "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
 }
+
+DEFINED: "weakref.WeakValueDictionary[str, kernel]" = weakref.WeakValueDictionary()
+"""Every kernel by its `_token`, which is how a traced graph refers to it."""
+
+_serials = itertools.count()
 
 
 class kernel:
@@ -54,6 +62,8 @@ class kernel:
         functools.update_wrapper(self, function, updated=())
         self._pyfunc = function
         self._hints = _checked(hints)
+        self._token = f"{function.__name__}#{next(_serials)}"
+        DEFINED[self._token] = self
         self._compiled: dict[Any, Any] = {}
         self._variants: dict[frozenset, kernel] = {}
 
@@ -65,6 +75,10 @@ class kernel:
         >>> idle.replace_hints(num_ctas=4)
         <kernel idle, occupancy=2, num_ctas=4>
         """
+        if under_torch_compile():
+            from tilewright.runtime.dynamo import Hinted
+
+            return cast(kernel, Hinted(self._token, hints))
         key = frozenset(_checked(hints).items())
         if key not in self._variants:
             variant = object.__new__(type(self))

@@ -12,11 +12,14 @@ import numpy as np
 from tilewright.backends.base import Grid, Slots
 from tilewright.backends.cuda import driver, memory
 from tilewright.core import settings
+from tilewright.core.errors import TileValueError
 from tilewright.runtime import pipeline, staging
 from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import Choice, choose
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.tracing import under_torch_compile
+from tilewright.runtime.usage import Usage
 
 GRID_LIMIT = (1 << 31) - 1
 
@@ -48,6 +51,10 @@ def launch(
     array([[ 0,  1,  2],
            [10, 11, 12]], dtype=int32)
     """
+    if under_torch_compile():
+        from tilewright.runtime.dynamo import traced_launch
+
+        return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
     prepare(stream, grid, kernel, kernel_args).run(programmatic_dependent_launch)
 
 
@@ -64,7 +71,8 @@ class Launch:
     @property
     def written(self) -> list[Argument]:
         """The arguments that the kernel may store to."""
-        return [a for a in self.binding.arguments if not any(buffer.read_only for buffer in a.buffers)]
+        arguments = [self.binding.arguments[number] for number in sorted(self.compiled.usage.written)]
+        return [each for each in arguments if not any(buffer.read_only for buffer in each.buffers)]
 
     def run(self, dependent: bool = False) -> None:
         if 0 in self.grid:
@@ -87,16 +95,17 @@ class Launch:
 
 def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
     """Does all of a launch but start it."""
-    blocks, handle, current = _checked_grid(grid), driver.stream_handle(stream), settings.current()
+    blocks, handle, current = checked_grid(grid), driver.stream_handle(stream), settings.current()
     binding = bind(function, args, handle)
     choice = choose(binding.device, stream is not None, current)
-    if stream is None and choice.device != HOST and (handle := _current_stream(choice.device.ordinal)):
+    if stream is None and choice.device != HOST and (handle := current_stream(choice.device.ordinal)):
         binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
     compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
+    check_stores(binding, compiled.usage)
     return Launch(blocks, handle, binding, choice, compiled)
 
 
-def _checked_grid(grid: Sequence[int]) -> Grid:
+def checked_grid(grid: Sequence[int]) -> Grid:
     if not isinstance(grid, tuple | list) or not all(hasattr(size, "__index__") for size in grid):
         raise TypeError(f"the grid must be a tuple of integers, such as (4,), not {grid!r}")
     if len(grid) > 3:
@@ -107,7 +116,18 @@ def _checked_grid(grid: Sequence[int]) -> Grid:
     return x, y, z
 
 
-def _current_stream(ordinal: int) -> int:
+def check_stores(binding: Binding, usage: Usage) -> None:
+    for number, loc in usage.stores.items():
+        argument = binding.arguments[number]
+        for buffer in argument.buffers:
+            if buffer.read_only or buffer.is_broadcast:
+                fault = "read-only" if buffer.read_only else "broadcast, so that its elements share memory"
+                raise TileValueError(
+                    f"the kernel stores to `{argument.name}`, but that array is {fault}", loc
+                )
+
+
+def current_stream(ordinal: int) -> int:
     torch = sys.modules.get("torch")
     return torch.cuda.current_stream(ordinal).cuda_stream if torch and torch.cuda.is_initialized() else 0
 

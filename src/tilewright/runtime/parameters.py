@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import FrameType, FunctionType
 from typing import Annotated, Any
@@ -43,6 +44,11 @@ class Parameters:
     names: tuple[str, ...]
     declarations: tuple[Declaration, ...]
     variadic: bool
+
+    def grouped(self, values: Sequence[Any]) -> Sequence[Any]:
+        """One value for each parameter."""
+        fixed = len(self.names) - 1
+        return (*values[:fixed], tuple(values[fixed:])) if self.variadic else values
 
 
 def parameters_of(function: FunctionType) -> Parameters:

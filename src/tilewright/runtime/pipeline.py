@@ -1,38 +1,74 @@
-"""From a kernel and its specs to an executable, compiled once however many threads ask."""
+"""From a kernel and its specs to an executable: from memory, from the disk, or by compiling it."""
 
+import functools
 import os
+import sys
+import tempfile
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.backends.base import Executable
+from tilewright.core import VERSION
+from tilewright.core.errors import TileInternalError
 from tilewright.core.settings import Settings
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.runtime.choice import Backend
+from tilewright.runtime import workers
+from tilewright.runtime.cache import Cache, key_of
+from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
+from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.usage import Usage, usage_of
 from tilewright.tile.function import Function
+from tilewright.tile.text import format_function, parse_function
 
 
 @dataclass(frozen=True)
 class Compiled:
     executable: Executable
+    usage: Usage
+    ir: Function
+    """Not optimised."""
 
 
 _compiling: dict[tuple, threading.Lock] = {}
 os.register_at_fork(after_in_child=_compiling.clear)  # the threads that held these locks are gone
 
 
+Request = tuple[kernel, tuple[Spec, ...], Target]
+_recordings: list[list[Request]] = []
+
+
+@contextmanager
+def recorded() -> Iterator[list[Request]]:
+    """Lists what is compiled inside the block, in any thread."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
 def compiled(
     function: kernel, specs: tuple[Spec, ...], backend: Backend, target: Target, settings: Settings
 ) -> Compiled:
+    """Threads that ask for the same code wait for the one that compiles it."""
     key = (specs, backend, target, settings.disabled, settings.watchdog)
     if found := function._compiled.get(key):
         return found
     with _compiling.setdefault((function, key), threading.Lock()):
         try:
             if key not in function._compiled:
-                ir = translate(function, specs, target)
-                function._compiled[key] = Compiled(_build(ir, backend, target, settings))
+                deadline = Deadline(function.__name__, settings)
+                ir = deadline.run(translate, function, specs, target)
+                executable = build(ir, backend, target, settings, deadline)
+                function._compiled[key] = Compiled(executable, usage_of(ir), ir)
+                for recording in _recordings:
+                    recording.append((function, specs, target))
         finally:
             _compiling.pop((function, key), None)
     return function._compiled[key]
@@ -44,13 +80,83 @@ def translate(function: kernel, specs: tuple[Spec, ...], target: Target) -> Func
     return to_ir(function._pyfunc, specs, function._hints_for(target), target)
 
 
+def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
+    """What a launch would read and write, found without compiling it for any device."""
+    if specs not in function._compiled:
+        function._compiled[specs] = usage_of(translate(function, specs, Target.parse(HOST_ARCH)))
+    return function._compiled[specs]
+
+
 def optimized(ir: Function, settings: Settings) -> Function:
-    from tilewright.tile.passes import optimize
+    from tilewright.tile.passes import optimize  # a start from the disk cache never needs the passes
 
     return optimize(ir, settings.disabled)
 
 
-def _build(ir: Function, backend: Backend, target: Target, settings: Settings) -> Executable:
+def build(
+    ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline
+) -> Executable:
+    """An executable for tile IR that is not yet optimised."""
+    if settings.log_ir:
+        print(format_function(ir), file=sys.stderr)
+    try:
+        if hasattr(backend.module, "from_bytes"):
+            return _stored(ir, backend, target, settings, deadline)
+        return deadline.run(_compile, ir, backend, target, settings)
+    except TileInternalError as error:
+        if settings.crash_dump:
+            _dump(ir, f"the {backend.name} back end for {target.name}", error, settings)
+        raise
+
+
+def _compile(ir: Function, backend: Backend, target: Target, settings: Settings) -> Any:
     if backend.name == "check":
         return backend.module.build(ir, target, check=True)
     return backend.module.build(optimized(ir, settings), target)
+
+
+def _stored(
+    ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline
+) -> Executable:
+    """Goes through the disk cache. The IR holds all that helpers, globals, constants and hints contribute."""
+    text, cache = format_function(ir, locations=True), Cache(settings)
+    options = sorted(settings.disabled), settings.watchdog
+    key = key_of(backend.name, _toolchain(backend.name), target.name, options, text)
+    source = functools.partial(optimized, ir, settings)
+    if (data := cache.get(key)) is not None:
+        with suppress(ValueError):
+            return backend.module.from_bytes(data, source)
+    start = time.perf_counter()
+    if deadline.limit is None:
+        executable = _compile(ir, backend, target, settings)
+        data = executable.to_bytes()
+    else:
+        with workers.borrowed() as worker:
+            worker.call(_toolchain, backend.name)  # starting up is not compiling
+            environment = {name: v for name, v in os.environ.items() if name.startswith("TILEWRIGHT_")}
+            data = deadline.run_in(worker, _compile_text, text, backend.name, target, settings, environment)
+        executable = backend.module.from_bytes(data, source)
+    seconds = round(time.perf_counter() - start, 3)
+    cache.put(key, data, name=ir.name, what=f"{backend.name} {target.name}", seconds=seconds)
+    return executable
+
+
+def _toolchain(backend: str) -> str:
+    return BACKENDS[backend].module.fingerprint()
+
+
+def _compile_text(text: str, backend: str, target: Target, settings: Settings, environment: dict) -> bytes:
+    """Runs in a worker, which may have started under other settings than those that its parent has now."""
+    for name in [name for name in os.environ if name.startswith("TILEWRIGHT_")]:
+        del os.environ[name]
+    os.environ.update(environment)
+    return _compile(parse_function(text), BACKENDS[backend], target, settings).to_bytes()
+
+
+def _dump(ir: Function, where: str, error: TileInternalError, settings: Settings) -> None:
+    report = f"Tilewright {VERSION}, {where}\n{error}\n\n{format_function(ir, locations=True)}\n"
+    with suppress(OSError):
+        descriptor, path = tempfile.mkstemp(".txt", "tilewright-crash-", settings.temp_dir)
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(report)
+        error.add_note(f"A report with the kernel's IR is in {path}")

@@ -1,6 +1,6 @@
-"""Lends device arrays to a back end that runs on the host."""
+"""Moves a launch's arrays to other memory, such that they are aligned and overlap as before."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,55 +10,59 @@ from tilewright.backends.cuda import memory
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.buffers import HOST, Buffer
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
+
+Span = tuple[int, int]
 
 
 @contextmanager
 def on_host(
     arguments: Sequence[Argument], written: Sequence[Argument], stream: int
 ) -> Iterator[list[Argument]]:
-    """The arguments with copies of their arrays, which are aligned and overlap as the originals do.
-
-    Afterwards, the arrays of those in `written` are copied back.
-    """
-    regions = [_Region(start, stop, stream) for start, stop in _joined_bounds(arguments)]
+    """Lends device arrays to a back end that runs on the host. Afterwards, `written` is copied back."""
+    copies = {span: np.empty(span[1] - span[0] + ALIGNMENT, np.uint8) for span in joined_bounds(arguments)}
+    shifts = {span: aligned_shift(span[0], copy.ctypes.data) for span, copy in copies.items()}
+    for (start, stop), shift in shifts.items():
+        memory.copy_to_host(start + shift, start, stop - start, stream)
 
     def moved(buffer: Buffer) -> Buffer:
-        start, stop = buffer.bounds
-        holder = next(region for region in regions if region.start <= start and stop <= region.stop)
-        return replace(buffer, address=buffer.address + holder.shift, device=HOST, owner=holder)
+        return replace(buffer, address=shifted(buffer, shifts), device=HOST)
 
-    def staged(argument: Argument) -> Argument:
-        if isinstance(argument.value, list):
-            return Argument(argument.name, [moved(buffer) for buffer in argument.value])
-        return (
-            Argument(argument.name, moved(argument.value)) if isinstance(argument.value, Buffer) else argument
-        )
-
-    yield [staged(argument) for argument in arguments]
+    yield mapped(arguments, moved)
     for buffer in (buffer for argument in written for buffer in argument.buffers if buffer.size):
         start, stop = buffer.bounds
         memory.copy_to_device(start, moved(buffer).bounds[0], stop - start, stream)
 
 
-class _Region:
-    """A host copy of the device's bytes from `start` to `stop`, at addresses that are `shift` higher."""
-
-    def __init__(self, start: int, stop: int, stream: int) -> None:
-        self.start, self.stop = start, stop
-        self.storage = np.empty(stop - start + _ALIGNMENT, np.uint8)
-        distance = self.storage.ctypes.data - start
-        self.shift = distance + -distance % _ALIGNMENT
-        if stop > start:
-            memory.copy_to_host(start + self.shift, start, stop - start, stream)
-
-
-def _joined_bounds(arguments: Sequence[Argument]) -> list[tuple[int, int]]:
-    """Ranges that only touch stay apart, as one copy cannot cross from one allocation into another."""
-    joined: list[tuple[int, int]] = []
-    for start, stop in sorted(buffer.bounds for argument in arguments for buffer in argument.buffers):
+def joined_bounds(arguments: Sequence[Argument]) -> list[Span]:
+    """The memory that the arrays lie in. Spans that only touch may be two allocations, so they stay apart."""
+    joined: list[Span] = []
+    for start, stop in sorted(b.bounds for argument in arguments for b in argument.buffers if b.size):
         if joined and start < joined[-1][1]:
             joined[-1] = (joined[-1][0], max(joined[-1][1], stop))
         else:
             joined.append((start, stop))
     return joined
+
+
+def aligned_shift(start: int, room: int) -> int:
+    """How far to move a span into room that has ALIGNMENT bytes to spare."""
+    return room - start + (start - room) % ALIGNMENT
+
+
+def shifted(buffer: Buffer, shifts: dict[Span, int]) -> int:
+    """The array's address after the move. An empty array lies in no span, and gets none."""
+    moves = (shift for (start, stop), shift in shifts.items() if start <= buffer.address < stop)
+    return buffer.address + next(moves) if buffer.size else 0
+
+
+def mapped(arguments: Sequence[Argument], change: Callable[[Buffer], Buffer]) -> list[Argument]:
+    def changed(argument: Argument) -> Argument:
+        match argument.value:
+            case Buffer() as buffer:
+                return Argument(argument.name, change(buffer))
+            case list(buffers):
+                return Argument(argument.name, list(map(change, buffers)))
+        return argument
+
+    return list(map(changed, arguments))

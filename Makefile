@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# NVIDIA's packages: cu12 for a driver that stops at CUDA 12.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q "CUDA Version: 12" && echo cu12 || echo cu13)
+
+.PHONY: demo test lint dist clean
+
+demo: .venv/.run
+	$(BIN)/tilewright demo
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --timeout 600
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dist: .venv/.run
+	$(BIN)/pip install -q build
+	$(BIN)/python -m build
+
+clean:
+	rm -rf .venv build dist src/*.egg-info .*_cache .hypothesis
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$(CUDA)]'
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$(CUDA),dev]'
+	@touch $@ .venv/.run

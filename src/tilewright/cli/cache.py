@@ -1,0 +1,44 @@
+"""List, measure or empty the disk cache."""
+
+import argparse
+import time
+
+from tilewright.core import settings
+from tilewright.runtime.cache import Cache, Entry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["log", "size", "clear"], nargs="?", default="size")
+
+
+def run(options: argparse.Namespace) -> int:
+    cache = Cache(settings.current())
+    if options.action == "clear":
+        print(f"Removed {_amount(cache.clear())} from {cache.folder}")
+        if left := cache.entries():
+            print(f"Could not remove {_amount(left)}")
+        return int(bool(left))
+    if options.action == "log":
+        for entry in reversed(cache.entries()):
+            print(_describe(cache, entry))
+    limit = f"limit {_size(cache.limit)}" if cache.limit else "switched off"
+    print(f"{_amount(cache.entries())} in {cache.folder} ({limit})")
+    return 0
+
+
+def _describe(cache: Cache, entry: Entry) -> str:
+    label = cache.label(entry)
+    what = f"{label['name']}: {label['what']}" if label else "(unfinished or damaged)"
+    cost = f", compiled in {label['seconds']} s" if label and "seconds" in label else ""
+    return f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(entry.used))}  {_size(entry.size):>10}  {what}{cost}"
+
+
+def _amount(entries: list[Entry]) -> str:
+    return (
+        f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {_size(sum(e.size for e in entries))}"
+    )
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"

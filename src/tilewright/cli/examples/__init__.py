@@ -1,0 +1,1 @@
+"""The demo's kernels. In a checkout these are links to the files in `examples/`."""

@@ -1,0 +1,1 @@
+"""Ways into Tilewright from code that was written for something else."""

@@ -1,0 +1,27 @@
+"""What the bridges to PyTorch and JAX share: they meet a launch before its arrays have memory."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.core.dtypes import DType
+
+
+def under_torch_compile() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def substituted(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with every instance of `kinds` changed, inside tuples, lists and dataclasses too."""
+    if isinstance(value, kinds):
+        return change(value)
+    if isinstance(value, tuple | list):
+        items = [substituted(item, kinds, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, substituted(getattr(value, field.name), kinds, change))
+    return value

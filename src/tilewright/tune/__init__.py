@@ -1,0 +1,7 @@
+"""Finds the fastest of a kernel's configurations by running them."""
+
+from tilewright.tune.autotuning import Autotuned, autotune
+from tilewright.tune.results import Measurement, TuningResult
+from tilewright.tune.search import exhaustive_search
+
+__all__ = ["Autotuned", "Measurement", "TuningResult", "autotune", "exhaustive_search"]

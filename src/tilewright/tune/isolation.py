@@ -1,0 +1,74 @@
+"""Tries a launch in another process, on copies of its arrays, where a hang or a fault harms nothing."""
+
+import dataclasses
+from contextlib import ExitStack
+
+import numpy as np
+
+from tilewright.backends.base import Grid
+from tilewright.core import settings
+from tilewright.core.settings import Settings
+from tilewright.runtime import pipeline, staging, workers
+from tilewright.runtime.arguments import Argument, Binding
+from tilewright.runtime.buffers import Buffer
+from tilewright.runtime.choice import Choice
+from tilewright.runtime.deadline import Deadline
+from tilewright.runtime.launch import Launch
+from tilewright.runtime.usage import usage_of
+from tilewright.tile.text import format_function, parse_function
+from tilewright.tune.rig import Rig, rig_for
+
+
+def try_isolated(launch: Launch, rig: Rig, seconds: float) -> None:
+    """Raises TimeoutError if the run takes longer than `seconds`, or else what the run raises."""
+    arguments = staging.mapped(launch.binding.arguments, lambda each: dataclasses.replace(each, owner=None))
+    images = {span: rig.read(*span) for span in staging.joined_bounds(arguments)}
+    text = format_function(launch.compiled.ir, locations=True)
+    with workers.borrowed() as worker:
+        try:
+            worker.call(_set_up, text, launch.grid, launch.choice, settings.current(), arguments, images)
+            worker.call(_run, timeout=seconds)
+        except TimeoutError:
+            raise TimeoutError(f"one run took longer than {seconds:g} s") from None
+        except Exception:
+            worker.close()  # after a fault, its CUDA context is of no more use
+            raise
+
+
+_pending: list[tuple[Launch, Rig, ExitStack]] = []
+"""In the worker, the launch that is set up. Compiling and copying do not count against the time limit."""
+
+
+def _set_up(
+    text: str,
+    grid: Grid,
+    choice: Choice,
+    current: Settings,
+    arguments: list[Argument],
+    images: dict[tuple[int, int], np.ndarray],
+) -> None:
+    ir = parse_function(text)
+    current = dataclasses.replace(current, compiler_timeout=None, log_ir=False)
+    executable = pipeline.build(ir, choice.backend, choice.target, current, Deadline(ir.name, current))
+    stack = ExitStack()
+    rig = stack.enter_context(rig_for(choice, 0))
+    shifts = {}
+    for (start, stop), data in images.items():
+        room = stack.enter_context(rig.scratch(data.size + staging.ALIGNMENT))
+        shifts[start, stop] = shift = staging.aligned_shift(start, room)
+        rig.put(start + shift, data)
+
+    def moved(buffer: Buffer) -> Buffer:
+        return dataclasses.replace(buffer, address=staging.shifted(buffer, shifts))
+
+    binding = Binding((), staging.mapped(arguments, moved), choice.device)
+    _pending.append(
+        (Launch(grid, 0, binding, choice, pipeline.Compiled(executable, usage_of(ir), ir)), rig, stack)
+    )
+
+
+def _run() -> None:
+    launch, rig, stack = _pending.pop()
+    with stack:
+        launch.run()
+        rig.wait()
