@@ -20,6 +20,8 @@ class Settings:
     log_ir: bool = False
     crash_dump: bool = False
     temp_dir: str | None = None
+    sim_seed: int = 0
+    """Picks the order in which the simulator runs warps and finishes copies."""
 
 
 def current() -> Settings:
@@ -37,6 +39,7 @@ def current() -> Settings:
         log_ir="CUTILEIR" in get("CUDA_TILE_LOGS", "").upper(),
         crash_dump=get("CUDA_TILE_ENABLE_CRASH_DUMP", "0").lower() not in ("", "0", "false", "off", "no"),
         temp_dir=get("CUDA_TILE_TEMP_DIR") or None,
+        sim_seed=int(_number("TILEWRIGHT_SIM_SEED", 0)),
     )
 
 
