@@ -1,0 +1,201 @@
+"""Rules for loads, stores and atomics."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.backends.sim.clocks import LANES
+from tilewright.backends.sim.faults import Fault
+from tilewright.backends.sim.machine import Warp, spread
+from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
+from tilewright.backends.sim.program import Program, Step, rules
+from tilewright.backends.sim.shadow import Trait, unit_type
+from tilewright.core.dtypes import DType, bool_
+from tilewright.core.modes import MemoryOrder
+from tilewright.ir import numerics
+from tilewright.ir.numerics import Array, bits_of, host_dtype
+from tilewright.thread import ops
+
+MemoryOp = ops.Load | ops.Store | ops.Atomic
+
+
+def flat_addresses(addresses: Array, count: int, chosen: Array | slice) -> Array:
+    return spread(addresses.astype(np.int64), count).ravel()[chosen]
+
+
+def synchronise(warp: Warp, order: MemoryOrder) -> None:
+    """Within a cluster, an acquire is ordered after every earlier release, whatever its address."""
+    cluster = warp.block.cluster
+    if order.acquires:
+        warp.acquire(cluster.published)
+    if order.releases:
+        cluster.published = np.maximum(cluster.published, warp.release())
+
+
+def _memory(warp: Warp, op: MemoryOp) -> SharedMemory | GlobalMemory:
+    return warp.block.shared if op.space is ops.Space.SHARED else warp.block.memory
+
+
+def _site(program: Program, op: MemoryOp, size: int) -> int:
+    program.require(size in (1, 2, 4, 8, 16), op, f"access of {size} bytes")
+    traits = Trait.ATOMIC if isinstance(op, ops.Atomic) or op.order is not MemoryOrder.WEAK else 0
+    return program.site(op, traits, size if op.space is ops.Space.SHARED else 16)
+
+
+def _as_units(values: Array, elements: int, size: int) -> Array:
+    """A register value as a new flat array of units."""
+    return spread(values, elements).flatten().view(unit_type(size))
+
+
+def _as_elements(units: Array, dtype: DType) -> Array:
+    elements = units.view(np.uint8) != 0 if dtype is bool_ else units.view(host_dtype(dtype))
+    return elements.reshape(LANES, -1)
+
+
+@rules(ops.Load)
+def load(program: Program, op: ops.Load) -> Step:
+    dtype, elements = op.result.dtype, op.result.size
+    size, count = op.width * dtype.bytes, elements // op.width
+    operands, out = program.reader(op.addresses, op.when, op.fill), program.slot(op.result)
+    site = _site(program, op, size)
+
+    def step(warp: Warp) -> None:
+        addresses, when, fill = operands(warp.values)
+        chosen, memory = warp.chosen(when, count), _memory(warp, op)
+        data = np.zeros(LANES * count, unit_type(size)) if fill is None else _as_units(fill, elements, size)
+        if (flat := flat_addresses(addresses, count, chosen)).size:
+            data[chosen] = memory.read(
+                warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen))
+            )
+            if site & Trait.ATOMIC:
+                synchronise(warp, op.order)
+        warp.values[out] = _as_elements(data, dtype)
+
+    return step
+
+
+@rules(ops.Store)
+def store(program: Program, op: ops.Store) -> Step:
+    size, count = op.width * op.values.dtype.bytes, max(op.addresses.size, op.values.size // op.width)
+    operands, site = program.reader(op.addresses, op.values, op.when), _site(program, op, size)
+
+    def step(warp: Warp) -> None:
+        addresses, values, when = operands(warp.values)
+        chosen, memory = warp.chosen(when, count), _memory(warp, op)
+        if (flat := flat_addresses(addresses, count, chosen)).size:
+            data = _as_units(values, count * op.width, size)[chosen]
+            access = warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen), data)
+            warp.block.launch.version += memory.write(access)
+            if site & Trait.ATOMIC:
+                synchronise(warp, op.order)
+
+    return step
+
+
+def _combiner(function: str, dtype: DType) -> Callable[[Array, Array, Array], Array]:
+    """From the old values, the updates and the expected values, to the new ones."""
+    if function == "cas":
+        return lambda old, update, expected: np.where(bits_of(old) == bits_of(expected), update, old)
+    if function == "xchg":
+        return lambda old, update, expected: update
+    compute = numerics.implementation(function, dtype)
+    return lambda old, update, expected: compute(old, update)
+
+
+def _turns(places: Array) -> list[Array]:
+    """The positions in `places`, in rounds within which no place comes twice."""
+    order = places.argsort(kind="stable")
+    turn = np.arange(places.size) - places[order].searchsorted(places[order])
+    return np.split(order[turn.argsort(kind="stable")], np.bincount(turn).cumsum()[:-1])
+
+
+@rules(ops.Atomic)
+def atomic(program: Program, op: ops.Atomic) -> Step:
+    dtype, count = op.update.dtype, max(op.addresses.size, op.update.size)
+    size, host, combine = dtype.bytes, host_dtype(dtype), _combiner(op.function, dtype)
+    operands = program.reader(op.addresses, op.update, op.expected, op.when)
+    site, results = _site(program, op, size), program.slots_of(op.results)
+
+    def step(warp: Warp) -> None:
+        addresses, update, expected, when = operands(warp.values)
+        chosen, memory = warp.chosen(when, count), _memory(warp, op)
+        result = np.zeros(LANES * count, host) if expected is None else spread(expected, count).flatten()
+        if (flat := flat_addresses(addresses, count, chosen)).size:
+            units, first, places = np.unique(memory.units(flat, size), return_index=True, return_inverse=True)
+            threads, updates = warp.threads(count, chosen)[first], spread(update, count).ravel()[chosen]
+            cells = memory.read(warp.access(site, size, units, threads)).view(host)
+            olds = result[chosen]
+            for turn in _turns(places):
+                old = cells[places[turn]]
+                cells[places[turn]], olds[turn] = combine(old, updates[turn], olds[turn]), old
+            result[chosen] = olds
+            warp.block.launch.version += memory.write(warp.access(site, size, units, threads, bits_of(cells)))
+            synchronise(warp, op.order)
+        for slot in results:
+            warp.values[slot] = result.reshape(LANES, count)
+
+    return step
+
+
+@rules(ops.Prefetch)
+def prefetch(program: Program, op: ops.Prefetch) -> Step:
+    operands, count = program.reader(op.addresses, op.bytes, op.when), op.addresses.size
+
+    def step(warp: Warp) -> None:
+        addresses, sizes, when = operands(warp.values)
+        chosen = warp.chosen(when, count)
+        for address, size in zip(
+            *(flat_addresses(each, count, chosen).tolist() for each in (addresses, sizes))
+        ):
+            if (address | size) % 16 or size < 0:
+                raise Fault(
+                    f"misaligned access: a prefetch of {size} bytes at {address:#x} is not in units of 16"
+                )
+            if size:
+                warp.block.memory.space.holding(address, size)
+
+    return step
+
+
+# Eight lanes give the addresses of a matrix's rows, and lane l holds word l % 4 of row l / 4.
+
+
+def _matrix_rows(warp: Warp, addresses: Array, op: ops.LoadMatrix | ops.StoreMatrix) -> Array:
+    warp.require_whole()
+    addresses = spread(addresses, op.addresses.size).astype(np.int64)
+    if warp.block.launch.kernel.target.capability == 75:  # where even the unused addresses must be valid
+        warp.block.shared.units(addresses.ravel(), 16)
+    return warp.block.shared.units(addresses[: 8 * op.count].T.ravel(), 16)
+
+
+def _transposed(matrices: Array) -> Array:
+    return matrices.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2).ravel()
+
+
+@rules(ops.LoadMatrix)
+def load_matrix(program: Program, op: ops.LoadMatrix) -> Step:
+    addresses, out, site = program.slot(op.addresses), program.slot(op.result), program.site(op)
+
+    def step(warp: Warp) -> None:
+        rows = warp.block.shared.read(
+            warp.access(site, 16, _matrix_rows(warp, warp.values[addresses], op), None)
+        )
+        warp.values[out] = (_transposed(rows) if op.transposed else rows).view(np.uint32).reshape(-1, LANES).T
+
+    return step
+
+
+@rules(ops.StoreMatrix)
+def store_matrix(program: Program, op: ops.StoreMatrix) -> Step:
+    program.require(program.target.has_hopper, op)
+    operands, site = program.reader(op.addresses, op.words), program.site(op)
+    lanes = np.tile(np.arange(8 * op.count), op.addresses.size)
+
+    def step(warp: Warp) -> None:
+        addresses, words = operands(warp.values)
+        rows = spread(words, op.addresses.size * op.count).T.flatten()
+        data = (_transposed(rows) if op.transposed else rows).view(unit_type(16))
+        access = warp.access(site, 16, _matrix_rows(warp, addresses, op), lanes + warp.agent, data)
+        warp.block.launch.version += warp.block.shared.write(access)
+
+    return step

@@ -1,0 +1,117 @@
+"""Launching simulated kernels."""
+
+import functools
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from tilewright.backends.base import Grid, Slots
+from tilewright.backends.sim import arguments
+from tilewright.backends.sim.faults import Fault
+from tilewright.backends.sim.memory import AddressSpace
+from tilewright.backends.sim.program import Program
+from tilewright.backends.sim.scheduler import Launch
+from tilewright.backends.sim.tensor_maps import Tensor, check_box
+from tilewright.core import settings
+from tilewright.core.errors import TileCheckError
+from tilewright.core.location import Location
+from tilewright.core.target import Target
+from tilewright.ir import numerics
+from tilewright.thread.kernel import Kernel
+from tilewright.thread.verifier import verify
+from tilewright.tile.function import Function
+from tilewright.tile.ops import Scatter
+
+MOST_CLUSTER = 8
+
+
+class TensorMapError(TileCheckError):
+    """A launch's arrays do not fit the kernel's tensor maps."""
+
+
+class Simulation:
+    """A thread IR kernel, ready to run on host memory."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        seed: int | None,
+        clusters: int | None,
+        scatters: Collection[Location | None] = (),
+    ) -> None:
+        verify(kernel)
+        _check_resources(kernel)
+        self.kernel, self.seed = kernel, seed
+        self.clusters = clusters or (3 if kernel.cluster == 1 else 2)
+        self.program = Program(kernel, scatters)
+
+    def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
+        self.run(grid, slots, arguments.whole_process())
+
+    def run(self, grid: Grid, slots: Slots, space: AddressSpace) -> None:
+        kernel = self.kernel
+        if kernel.persistent:
+            needed = -(-math.prod(grid) // kernel.cluster)
+            clusters = needed if kernel.cooperative else min(needed, self.clusters)
+            slots, grid = (*slots, *grid), (clusters * kernel.cluster, 1, 1)
+        tensors = []
+        for number, tensor_map in enumerate(kernel.tensor_maps):
+            try:
+                tensors.append(Tensor(tensor_map, slots))
+            except Fault as fault:
+                raise TensorMapError(
+                    f"tensor map {number} of {kernel.name} cannot be encoded: {fault}"
+                ) from None
+        pairs = zip(slots, kernel.body.args, strict=True)
+        values = [numerics.constant(slot, argument.dtype).reshape(1, 1) for slot, argument in pairs]
+        seed = settings.current().sim_seed if self.seed is None else self.seed
+        with np.errstate(all="ignore"):
+            Launch(self.program, grid, values, space, tensors, seed).run()
+
+
+def _check_resources(kernel: Kernel) -> None:
+    target = kernel.target
+    if kernel.shared_bytes > target.shared_bytes:
+        raise TileCheckError(
+            f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory, "
+            f"and {target.name} has {target.shared_bytes}"
+        )
+    if not 1 <= kernel.cluster <= (MOST_CLUSTER if target.has_hopper else 1):
+        raise TileCheckError(
+            f"{kernel.name} has clusters of {kernel.cluster} blocks, which {target.name} has not"
+        )
+    for number, tensor_map in enumerate(kernel.tensor_maps):
+        try:
+            check_box(tensor_map)
+        except Fault as fault:
+            raise TileCheckError(f"tensor map {number} of {kernel.name} is illegal: {fault}") from None
+
+
+class LoweredFunction:
+    """A tile kernel, lowered as for a GPU. Its accesses are held to its arguments' memory."""
+
+    def __init__(self, function: Function, target: Target, disabled: frozenset[str]) -> None:
+        from tilewright.gpu.lower import lower
+
+        self.function, self.target, self.disabled = function, target, disabled
+        self.reaches_anywhere = arguments.has_foreign_pointers(function)
+        scatters = [op.loc for op in function.body.walk() if isinstance(op, Scatter)]
+        self.simulation = Simulation(lower(function, target, disabled), None, None, scatters)
+
+    def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
+        space = (
+            arguments.whole_process()
+            if self.reaches_anywhere
+            else arguments.argument_space(self.function, slots)
+        )
+        try:
+            self.simulation.run(grid, slots, space)
+        except TensorMapError:  # As on a GPU, arrays that TMA cannot address take the plain path.
+            if "tma" in self.disabled:
+                raise
+            self._without_tma.launch(grid, slots)
+
+    @functools.cached_property
+    def _without_tma(self) -> "LoweredFunction":
+        return LoweredFunction(self.function, self.target, self.disabled | {"tma"})
