@@ -40,6 +40,12 @@ template <class T, class S> T as(S x) {
 #define __umulhi(a, b) ((unsigned long long)(a) * (b) >> 32)
 #define __umul64hi(a, b) ((unsigned __int128)(a) * (b) >> 64)
 
+inline unsigned __byte_perm(unsigned a, unsigned long long b, unsigned selector) {
+    unsigned result = 0;
+    for (int k = 0; k < 4; k++) result |= ((a | b << 32) >> 8 * (selector >> 4 * k & 7) & 255) << 8 * k;
+    return result;
+}
+
 template <class T, class... R> void ld(unsigned long long at, R&... to) { ((to = as<R>(*(T*)at), at += sizeof(T)), ...); }
 template <class T, class... R> void st(unsigned long long at, R... from) { ((*(T*)at = as<T>(from), at += sizeof(T)), ...); }
 

@@ -28,7 +28,8 @@ def _instruction(text):
         result, (address, *given) = (f"{args[0]}", args[1:]) if name == "atom" else ("", args)
         named = "".join(f", {letter} = as<{type}>({arg})" for letter, arg in zip("bc", given))
         keep = f"ld<{type}>({address}, {result}); " * bool(result)
-        return f"{{ {type} a = *({type}*)({address}){named}; {keep}*({type}*)({address}) = {_FORMULAS[words[3]]}; }}"
+        cell = f"*({type}*)({address})"
+        return f"{{ {type} a = {cell}{named}; {keep}{cell} = {_FORMULAS[words[3]]}; }}"
     rounding = (
         f"Rounded mode({next((_MODES[word[:2]] for word in words if word[:2] in _MODES), 'FE_TONEAREST')});"
     )
@@ -37,12 +38,12 @@ def _instruction(text):
         value = f"saturated<{target}>(nearbyint(x))" if words[0].endswith("i") else f"({target})x"
         body = f"volatile {type} x = as<{type}>({args[1]}); volatile {target} y = {value};"
         return f"{{ {rounding} {body} {args[0]} = as<decltype({args[0]})>(({target})y); }}"
+    formula = re.sub(r"\b([abc])\b", r"\1_", _FORMULAS[name])
     if type == "f16x2":
-        named = f"a = as<Halves>({args[1]}), b = as<Halves>({args[2]})"
-        return f"{{ Halves {named}; {args[0]} = as<u32>({_FORMULAS[name]}); }}"
+        named = f"a_ = as<Halves>({args[1]}), b_ = as<Halves>({args[2]})"
+        return f"{{ Halves {named}; {args[0]} = as<u32>({formula}); }}"
     flush = "ftz" if "ftz" in words else ""
     named = ", ".join(f"{letter}_ = {flush}({arg})" for letter, arg in zip("abc", args[1:]))
-    formula = re.sub(r"\b([abc])\b", r"\1_", _FORMULAS[name])
     return f"{{ {rounding} volatile {type} {named}, y = {formula}; {args[0]} = {flush}(y); }}"
 
 

@@ -244,73 +244,74 @@ def _indices(start, bases):
     return indices
 
 
-def movement(dtype, capability):
-    """Accesses of every width, renamings, bitcasts and control flow, on short vectors and long ones."""
+def movement(dtype, capability, size=16):
+    """Accesses of every width, renamings, bitcasts and control flow."""
     sweep, rng = Sweep(f"move_{dtype.name}", capability), np.random.default_rng(dtype.bitwidth)
     b = sweep.b
-    for size in (16, COUNT):
-        x, y = (samples(dtype, seed)[:size] for seed in (0, 1))
-        first, second = sweep.given(x, dtype), sweep.given(y, dtype)
-        for width in (w for w in (1, 2, 4, 8, 16) if w * dtype.bytes <= 16):
-            mask = samples(bool_, width)[: size // width]
-            when, chosen = sweep.given(mask, bool_), np.repeat(mask, width)
-            one = b.value(ops.Pick(second, 3, ()), dtype)
-            for fill, filled in (
-                (second, y),
-                (one, y[3]),
-                (None, np.zeros(size, f"u{x.itemsize}").view(x.dtype)),
-            ):
-                loaded = sweep.given(x, dtype, width=width, when=when, fill=fill, read_only=True)
-                sweep.expect(f"load {width} of {size}", loaded, np.where(chosen, x, filled))
-            cells = sweep.reserve(f"store {width} of {size}", np.where(chosen, x, y), initial=y)
-            sweep.store(cells, first, width, when)
+    x, y = (samples(dtype, seed)[:size] for seed in (0, 1))
+    first, second = sweep.given(x, dtype), sweep.given(y, dtype)
+    for width in (w for w in (1, 2, 4, 8, 16) if w * dtype.bytes <= 16):
+        mask = samples(bool_, width)[: size // width]
+        when, chosen = sweep.given(mask, bool_), np.repeat(mask, width)
+        one = b.value(ops.Pick(second, 3, ()), dtype)
+        for fill, filled in (
+            (second, y),
+            (one, y[3]),
+            (None, np.zeros(size, f"u{x.itemsize}").view(x.dtype)),
+        ):
+            loaded = sweep.given(x, dtype, width=width, when=when, fill=fill, read_only=True)
+            sweep.expect(f"load {width} of {size}", loaded, np.where(chosen, x, filled))
+        cells = sweep.reserve(f"store {width} of {size}", np.where(chosen, x, y), initial=y)
+        sweep.store(cells, first, width, when)
 
-        values, held = first, x
-        for kept in (0, 1, 2, 0):
-            bases = (
-                *(1, 2)[:kept],
-                *(int(v) >> kept << kept for v in rng.integers(0, size, size.bit_length() - 1 - kept)),
-            )
-            start = int(rng.integers(size)) >> kept << kept
-            values = b.value(ops.Pick(values, start, bases), dtype, (size,))
-            sweep.expect(f"pick {bases}", values, held := held[_indices(start, bases)])
-            for other in (dtypes.float4_e2m1fn, dtypes.uint8, dtypes.float16, float32, uint64) * (
-                dtype is not bool_
-            ):
-                there = b.bitcast(values, other)
-                sweep.expect(f"bitcast to {other}", there, numerics.bitcast(held, dtype, other))
-                sweep.expect(f"bitcast from {other}", b.bitcast(there, dtype), held)
-            values, held = (
-                b.select(sweep.given(x != x[0], bool_), values, second),
-                np.where(x != x[0], held, y),
-            )
+    values, held = first, x
+    for kept in (0, 1, 2, 0):
+        bases = (
+            *(1, 2)[:kept],
+            *(int(v) >> kept << kept for v in rng.integers(0, size, size.bit_length() - 1 - kept)),
+        )
+        start = int(rng.integers(size)) >> kept << kept
+        values = b.value(ops.Pick(values, start, bases), dtype, (size,))
+        sweep.expect(f"pick {bases}", values, held := held[_indices(start, bases)])
+        for other in (dtypes.float4_e2m1fn, dtypes.uint8, dtypes.float16, float32, uint64) * (
+            dtype is not bool_
+        ):
+            there = b.bitcast(values, other)
+            sweep.expect(f"bitcast to {other}", there, numerics.bitcast(held, dtype, other))
+            sweep.expect(f"bitcast from {other}", b.bitcast(there, dtype), held)
+        values, held = (
+            b.select(sweep.given(x != x[0], bool_), values, second),
+            np.where(x != x[0], held, y),
+        )
 
-        pair = b.value(ops.Pick(first, 4, (1,)), dtype, (2,))
-        joined = b.value(ops.Concat((one, pair, one, pair, pair)), dtype, (8,))
-        sweep.expect("concat", joined, np.concatenate([y[3:4], x[4:6], y[3:4], x[4:6], x[4:6]]))
+    pair = b.value(ops.Pick(first, 4, (1,)), dtype, (2,))
+    joined = b.value(ops.Concat((one, pair, one, pair, pair)), dtype, (8,))
+    sweep.expect("concat", joined, np.concatenate([y[3:4], x[4:6], y[3:4], x[4:6], x[4:6]]))
 
-        def rotate(index, p, q, size=size):
-            turned = b.value(
-                ops.Pick(p, 1, tuple(1 << k for k in range(size.bit_length() - 1))), dtype, (size,)
-            )
-            return b.if_(b.apply("ne", index, 2**31 - 4), lambda: (q, turned), lambda: (p, q))
+    def rotate(index, p, q):
+        turned = b.value(ops.Pick(p, 1, tuple(1 << k for k in range(size.bit_length() - 1))), dtype, (size,))
+        return b.if_(b.apply("ne", index, 2**31 - 4), lambda: (q, turned), lambda: (p, q))
 
-        bounds = (sweep.given(np.int32([bound]), int32) for bound in (2**31 - 10, 2**31 - 1, 3))
-        p, q = b.for_(*bounds, (first, second), rotate)
-        sweep.expect("for", p, x[np.arange(size) ^ 1])
-        sweep.expect("for", q, y[np.arange(size) ^ 1])
+    bounds = (sweep.given(np.int32([bound]), int32) for bound in (2**31 - 10, 2**31 - 1, 3))
+    p, q = b.for_(*bounds, (first, second), rotate)
+    sweep.expect("for", p, x[np.arange(size) ^ 1])
+    sweep.expect("for", q, y[np.arange(size) ^ 1])
 
-        (variable,) = b.emit(ops.Variable(), Handle(dtype, (size,)))
-        b.emit(ops.Set(variable, first))
+    (variable,) = b.emit(ops.Variable(), Handle(dtype, (size,)))
+    b.emit(ops.Set(variable, first))
 
-        def shift(k, variable=variable, size=size):
-            following = b.apply("add", k, 1)
-            b.emit(ops.Set(variable, b.value(ops.Get(variable, following), dtype), k))
-            return b.apply("lt", following, size - 1), following
+    def shift(k):
+        following = b.apply("add", k, 1)
+        b.emit(ops.Set(variable, b.value(ops.Get(variable, following), dtype), k))
+        return b.apply("lt", following, size - 1), following
 
-        b.loop((b.constant(0, int32),), shift)
-        sweep.expect("variable", b.value(ops.Get(variable), dtype, (size,)), np.concatenate([x[1:], x[-1:]]))
+    b.loop((b.constant(0, int32),), shift)
+    sweep.expect("variable", b.value(ops.Get(variable), dtype, (size,)), np.concatenate([x[1:], x[-1:]]))
     return sweep
+
+
+def long_movement(dtype, capability):
+    return movement(dtype, capability, COUNT)
 
 
 ARITHMETIC = [dtype for dtype in dtypes.ALL if not dtype.is_storage_only]

@@ -8,11 +8,14 @@ import pytest
 from source import host, sweeps
 
 from tilewright.backends.cuda import nvrtc, source
+from tilewright.core.dtypes import bfloat16
 from tilewright.core.target import Target
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-@pytest.mark.parametrize(("make", "dtype"), sweeps.ALL, ids=lambda each: each.__name__)
+@pytest.mark.parametrize(
+    ("make", "dtype"), [*sweeps.ALL, (sweeps.long_movement, bfloat16)], ids=lambda each: each.__name__
+)
 def test_on_the_host(make, dtype, tmp_path):
     """The oldest target does the most in software."""
     sweep = make(dtype, 75)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tilewright.backends.cuda.source.casts import convert, in_words
+from tilewright.backends.cuda.source.casts import convert
 from tilewright.backends.cuda.source.syntax import c_type, literal, signed
 from tilewright.backends.cuda.source.vectors import Uniform, Vector
 from tilewright.backends.cuda.source.writer import Writer
@@ -67,7 +67,7 @@ _MOST_INLINED = 8
 def _select(out: Writer, op: Select) -> Vector:
     condition, *choices = (out[value] for value in op.operands())
     dtype, size = op.result.dtype, max(choice.size for choice in choices)
-    if isinstance(condition, Uniform) and in_words(dtype, size):
+    if isinstance(condition, Uniform) and out.in_words(dtype, size):
         return out.map_words(dtype, size, lambda a, b: f"{condition.text} ? {a} : {b}", *choices)
     return out.map(dtype, "{} ? {} : {}".format, condition, *choices)
 
@@ -76,7 +76,7 @@ def _select(out: Writer, op: Select) -> Vector:
 def _elementwise(out: Writer, op: Elementwise) -> Vector:
     args, dtype = [out[arg] for arg in op.args], op.args[0].dtype
     size = max(arg.size for arg in args)
-    if in_words(dtype, size) and (packed := _word_formula(out, op)):
+    if out.in_words(dtype, size) and (packed := _word_formula(out, op)):
         return out.map_words(dtype, size, packed, *args)
     if not dtype.is_float:
         return out.map(

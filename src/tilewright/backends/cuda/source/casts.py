@@ -2,7 +2,7 @@
 
 from tilewright.backends.cuda.source.syntax import c_type, literal, per_word, ptx_type, signed
 from tilewright.backends.cuda.source.vectors import Vector, scaled
-from tilewright.backends.cuda.source.writer import LONGEST_UNROLLED, Writer
+from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, tfloat32
 from tilewright.core.modes import RoundingMode
@@ -23,11 +23,6 @@ _FORMATS = {
     dtypes.float8_e5m3fnu: "Format<3, -14, 0xfe, 0xff, 0>",
     dtypes.float4_e2m1fn: "Format<1, 0, 0x7, 0x7, 0x8>",
 }
-
-
-def in_words(dtype: DType, size: int) -> bool:
-    """Whether a vector is better computed a word at a time. A long one is not: that would split its loop."""
-    return per_word(dtype) > 1 and size % per_word(dtype) == 0 and size <= LONGEST_UNROLLED
 
 
 @rules(Cast)
@@ -92,7 +87,7 @@ def _widen(out: Writer, source: Vector) -> Vector:
         def halves(pair: str) -> str:
             return out.instruction("cvt.rn.f16x2.e4m3x2", "u32", "u16", pair)
 
-        if in_words(dtype, source.size):
+        if out.in_words(dtype, source.size):
             pair = f"{source.word('(i / 2)')} >> i % 2 * 16"
             return _widen(out, out.generate_words(float16, source.size, halves(pair)))
         return _widen(out, out.map(float16, halves, source))
@@ -119,7 +114,7 @@ def _pair_opcode(out: Writer, dtype: DType, mode: RoundingMode) -> str | None:
 
 def _narrow(out: Writer, source: Vector, dtype: DType, mode: RoundingMode) -> Vector:
     opcode = _pair_opcode(out, dtype, mode)
-    if not (opcode and in_words(dtype, source.size)):
+    if not (opcode and out.in_words(dtype, source.size)):
         return out.map(dtype, lambda x: narrowed(out, x, dtype, mode), source)
     count = per_word(dtype)
     elements = [source.element(scaled("i", count, part)) for part in range(count)]

@@ -8,7 +8,7 @@ using f32 = float; using f64 = double;
 
 #define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < count; i++)
 
-#define LOOP(i, count) _Pragma("unroll 2") for (u32 i = 0; i < count; i++)
+#define LOOP(i, count) _Pragma("unroll 1") for (u32 i = 0; i < count; i++)
 
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
@@ -25,6 +25,12 @@ DEVICE f64 as_f64(u64 x) { return __longlong_as_double(x); }
 
 DEVICE u32 pack(u16 a, u16 b) { return a | (u32)b << 16; }
 DEVICE u32 pack(u8 a, u8 b, u8 c, u8 d) { return a | b << 8 | c << 16 | (u32)d << 24; }
+
+// One element of each word, by its place there.
+DEVICE u32 gather(u32 a, u32 i, u32 b, u32 j) { return __byte_perm(a, b, 0x5410 + 0x22 * i + 0x2200 * j); }
+DEVICE u32 gather(u32 a, u32 i, u32 b, u32 j, u32 c, u32 k, u32 d, u32 l) {
+    return __byte_perm(__byte_perm(a, b, 0x40 + i + 16 * j), __byte_perm(c, d, 0x40 + k + 16 * l), 0x5410);
+}
 
 // N narrow elements in 32-bit registers. `put` fills them in order, and `set` replaces any.
 template <class T, u32 N> struct Packed {

@@ -1,6 +1,6 @@
 """Rules for operations that only name, rearrange or hold registers."""
 
-from tilewright.backends.cuda.source.syntax import c_type
+from tilewright.backends.cuda.source.syntax import Register, asm, c_type
 from tilewright.backends.cuda.source.vectors import (
     Array,
     Picked,
@@ -28,13 +28,18 @@ def _constant(out: Writer, op: arith.Constant) -> Vector:
 
 @rules(ops.Special)
 def _special(out: Writer, op: ops.Special) -> Vector:
-    family, _, axis = op.name.partition(".")
+    return out.let(int32, special(out, op.name))
+
+
+def special(out: Writer, register: str) -> str:
+    """Where CUDA C++ has a name for the register, NVVM knows its range."""
+    family, _, axis = register.partition(".")
     if family in _BUILT_IN:
-        return out.let(int32, f"{_BUILT_IN[family]}.{axis}")
-    name = f"read_{op.name.replace('.', '_')}"
-    statement = f'asm("mov.u32 %0, %%{op.name};" : "=r"(r));'
+        return f"{_BUILT_IN[family]}.{axis}"
+    name = f"read_{register.replace('.', '_')}"
+    statement = asm(f"mov.u32 $0, %{register}", Register("u32", "r", "="), volatile=False)
     out.helpers[name] = f"DEVICE u32 {name}() {{ u32 r; {statement} return r; }}"
-    return out.let(int32, f"{name}()")
+    return f"{name}()"
 
 
 @rules(ops.SharedBase)

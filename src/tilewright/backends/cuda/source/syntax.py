@@ -79,6 +79,11 @@ def string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
+def file_name(path: str) -> str:
+    """A literal for `#line`. NVVM copies it into the PTX without escapes, and ptxas reads only ASCII."""
+    return string(re.sub(r'[^ -~]|"', "_", path.replace("\\", "/")))
+
+
 def comment(text: str) -> str:
     """A comment that no text can leave, or continue on the next line."""
     return "// " + re.sub(r"[^ -~]", " ", text).replace("??", "? ?").rstrip("\\ ")
@@ -126,12 +131,17 @@ def asm(template: str, *operands: Operand, when: str | None = None, volatile: bo
             return numbers[id(operand)]
         return "{" + ", ".join(numbers[id(register)] for register in operand) + "}"
 
-    code = re.sub(r"\$(\d+)", spell, template.replace("%", "%%")) + ";"
+    code = re.sub(r"\$(\d+)", spell, template.replace("%", "%%")) + ";" * (template[-1] != ":")
     if when is not None:
         before, gap, last = code.rpartition("; ")
         code = f".reg .pred p; setp.ne.u32 p, {numbers[id(registers[-1])]}, 0; {before}{gap}@p {last}"
     if code.startswith(".reg"):
         code = f"{{{code}}}"
     lists = [", ".join(map(str, outputs)), ", ".join(map(str, inputs)), '"memory"' * volatile]
-    tail = "".join(f" : {each}".rstrip() for each in lists).rstrip(" :")
+    tail = (
+        "".join(f" : {each}".rstrip() for each in lists)
+        .rstrip(" :")
+        .replace(": : :", ":::")
+        .replace(": :", "::")
+    )
     return f'asm{" volatile" * volatile}("{code}"{tail});'

@@ -1,6 +1,6 @@
 """Rules for what threads say to each other, to the hardware and to the user."""
 
-from tilewright.backends.cuda.source.casts import in_words
+from tilewright.backends.cuda.source.registers import special
 from tilewright.backends.cuda.source.syntax import Register, asm, string
 from tilewright.backends.cuda.source.vectors import Uniform, Vector
 from tilewright.backends.cuda.source.writer import Writer
@@ -29,14 +29,14 @@ def _shuffle(out: Writer, op: ops.Shuffle) -> Vector:
     def shuffled(x: str, to: str) -> str:
         return f"{_SHUFFLES[op.mode]}(~0u, {'(u32)' * (dtype.bytes < 4)}{x}, {to})"
 
-    if isinstance(lane, Uniform) and in_words(dtype, source.size):
+    if isinstance(lane, Uniform) and out.in_words(dtype, source.size):
         return out.map_words(dtype, source.size, lambda word: shuffled(word, lane.text), source)
     return out.map(dtype, shuffled, source, lane)
 
 
 @rules(ops.Elect)
 def _elect(out: Writer, op: ops.Elect) -> Vector:
-    return out.let(bool_, "elect()" if out.target.capability >= 90 else "__nvvm_read_ptx_sreg_laneid() == 0")
+    return out.let(bool_, "elect()" if out.target.capability >= 90 else f"{special(out, 'laneid')} == 0")
 
 
 @rules(ops.WarpSync)

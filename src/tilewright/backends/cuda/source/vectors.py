@@ -66,16 +66,15 @@ class Vector:
 
 @dataclass(eq=False)
 class Uniform(Vector):
-    """A scalar, and so also any number of copies. `constant` is its value, if that is known."""
+    """A scalar, and so also any number of copies."""
 
     dtype: DType
     text: str
-    constant: bool | int | float | None = None
     size = 1
 
     @staticmethod
     def of(value: bool | int | float, dtype: DType) -> "Uniform":
-        return Uniform(dtype, literal(value, dtype), value)
+        return Uniform(dtype, literal(value, dtype))
 
     def element(self, index: Index) -> str:
         return self.text
@@ -83,12 +82,13 @@ class Uniform(Vector):
 
 @dataclass(eq=False)
 class Array(Vector):
-    """A C++ array. The loop that computes one stores it only if something outside `reads` it."""
+    """A C++ array. The loop that computes one stores it only if it is `read` outside."""
 
     dtype: DType
     size: int
     name: str
     read: bool = False
+    chained: bool = False  # whether that loop reads it too, as its `current` element or word
 
     @property
     def packed(self) -> bool:
@@ -99,6 +99,10 @@ class Array(Vector):
         if self.packed:
             return f"Packed<{c_type(self.dtype)}, {self.size}> {self.name}"
         return f"{c_type(self.dtype)} {self.name}[{self.size}]"
+
+    def current(self) -> str:
+        self.chained = True
+        return f"{self.name}_i"
 
     def element(self, index: Index) -> str:
         self.read = True
@@ -152,8 +156,16 @@ class Picked(Vector):
         low = count.bit_length() - 1
         within, across = self.bases[:low], self.bases[low:]
         if within != (1, 2)[:low] or any(base % count for base in (self.start, *across)):
-            return super().word(index)
+            return self._permuted(index, count) if self.source.size % count == 0 else super().word(index)
         return self.source.word(linear(index, self.start >> low, [base >> low for base in across]))
+
+    def _permuted(self, index: Index, count: int) -> str:
+        """A word whose elements come from several, by prmt. C++'s shifts and masks take more instructions."""
+        places = [linear(scaled(index, count, part), self.start, self.bases) for part in range(count)]
+        words = [
+            self.source.word(at // count if isinstance(at, int) else f"({at} / {count})") for at in places
+        ]
+        return f"gather({', '.join(f'{word}, {at} % {count}' for word, at in zip(words, places))})"
 
 
 @dataclass(eq=False)
@@ -177,6 +189,8 @@ class Reinterpreted(Vector):
         if old == new:
             same = c_type(source.dtype) == c_type(self.dtype)
             return source.element(index) if same else from_bits(self.dtype, self._bits(index))
+        if new == 32 and self._in_words and not self.dtype.is_float:
+            return source.word(index)
         if new < old:
             count = old // new
             if isinstance(index, int):

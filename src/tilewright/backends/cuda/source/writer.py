@@ -13,29 +13,29 @@ from tilewright.backends.cuda.source.syntax import (
     asm,
     c_type,
     comment,
+    file_name,
     identifier,
     per_word,
-    string,
 )
 from tilewright.backends.cuda.source.vectors import Array, Index, Uniform, Vector, scaled
 from tilewright.core.dtypes import DType
 from tilewright.core.location import Location
+from tilewright.ir.arith import Constant
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.rules import Rules
 from tilewright.thread.kernel import Kernel
+from tilewright.thread.ops import Linear, Mma, Pick, Wgmma
 
-LONGEST_UNROLLED = 256
-"""Longer vectors live in local memory and get real loops, which compile in no time."""
+# Longer vectors than this live in local memory and get real loops, which compile in no time.
+_LONGEST_UNROLLED = 256
+# A kernel that has such vectors gains nothing by unrolling their masks and addresses, or their halves.
+_LONGEST_UNROLLED_BESIDE = 32
 
 
 class Line(NamedTuple):
     depth: int
     text: str
     loc: Location | None
-
-
-def _loop_head(count: int, size: int) -> str:
-    return f"{'UNROLLED' if size <= LONGEST_UNROLLED else 'LOOP'}(i, {count})"
 
 
 @dataclass
@@ -45,19 +45,31 @@ class _Fused:
     depth: int
     size: int
     step: int  # elements for each iteration
+    head: str
     members: dict[Array, Line] = field(default_factory=dict)
 
     def lines(self) -> Iterator[Line]:
         depth, first = self.depth, next(iter(self.members.values())).loc
         yield from (Line(depth, f"{array.declaration};", first) for array in self.members if array.read)
-        yield Line(depth, f"{_loop_head(self.size // self.step, self.size)} {{", first)
+        yield Line(depth, f"{self.head} {{", first)
         for array, (_, formula, loc) in self.members.items():
-            text = f"const {'u32' if self.step > 1 else c_type(array.dtype)} {array.name}_i = {formula};"
+            statements = []
+            if array.chained:
+                type = "u32" if self.step > 1 else c_type(array.dtype)
+                statements.append(f"const {type} {array.current()} = {formula};")
+                formula = array.current()
             if array.read:
-                item = f"{array.name}_i"
-                text += f" {array.word('i')} = {item};" if self.step > 1 else f" {array.put('i', item)}"
-            yield Line(depth + 1, text, loc)
+                statements.append(
+                    f"{array.word('i')} = {formula};" if self.step > 1 else array.put("i", formula)
+                )
+            if statements:
+                yield Line(depth + 1, " ".join(statements), loc)
         yield Line(depth, "}", None)
+
+    def operand(self, vector: Vector) -> str:
+        if isinstance(vector, Array) and vector in self.members:
+            return vector.current()
+        return vector.word("i") if self.step > 1 else vector.element("i")
 
 
 class Writer:
@@ -70,9 +82,14 @@ class Writer:
         self.enclosing: list[Op] = []  # the operation being printed comes last
         self.kinds: set[type[Op]] = set()
         self._uses: Counter[Value] = Counter()
+        longest = 1
         for op in kernel.body.walk():
             self.kinds.add(type(op))
             self._uses.update(op.operands())
+            if op.results and not isinstance(op, Constant | Linear | Pick):
+                longest = max(longest, op.results[0].size)
+        in_memory = longest > _LONGEST_UNROLLED and self.kinds.isdisjoint({Mma, Wgmma})
+        self._longest_unrolled = _LONGEST_UNROLLED_BESIDE if in_memory else _LONGEST_UNROLLED
         self._local: set[Value] = set()
         self._output: list[Line | _Fused] = []
         self._open: _Fused | None = None
@@ -123,9 +140,13 @@ class Writer:
                 self.line(target.put(scaled(i, 1, offset), source.element(i)))
 
     def copy(self, source: Vector, size: int, hint: str = "") -> Array | Uniform:
-        target = self.declare(source.dtype, size, hint)
-        self.assign(target, source)
-        return target
+        if size == 1:
+            scalar = Uniform(source.dtype, self.fresh(hint))
+            self.line(f"{c_type(source.dtype)} {scalar.text} = {source.element(0)};")
+            return scalar
+        array = self.declare(source.dtype, size, hint)
+        self.assign(array, source)
+        return array
 
     def take(self, value: Value, size: int, hint: str = "") -> Array | Uniform:
         """A variable that holds `value` and may be overwritten: its own array, if nothing else reads that."""
@@ -136,6 +157,10 @@ class Writer:
         return self.copy(held, size, hint)
 
     # ---- Elementwise computation
+
+    def in_words(self, dtype: DType, size: int) -> bool:
+        """Whether to compute a vector a word at a time. For a long one, that would only split its loop."""
+        return per_word(dtype) > 1 and size % per_word(dtype) == 0 and size <= self._longest_unrolled
 
     def let(self, dtype: DType, formula: str) -> Uniform:
         """A scalar that reads only other scalars, so that it can precede the open loop."""
@@ -153,14 +178,12 @@ class Writer:
         if size == 1:
             return self.let(dtype, formula(*(operand.element(0) for operand in operands)))
         loop = self._join(size, 1, operands)
-        args = (f"{_name(each)}_i" if each in loop.members else each.element("i") for each in operands)
-        return self._add(loop, dtype, formula(*args))
+        return self._add(loop, dtype, formula(*map(loop.operand, operands)))
 
     def map_words(self, dtype: DType, size: int, formula: Callable[..., str], *operands: Vector) -> Vector:
         """The packed vector whose words `formula` makes from those of the operands."""
         loop = self._join(size, per_word(dtype), operands)
-        args = (f"{_name(each)}_i" if each in loop.members else each.word("i") for each in operands)
-        return self._add(loop, dtype, formula(*args))
+        return self._add(loop, dtype, formula(*map(loop.operand, operands)))
 
     def generate_words(self, dtype: DType, size: int, formula: str) -> Vector:
         """The packed vector whose word `i` is `formula`, which may read anything."""
@@ -173,7 +196,7 @@ class Writer:
         if loop and (loop.size, loop.step) == (size, step) and loop.members.keys().isdisjoint(viewed):
             return loop
         self._close()
-        self._open = _Fused(self._depth, size, step)
+        self._open = _Fused(self._depth, size, step, self._loop_head(size // step, size))
         return self._open
 
     def _add(self, loop: _Fused, dtype: DType, formula: str) -> Array:
@@ -220,8 +243,11 @@ class Writer:
         if count == 1:
             yield 0
             return
-        with self.nested(_loop_head(count, size or count), braces):
+        with self.nested(self._loop_head(count, size or count), braces):
             yield "i"
+
+    def _loop_head(self, count: int, size: int) -> str:
+        return f"{'UNROLLED' if size <= self._longest_unrolled else 'LOOP'}(i, {count})"
 
     def block(self, block: Block) -> None:
         """Prints all but the Yield."""
@@ -244,15 +270,12 @@ class Writer:
             for depth, code, loc in item.lines() if isinstance(item, _Fused) else [item]:
                 indent = "    " * depth
                 if loc and directives:
-                    text.append(f"#line {max(loc.line, 1)}" + f" {string(loc.file)}" * (loc.file != last[0]))
+                    text.append(
+                        f"#line {max(loc.line, 1)}" + f" {file_name(loc.file)}" * (loc.file != last[0])
+                    )
                 elif loc and (loc.file, loc.line) != last:
                     quoted = linecache.getline(loc.file, loc.line).strip()
                     text.append(indent + comment(f"{os.path.basename(loc.file)}:{loc.line}: {quoted}"))
                 last = (loc.file, loc.line) if loc else last
                 text.append(indent + code)
         return "".join(f"{line}\n" for line in text)
-
-
-def _name(vector: Vector) -> str:
-    assert isinstance(vector, Array)
-    return vector.name
