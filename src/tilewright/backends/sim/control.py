@@ -33,7 +33,7 @@ def _narrow(warp: Warp, condition: Array) -> bool:
     left = np.count_nonzero(lanes)
     if left and left < np.count_nonzero(warp.mask):
         warp.mask = lanes
-    return left > 0
+    return bool(left)
 
 
 def _assign(values: list[Any], slots: list[int], new: Sequence[Any]) -> None:

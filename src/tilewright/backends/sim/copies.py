@@ -224,8 +224,8 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
             if data.size:
                 launch.version += launch.space.put(write.units, CHUNK, data)
 
-        warp.store_reads.add(op, lane == LANE_IDS, finish_reading)
-        warp.store_writes.add(op, lane == LANE_IDS, finish_writing)
+        warp.store_reads.add(op, np.equal(LANE_IDS, lane), finish_reading)
+        warp.store_writes.add(op, np.equal(LANE_IDS, lane), finish_writing)
 
     def step(warp: Warp) -> None:
         for operands in _issues(warp, slots):

@@ -54,9 +54,8 @@ class Region:
     def bytes(self) -> Array:
         """The memory, widened to whole 16-byte units. That never leaves its pages."""
         origin = self.start & -16
-        return np.frombuffer(
-            (ctypes.c_char * ((self.stop + 15 & -16) - origin)).from_address(origin), np.uint8
-        )
+        size = (self.stop + 15 & -16) - origin
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(origin)), np.uint8)
 
     def index(self, units: Array, size: int) -> tuple[Array, Array]:
         return self.bytes.view(unit_type(size)), units - (self.start & -16) // size

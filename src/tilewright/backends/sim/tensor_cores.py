@@ -247,9 +247,8 @@ def set_registers(program: Program, op: ops.SetRegisters) -> Step:
         warp.follow_script(op)
         block, wanted = warp.block, op.count - warp.registers
         if wanted < 0 if op.increase else wanted > 0:
-            raise Fault(
-                f"setmaxnreg cannot {'raise' if op.increase else 'lower'} {warp.registers} registers to {op.count}"
-            )
+            verb = "raise" if op.increase else "lower"
+            raise Fault(f"setmaxnreg cannot {verb} {warp.registers} registers to {op.count}")
         yield Wait(
             op,
             lambda: block.spare_registers >= wanted,
