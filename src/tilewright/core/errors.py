@@ -43,6 +43,10 @@ class TileStaticEvalError(TileError):
     """An expression could not be evaluated at compile time."""
 
 
+class StaticException(TileStaticEvalError):
+    """Python raised an exception at compile time. It is this one's `__cause__`."""
+
+
 class TileStaticAssertionError(TileError):
     """A `static_assert` failed."""
 

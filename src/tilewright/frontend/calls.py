@@ -1,0 +1,234 @@
+"""Calls. The language's own functions run; users' functions are inlined."""
+
+import ast
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView
+from dataclasses import dataclass, replace
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+from tilewright.core.errors import TileRecursionError, TileTypeError
+from tilewright.frontend import protocols, statements
+from tilewright.frontend.forks import Variables
+from tilewright.frontend.frames import RESULT, Frame
+from tilewright.frontend.session import MAX_CALL_DEPTH, session
+from tilewright.frontend.source import Source, source_of
+from tilewright.frontend.values import UNBOUND, Unusable, computed, describe, map_leaves, name_after
+
+_FRAMES_PER_CALL = 64  # of Python's own stack, for each call that is inlined
+
+
+@dataclass(eq=False)
+class Closure:
+    """A function that can be inlined."""
+
+    source: Source
+    outer: Frame | Mapping[str, Any]
+    defaults: Variables
+
+    @staticmethod
+    def of(function: FunctionType) -> "Closure":
+        code, cells = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            try:
+                cells[name] = cell.cell_contents
+            except ValueError:
+                cells[name] = UNBOUND
+        positional = code.co_varnames[: code.co_argcount]
+        defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ())))
+        defaults = map_leaves(session().language.adopt, defaults | (function.__kwdefaults__ or {}))
+        return Closure(source_of(function), ChainMap(cells, function.__globals__), defaults)
+
+    @property
+    def __name__(self) -> str:
+        return self.source.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.inline(args, kwargs)
+
+    def inline(
+        self, args: tuple[Any, ...], kwargs: Variables, on_yield: Callable[[Any], None] | None = None
+    ) -> Any:
+        def body() -> None:
+            statements.execute(frame, self.source.body)
+            if frame.left is None:
+                frame.return_(None)
+
+        builder = session().builder
+        variables = dict.fromkeys(self.source.locals, UNBOUND) | self._bind(args, kwargs)
+        frame = Frame(self.source, variables, self.outer, builder.loc)
+        frame.on_yield = on_yield
+        with _deeper(self.source.name):
+            left = frame.settle(body).left or {}
+        builder.loc = frame.caller
+        result = left.pop(RESULT, None)
+        frame.variables |= left  # for closures that outlive the call
+        if isinstance(result, Unusable):
+            raise result.error(f"the result of {self.source.name}()")
+        return result
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Variables) -> Variables:
+        try:
+            bound = _signature(self.source.node.args, frozenset(self.defaults)).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TileTypeError(f"{self.source.name}(): {error}") from None
+        given = set(bound.arguments)
+        bound.apply_defaults()
+        variables = bound.arguments | {
+            name: value for name, value in self.defaults.items() if name not in given
+        }
+        for name, value in variables.items():
+            name_after(name, value)
+        return variables
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(declared: ast.arguments, optional: frozenset[str]) -> inspect.Signature:
+    new = inspect.Parameter
+    groups = (
+        (new.POSITIONAL_ONLY, declared.posonlyargs),
+        (new.POSITIONAL_OR_KEYWORD, declared.args),
+        (new.VAR_POSITIONAL, [declared.vararg] if declared.vararg else []),
+        (new.KEYWORD_ONLY, declared.kwonlyargs),
+        (new.VAR_KEYWORD, [declared.kwarg] if declared.kwarg else []),
+    )
+    return inspect.Signature(
+        [
+            new(a.arg, kind, default=None if a.arg in optional else new.empty)
+            for kind, group in groups
+            for a in group
+        ]
+    )
+
+
+@contextlib.contextmanager
+def _deeper(name: str) -> Iterator[None]:
+    """Counts one more inlined call, and makes room for it on Python's stack."""
+    current = session()
+    if current.call_depth >= MAX_CALL_DEPTH:
+        loc = current.builder.loc
+        assert loc is not None
+        raise TileRecursionError(
+            f"Calls to {name}() nest more than {MAX_CALL_DEPTH} deep. Every call is inlined, "
+            "so a recursion must end by a compile-time condition",
+            replace(loc, caller=next(loc.chain())),
+        )
+    current.call_depth += 1
+    room = _FRAMES_PER_CALL if current.call_depth > 8 else 0
+    if room:
+        sys.setrecursionlimit(sys.getrecursionlimit() + room)
+    try:
+        yield
+    finally:
+        current.call_depth -= 1
+        if room:
+            sys.setrecursionlimit(sys.getrecursionlimit() - room)
+
+
+def restrict(function: FunctionType, *, host: bool, kernel: bool) -> Callable[..., Any]:
+    """`function`, for use only on the host, only in kernels, or in both."""
+
+    @functools.wraps(function)
+    def restricted(*args: Any, **kwargs: Any) -> Any:
+        if not host:
+            session()
+        return function(*args, **kwargs)
+
+    vars(restricted)["_in_kernel"] = (restricted, function if kernel else None)
+    return restricted
+
+
+def is_generated(function: FunctionType) -> bool:
+    """Whether `dataclass` or `namedtuple` wrote the function."""
+    return function.__code__.co_filename == "<string>" or function.__module__ == "collections"
+
+
+def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls anything that a kernel can call."""
+    language = session().language
+    if isinstance(callee, MethodType):
+        return call(callee.__func__, callee.__self__, *args, **kwargs)
+    if isinstance(callee, functools.partial):
+        return call(callee.func, *callee.args, *args, **(callee.keywords | kwargs))
+    if isinstance(callee, Closure):
+        return callee.inline(args, kwargs)
+    if found := protocols.method(callee, "call"):
+        return call(found, callee, *args, **kwargs)
+    if not callable(callee):
+        raise TileTypeError(f"{describe(callee)} cannot be called")
+    if isinstance(callee, Hashable) and (
+        found := language.substitutes.get(callee, protocols.BUILTINS.get(callee))
+    ):
+        return found(*args, **kwargs)
+    if isinstance(callee, FunctionType):
+        return _call_function(callee, args, kwargs)
+    if isinstance(callee, type):
+        return _construct(callee, args, kwargs)
+    if isinstance(callee, BuiltinFunctionType) and _is_pure(callee):
+        result = callee(*args, **kwargs)
+        return tuple(result) if isinstance(result, MappingView) else result
+    raise TileTypeError(
+        f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()"
+    )
+
+
+def _call_function(function: FunctionType, args: tuple[Any, ...], kwargs: Variables) -> Any:
+    owner, inner = vars(function).get("_in_kernel", (None, None))
+    if owner is function:  # and not a wrapper, which copies the attribute
+        if inner is None:
+            raise TileTypeError(f"{function.__name__}() is declared as a host function")
+        return call(inner, *args, **kwargs)
+    module = function.__globals__.get("__name__", "")
+    if module.startswith((f"{session().language.package}.", f"{__package__}.")) or module == "collections":
+        return function(*args, **kwargs)
+    if module == "contextlib" and inspect.isgeneratorfunction(generator := vars(function).get("__wrapped__")):
+        return GeneratorContext(Closure.of(generator), args, kwargs)  # type: ignore[arg-type]
+    return Closure.of(function).inline(args, kwargs)
+
+
+def _is_pure(function: BuiltinFunctionType) -> bool:
+    """The functions of `math`, and the methods of constants that change nothing."""
+    if isinstance(function.__self__, dict):
+        return function.__name__ in ("get", "items", "keys", "values")
+    return function.__module__ == "math" or isinstance(function.__self__, (int, float, str, tuple))
+
+
+def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
+    if issubclass(cls, enum.Enum):
+        if any(map(computed, args)):
+            raise TileTypeError(f"{cls.__name__}() takes a constant, not {describe(args[0])}")
+        return cls(*args, **kwargs)
+    if issubclass(cls, tuple) or cls is contextlib.nullcontext:
+        return cls(*args, **kwargs)
+    if not (dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen):  # type: ignore[union-attr]
+        raise TileTypeError(f"A kernel cannot make a {cls.__name__}; use a frozen dataclass or a tuple")
+    record = object.__new__(cls)  # type: ignore[arg-type]
+    if not is_generated(type(record).__init__):
+        call(type(record).__init__, record, *args, **kwargs)
+        return record
+    given = inspect.signature(cls).bind(*args, **kwargs).arguments
+    for field in dataclasses.fields(cls):
+        if field.name in given:
+            object.__setattr__(record, field.name, given.pop(field.name))
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(record, field.name, call(field.default_factory))
+        elif field.default is not dataclasses.MISSING:
+            object.__setattr__(record, field.name, field.default)
+    if hasattr(record, "__post_init__"):
+        call(record.__post_init__, *given.values())
+    return record
+
+
+@dataclass(eq=False)
+class GeneratorContext:
+    """A call to a `contextlib.contextmanager` function, which `with` will inline around its body."""
+
+    function: Closure
+    args: tuple[Any, ...]
+    kwargs: Variables

@@ -1,0 +1,93 @@
+"""The state of one translation, and the limits on it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilewright.core.errors import TileError, TileValueError
+from tilewright.ir.builder import Builder
+from tilewright.ir.nodes import Value
+
+if TYPE_CHECKING:
+    from tilewright.frontend.values import Symbol
+
+MAX_UNROLLED = 4096
+"""Iterations of one unrolled loop or comprehension."""
+MAX_STEPS = 50_000
+"""Statements, calls and operators in a kernel, after inlining and unrolling."""
+MAX_CALL_DEPTH = 200
+MAX_NESTING = 64
+"""Run-time branches and loops around a statement."""
+
+
+@dataclass(frozen=True)
+class Language:
+    """What the front end needs to know of a kernel language."""
+
+    package: str
+    """Functions that are defined under it emit IR when they are called. All others are inlined."""
+    symbol: type["Symbol"]
+    adopt: Callable[[Any], Any]
+    """What a host object, such as a NumPy scalar, is inside a kernel."""
+    substitutes: Mapping[Any, Callable[..., Any]]
+    """Replacements for built-in functions, and the constructor of each dtype."""
+    unify: Callable[..., tuple["Symbol", ...]]
+    """Converts numbers and symbols to their common type."""
+    is_positive: Callable[[Value], bool]
+    """Whether a run-time integer is sure to be above zero."""
+
+
+@dataclass
+class Session:
+    language: Language
+    builder: Builder
+    steps: int = 0
+    call_depth: int = 0
+    nesting: int = 0
+    is_static: bool = False
+    """Whether Python itself is evaluating an expression, for `static_eval` or its kin."""
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise TileValueError(
+                f"The kernel has more than {MAX_STEPS:,} steps after inlining and unrolling; "
+                "use `for ... in range(...)`, which is not unrolled"
+            )
+
+    def nest(self) -> None:
+        """Counts one more run-time branch or loop around the current statement."""
+        self.nesting += 1
+        if self.nesting > MAX_NESTING:
+            raise TileValueError(
+                f"Run-time branches and loops nest more than {MAX_NESTING} deep "
+                "(what follows a conditional return, break or continue counts as nested)"
+            )
+
+    def wrap(self, value: Value) -> "Symbol":
+        return self.language.symbol(value.type, value)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            _ACTIVE.reset(token)
+
+
+_ACTIVE: ContextVar[Session] = ContextVar("session")
+
+
+def session() -> Session:
+    """The translation in progress."""
+    try:
+        return _ACTIVE.get()
+    except LookupError:
+        raise TileError("This operation can be used only inside a kernel") from None
+
+
+def builder() -> Builder:
+    return session().builder

@@ -1,0 +1,137 @@
+"""Sorting and counting within a tile. All of these are extensions."""
+
+import math
+from typing import Any
+
+from tilewright.core import dtypes
+from tilewright.core.dtypes import int32
+from tilewright.core.errors import TileTypeError
+from tilewright.frontend.session import builder
+from tilewright.frontend.values import ir
+from tilewright.ir.nodes import Value
+from tilewright.lang.arithmetic import where
+from tilewright.lang.creation import arange, bitcast
+from tilewright.lang.elementwise import require
+from tilewright.lang.operands import (
+    as_axis,
+    as_index,
+    as_shape,
+    as_tile,
+    broadcast,
+    constant,
+    constant_flag,
+    constant_int,
+    convert,
+    expected,
+    reshaped,
+    wrap,
+)
+from tilewright.lang.reductions import fold
+from tilewright.lang.shapes import extract, insert, positions, with_side
+from tilewright.lang.tiles import Tile
+
+_COMPARISONS_AT_ONCE = 8192
+
+
+def _mirrored(bits: Tile) -> Tile:
+    """Between a float's bits and a signed integer in the same order; it is its own inverse."""
+    return bits ^ ((bits >> (bits.dtype.bitwidth - 1)) & bits.dtype.limits[1])
+
+
+def _keys(x: Tile, descending: bool) -> Tile:
+    """Integers that ascend in the order asked for. NaNs are the greatest floats."""
+    if x.dtype.is_float:
+        signed = dtypes.signed(x.dtype.bitwidth)
+        x = where(x != x, signed.limits[1], _mirrored(bitcast(x, signed)))
+    return ~x if descending else x
+
+
+def _values(keys: Tile, dtype: dtypes.DType, descending: bool) -> Tile:
+    keys = ~keys if descending else keys
+    return bitcast(_mirrored(keys), dtype) if dtype.is_float else keys
+
+
+def _partner(x: Tile, axis: int, distance: int) -> Tile:
+    """For each element, the one whose position differs in the bit `distance`."""
+    pairs = reshaped(x, with_side(x.shape, axis, x.shape[axis] // (2 * distance), 2, distance))
+    return reshaped(fold("xor", pairs, axis + 1) ^ pairs, x.shape)
+
+
+def _sorted(name: str, x: Any, axis: Any, descending: Any, with_order: bool) -> tuple[Tile, Tile]:
+    """A bitonic network. It gives the values, and if asked, where each came from."""
+    x, descending = as_tile(x), constant_flag(descending, "The direction")
+    require(name, x.dtype, "iuf")
+    axis = as_axis(axis, x.ndim)
+    keys, at = _keys(x, descending), positions(x.shape, axis)
+    order = broadcast(at, x.shape)
+    for stage in range(1, x.shape[axis].bit_length()):
+        for bit in reversed(range(stage)):
+            takes_greater = ((at >> stage) ^ (at >> bit)) & 1 == 1
+            other = _partner(keys, axis, 1 << bit)
+            is_less = keys < other
+            if with_order:
+                other_order = _partner(order, axis, 1 << bit)
+                is_less |= (keys == other) & (order < other_order)
+                order = where(is_less == takes_greater, other_order, order)
+            keys = where(is_less == takes_greater, other, keys)
+    return _values(keys, x.dtype, descending), order
+
+
+def sort(x: Any, /, axis: Any = -1, *, descending: bool = False) -> Tile:
+    """The tile sorted along an axis. NaN is greater than any number, and -0.0 less than 0.0. An extension.
+
+    >>> ct.sort(ct.astile((5, -1, 9, 2), dtype=ct.int32))
+    [-1, 2, 5, 9]
+    """
+    return _sorted("sort", x, axis, descending, with_order=False)[0]
+
+
+def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False) -> Tile:
+    """The int32 positions that `sort` takes its elements from; equal ones keep their order. An extension.
+
+    >>> ct.argsort(ct.astile((5, -1, 5, 2), dtype=ct.int32))
+    [1, 3, 0, 2]
+    """
+    return _sorted("argsort", x, axis, descending, with_order=True)[1]
+
+
+def topk(x: Any, /, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Tile, Tile]:
+    """The `k` greatest (or least) elements along an axis, best first, and their positions. An extension.
+
+    `k` is a constant power of two. Of equal elements, the earlier wins.
+
+    >>> ct.topk(ct.astile((5, -1, 9, 5), dtype=ct.int32), 2)
+    ([9, 5], [2, 0])
+    """
+    x, (count,) = as_tile(x), as_shape(constant_int(k, "`k`"))
+    axis = as_axis(axis, x.ndim)
+    if count > x.shape[axis]:
+        raise TileTypeError(f"`k` is {count}, but the axis has only {x.shape[axis]} elements")
+    first, shape = (0,) * x.ndim, with_side(x.shape, axis, count)
+    values, order = _sorted("topk", x, axis, largest, with_order=True)
+    return extract(values, first, shape), extract(order, first, shape)
+
+
+def histogram(x: Any, /, bins: Any, *, mask: Any = None) -> Tile:
+    """How often each of 0 to `bins - 1` occurs in a tile of integers, where the mask is true. An extension.
+
+    `bins` is a constant power of two, and the counts are int32. Other values are not counted.
+
+    >>> ct.histogram(ct.astile((3, 0, 3, 7), dtype=ct.int32), 4)
+    [1, 0, 0, 2]
+    """
+
+    def count(group: Value, counts: Value) -> list[Value]:
+        hits = row == (arange(width, dtype=int32) + wrap(group) * width)[:, None]
+        return [
+            ir(insert(wrap(counts), wrap(group), reshaped(fold("add", convert(hits, int32), 1), (width,))))
+        ]
+
+    x, shape = as_tile(x), as_shape(constant_int(bins, "`bins`"))
+    if not x.dtype.is_integer:
+        raise expected("The operand of histogram()", "a tile of integers", x)
+    x = as_index(x) if mask is None else where(broadcast(as_tile(mask, "The mask"), x.shape), as_index(x), -1)
+    row = reshaped(x, (1, math.prod(x.shape)))
+    width = min(shape[0], max(_COMPARISONS_AT_ONCE // row.shape[1], 1))
+    start, stop, step = (builder().constant(bound, int32) for bound in (0, shape[0] // width, 1))
+    return wrap(builder().for_(start, stop, step, [ir(constant(0, int32, shape))], count)[0])

@@ -1,0 +1,321 @@
+"""Reductions and scans."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.core.dtypes import DType
+from tilewright.core.errors import TileTypeError
+from tilewright.frontend.calls import call
+from tilewright.frontend.session import builder
+from tilewright.frontend.values import describe, ir, known
+from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
+from tilewright.ir.builder import Number
+from tilewright.ir.control import If, Yield
+from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.types import Type
+from tilewright.lang.arithmetic import Rounding, where
+from tilewright.lang.elementwise import apply, modes, require
+from tilewright.lang.operands import (
+    as_axis,
+    as_scalar,
+    as_tile,
+    as_tuple,
+    broadcast,
+    common_shape,
+    constant_flag,
+    convert,
+    counted,
+    expected,
+    implicitly,
+    reshaped,
+    wrap,
+)
+from tilewright.lang.shapes import positions, with_side
+from tilewright.lang.tiles import Tile
+from tilewright.tile.ops import Reduce, Scan
+
+Combine = Callable[..., Sequence[Tile]]
+
+
+def _fold(
+    tiles: Sequence[Tile],
+    axis: int,
+    identities: Sequence[Number],
+    combine: Combine,
+    reverse: bool | None = None,
+) -> tuple[Tile, ...]:
+    """A Reduce, or if `reverse` is given a Scan."""
+    sources, scalars = tuple(map(ir, tiles)), [Type(tile.dtype) for tile in tiles]
+    body = builder().region(
+        lambda *args: [ir(tile) for tile in combine(*map(wrap, args))], *scalars, *scalars
+    )
+    _straighten(body)
+    shape = tiles[0].shape
+    op: Op
+    if reverse is None:
+        op, shape = Reduce(sources, axis, tuple(identities), body), with_side(shape, axis, 1)
+    else:
+        op = Scan(sources, axis, tuple(identities), body, reverse)
+    return tuple(map(wrap, builder().emit(op, *(Type(tile.dtype, shape) for tile in tiles))))
+
+
+def _straighten(block: Block) -> None:
+    """Leaves only arithmetic on scalars in a combining function, by computing both sides of each `if`."""
+    ops, block.ops, chosen = block.ops, [], dict[Value, Value]()
+    for op in ops:
+        for inner in op.walk():
+            inner.substitute(chosen)
+        if isinstance(op, If):
+            for branch in op.regions():
+                _straighten(branch)
+                block.ops += branch.ops[:-1]
+            with builder().inside(block):
+                for result, first, second in zip(op.results, op.then.yielded, op.otherwise.yielded):
+                    chosen[result] = builder().select(op.condition, first, second)
+        elif isinstance(op, (Constant, Elementwise, Select, Cast, Bitcast, Yield)) and not any(
+            value.shape for value in (*op.operands(), *op.results)
+        ):
+            block.ops.append(op)
+        else:
+            raise TileTypeError("A combining function can do only arithmetic on scalars", op.loc)
+
+
+def _identity(function: str, dtype: DType) -> Number:
+    if function.endswith(("min", "max")):
+        least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+        return greatest if function.endswith("min") else least
+    return (float if dtype.is_float else int)(function == "mul")
+
+
+def fold(function: str, x: Tile, axis: int, reverse: bool | None = None, **options: Any) -> Tile:
+    """Reduces or scans by a row of the elementwise table. The axis stays."""
+    if x.shape[axis] == 1:
+        return x
+    identity = _identity(function, x.dtype)
+    return _fold([x], axis, [identity], lambda a, b: [apply(function, a, b, **options)], reverse)[0]
+
+
+def _numbers(name: str, x: Any) -> Tile:
+    tile = counted(as_tile(x))
+    require(name, tile.dtype, "iuf")
+    return tile
+
+
+def _over(x: Tile, axis: Any, keepdims: Any, along: Callable[[Tile, int], Tile]) -> Tile:
+    """Reduces the axes that the user chose, one at a time."""
+    if axis is None:
+        axes, result = list(range(x.ndim)), along(reshaped(x, (math.prod(x.shape),)), 0)
+    else:
+        axes, result = sorted(as_axis(each, x.ndim) for each in as_tuple(axis)), x
+        if len(set(axes)) < len(axes):
+            raise TileTypeError(f"An axis is repeated in {describe(axis)}")
+        for each in reversed(axes):
+            result = along(result, each)
+    if constant_flag(keepdims, "`keepdims`"):
+        return reshaped(result, tuple(1 if at in axes else side for at, side in enumerate(x.shape)))
+    return reshaped(result, tuple(side for at, side in enumerate(x.shape) if at not in axes))
+
+
+def _reduction(name: str, function: str, x: Any, axis: Any, keepdims: Any, rounding: Any, flush: Any) -> Tile:
+    x = _numbers(name, x)
+    options = modes(name, x.dtype, rounding, flush)
+    return _over(x, axis, keepdims, lambda tile, each: fold(function, tile, each, **options))
+
+
+def _extreme(name: str, x: Any, propagate_nan: Any) -> str:
+    return (
+        f"nan_{name}"
+        if constant_flag(propagate_nan, "`propagate_nan`") and as_tile(x).dtype.is_float
+        else name
+    )
+
+
+def sum(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    rounding_mode: Rounding = None,
+    flush_to_zero: bool = False,
+) -> Tile:
+    """The sum along an axis, a tuple of axes, or by default all. With `keepdims` they stay, with length 1.
+
+    The sum has the elements' type, except that bools are counted in int32.
+
+    >>> ct.sum(ct.load(matrix, (0, 0), (2, 4)), 1)
+    [6, 22]
+    """
+    return _reduction("sum", "add", x, axis, keepdims, rounding_mode, flush_to_zero)
+
+
+def prod(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    rounding_mode: Rounding = None,
+    flush_to_zero: bool = False,
+) -> Tile:
+    """The product, with the options of `sum`.
+
+    >>> ct.prod(ct.arange(4, dtype=ct.int32, start=1))
+    24
+    """
+    return _reduction("prod", "mul", x, axis, keepdims, rounding_mode, flush_to_zero)
+
+
+def max(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    flush_to_zero: bool = False,
+    propagate_nan: bool = False,
+) -> Tile:
+    """The greatest element, with the axes of `sum`. NaNs are passed over, unless `propagate_nan`.
+
+    >>> ct.max(ct.load(matrix, (0, 0), (2, 4)), 1, keepdims=True)
+    [[3], [7]]
+    """
+    return _reduction("max", _extreme("max", x, propagate_nan), x, axis, keepdims, None, flush_to_zero)
+
+
+def min(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    flush_to_zero: bool = False,
+    propagate_nan: bool = False,
+) -> Tile:
+    """The least element, with the options of `max`.
+
+    >>> ct.min(ct.load(matrix, (1, 0), (2, 4)), 0)
+    [8, 9, 10, 11]
+    """
+    return _reduction("min", _extreme("min", x, propagate_nan), x, axis, keepdims, None, flush_to_zero)
+
+
+def _position(name: str, x: Any, axis: Any, keepdims: Any, propagate_nan: Any) -> Tile:
+    def along(tile: Tile, each: int) -> Tile:
+        is_best, side = tile == fold(function, tile, each), tile.shape[each]
+        if function != name:
+            is_best |= tile != tile
+        return fold("min", where(is_best, positions(tile.shape, each), side), each) & (side - 1)
+
+    if isinstance(axis, tuple):
+        raise TileTypeError(f"arg{name}() takes one axis or None, not a tuple")
+    function = _extreme(name, x, propagate_nan)
+    return _over(_numbers(f"arg{name}", x), axis, keepdims, along)
+
+
+def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False, propagate_nan: bool = False) -> Tile:
+    """The int32 position of the first greatest element along an axis, or by default in the flattened tile.
+
+    NaNs are passed over; with `propagate_nan` the first one wins.
+
+    >>> ct.argmax(ct.astile((3, 9, 9, 1), dtype=ct.int32))
+    1
+    """
+    return _position("max", x, axis, keepdims, propagate_nan)
+
+
+def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False, propagate_nan: bool = False) -> Tile:
+    """The position of the first least element, with the options of `argmax`.
+
+    >>> ct.argmin(ct.astile((3, 9, 9, 1), dtype=ct.int32))
+    3
+    """
+    return _position("min", x, axis, keepdims, propagate_nan)
+
+
+def _running(name: str, function: str, x: Any, axis: Any, reverse: Any, rounding: Any, flush: Any) -> Tile:
+    x = _numbers(name, x)
+    options = modes(name, x.dtype, rounding, flush)
+    return fold(function, x, as_axis(axis, x.ndim), constant_flag(reverse, "`reverse`"), **options)
+
+
+def cumsum(
+    x: Any,
+    /,
+    axis: Any = 0,
+    *,
+    reverse: bool = False,
+    rounding_mode: Rounding = None,
+    flush_to_zero: bool = False,
+) -> Tile:
+    """The running sum along an axis, up to and including each element; in `reverse`, from the far end.
+
+    >>> ct.cumsum(ct.astile((5, 1, 0, 2), dtype=ct.int32))
+    [5, 6, 6, 8]
+    """
+    return _running("cumsum", "add", x, axis, reverse, rounding_mode, flush_to_zero)
+
+
+def cumprod(
+    x: Any,
+    /,
+    axis: Any = 0,
+    *,
+    reverse: bool = False,
+    rounding_mode: Rounding = None,
+    flush_to_zero: bool = False,
+) -> Tile:
+    """The running product, with the options of `cumsum`.
+
+    >>> ct.cumprod(ct.arange(4, dtype=ct.int32, start=1), reverse=True)
+    [24, 24, 12, 4]
+    """
+    return _running("cumprod", "mul", x, axis, reverse, rounding_mode, flush_to_zero)
+
+
+def _custom(x: Any, axis: Any, func: Any, identity: Any, reverse: bool | None) -> tuple[Tile, ...]:
+    def combine(*scalars: Tile) -> list[Tile]:
+        results = as_tuple(call(func, *scalars))
+        if len(results) != len(tiles):
+            raise TileTypeError(f"The combining function must return {len(tiles)} values, not {len(results)}")
+        what = "The combining function's result"
+        return [implicitly(as_scalar(result, what), tile.dtype, what) for result, tile in zip(results, tiles)]
+
+    tiles, given = [as_tile(item) for item in as_tuple(x)], as_tuple(identity)
+    if not tiles or len(given) != len(tiles):
+        raise TileTypeError(f"There are {len(tiles)} tiles and {len(given)} identities")
+    identities = []
+    for item, tile in zip(given, tiles):
+        if (number := known(convert(as_scalar(item, "The identity"), tile.dtype))) is None:
+            raise expected("The identity", "a constant", item)
+        identities.append(number)
+    shape = common_shape(*(tile.shape for tile in tiles))
+    return _fold(
+        [broadcast(t, shape) for t in tiles], as_axis(axis, len(shape)), identities, combine, reverse
+    )
+
+
+def reduce(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, keepdims: bool = False) -> Any:
+    """Reduces along an axis by an associative function of scalars, whose constant identity is given.
+
+    For a tuple of tiles, the function takes one scalar of each and then one more of each, and
+    returns a tuple; so does `reduce`.
+
+    >>> ct.reduce(ct.astile((1, 2, 8, 2), dtype=ct.int32), 0, lambda a, b: a | b, 0)
+    11
+    """
+    results = _custom(x, axis, func, identity, None)
+    if not constant_flag(keepdims, "`keepdims`"):
+        results = tuple(reshaped(tile, with_side(tile.shape, as_axis(axis, tile.ndim))) for tile in results)
+    return results if isinstance(x, tuple) else results[0]
+
+
+def scan(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, reverse: bool = False) -> Any:
+    """The running form of `reduce`: each element is combined with all those before it.
+
+    >>> ct.scan(ct.astile((1, 5, 2, 7), dtype=ct.int32), 0, max, 0)
+    [1, 5, 5, 7]
+    """
+    results = _custom(x, axis, func, identity, constant_flag(reverse, "`reverse`"))
+    return results if isinstance(x, tuple) else results[0]

@@ -1,0 +1,168 @@
+"""The class of tiles. Its operators and methods are the package's functions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import tilewright.lang as lang
+from tilewright.core.dtypes import DType
+from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.core.modes import RoundingMode
+from tilewright.frontend.values import Symbol, is_numeric
+from tilewright.ir.builder import Number
+from tilewright.ir.nodes import Value
+from tilewright.ir.types import Shape, Type
+
+MAX_ELEMENTS = 1 << 24
+"""The size of the largest tile."""
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Tile", Any], Any]:
+    def method(self: "Tile", other: Any) -> Any:
+        if not is_numeric(other):
+            return NotImplemented
+        return getattr(lang, name)(*((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[["Tile", Any], Any], Callable[["Tile", Any], Any]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+class Tile(Symbol):
+    """An immutable block of elements, whose sides are constant powers of two. A scalar has no sides.
+
+    Arithmetic, comparison and bitwise operators work element by element, with NumPy's
+    broadcasting, and `@` is `matmul`. A subscript adds axes with None. As an extension, it also
+    takes integers, and constant slices whose length is a power of two.
+
+    >>> t = ct.arange(4, dtype=ct.int32)
+    >>> t[:2, None] * 10 + t[::-1]
+    [[3, 2, 1, 0], [13, 12, 11, 10]]
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # NumPy's scalars defer to the reflected operators
+
+    def __init__(self, type: Type, computed: Value | None = None, constant: Number | None = None) -> None:
+        if type.shape and type.size > MAX_ELEMENTS:
+            raise TileValueError(
+                f"A tile of shape {type.shape} is over the limit of {MAX_ELEMENTS:,} elements"
+            )
+        super().__init__(type, computed, constant)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each side."""
+        return self._type.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of sides."""
+        return len(self._type.shape)
+
+    def astype(self, dtype: Any, *, rounding_mode: RoundingMode | None = None) -> "Tile":
+        """The same as the function `astype`."""
+        return lang.astype(self, dtype, rounding_mode=rounding_mode)
+
+    def extract(self, index: Any, shape: Any) -> "Tile":
+        """The same as the function `extract`."""
+        return lang.extract(self, index, shape)
+
+    def insert(self, index: Any, value: Any) -> "Tile":
+        """The same as the function `insert`."""
+        return lang.insert(self, index, value)
+
+    def item(self) -> "Tile":
+        """The only element, as a scalar.
+
+        >>> ct.load(vector, 5, 1).item()
+        5
+        """
+        return lang.reshape(self, ())
+
+    def permute(self, axes: Any) -> "Tile":
+        """The same as the function `permute`."""
+        return lang.permute(self, axes)
+
+    def reshape(self, shape: Any) -> "Tile":
+        """The same as the function `reshape`."""
+        return lang.reshape(self, shape)
+
+    def transpose(self, axis0: Any = None, axis1: Any = None) -> "Tile":
+        """The same as the function `transpose`."""
+        return lang.transpose(self, axis0, axis1)
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("truediv")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("mod")
+    __divmod__, __rdivmod__ = _operators("divmod")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("bitwise_lshift")
+    __rshift__, __rrshift__ = _operators("bitwise_rshift")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Tile":
+        return lang.negative(self)
+
+    def __pos__(self) -> "Tile":
+        return lang.operands.counted(self)
+
+    def __abs__(self) -> "Tile":
+        return lang.abs(self)
+
+    def __invert__(self) -> "Tile":
+        return lang.bitwise_not(self)
+
+    def __getitem__(self, key: Any) -> "Tile":
+        return lang.shapes.subscript(self, key)
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        raise TileTypeError("A tile cannot be iterated over; use extract() or a reduction")
+
+    def _number(self) -> Number:
+        if self._constant is None or self.shape:
+            raise TileTypeError(f"Expected a compile-time constant, not {self!r}")
+        return self._constant
+
+    def __bool__(self) -> bool:
+        return bool(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __index__(self) -> int:
+        if self.dtype.is_float:
+            raise TileTypeError(f"Expected an integer, not {self!r}")
+        return int(self)
+
+    def __hash__(self) -> int:
+        return hash(self._number())
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self._constant is None or self.shape else format(self._constant, spec)
+
+    def __repr__(self) -> str:
+        constant = "" if self._constant is None or self.shape else f" = {self._constant}"
+        return f"<tile[{self.dtype}, {self.shape}]{constant}>"
+
+
+Scalar = int | float | Tile
+"""A number: one of Python's, or a tile without sides."""

@@ -1,0 +1,110 @@
+"""From a kernel's Python function to the tile IR."""
+
+import builtins
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+from tilewright.core import dtypes
+from tilewright.core.errors import TileTypeError, located
+from tilewright.core.signature import ArraySpec, ConstantSpec, Hints, ListSpec, Parameter, Spec, TupleSpec
+from tilewright.core.target import Target
+from tilewright.frontend.calls import Closure
+from tilewright.frontend.protocols import items_of
+from tilewright.frontend.session import Language, Session
+from tilewright.frontend.source import source_of
+from tilewright.frontend.values import Fixed, computed, make_record, map_leaves
+from tilewright.ir.arith import Elementwise, constant_of
+from tilewright.ir.builder import Builder
+from tilewright.ir.control import Yield
+from tilewright.ir.nodes import Block, Value
+from tilewright.ir.types import Type
+from tilewright.lang import arithmetic, creation, debugging, operands
+from tilewright.lang.arrays import ArrayList, from_slots
+from tilewright.lang.tiles import Tile
+from tilewright.tile.function import Function
+from tilewright.tile.ops import NumBlocks
+
+
+def to_ir(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Target) -> Function:
+    """The kernel for arguments of these specs: one for each parameter, and a TupleSpec for `*args`.
+
+    The IR is the same for every target.
+    """
+    source = source_of(pyfunc)
+    function = Function(pyfunc.__name__, (), Block(), hints, source.locate(source.node, None))
+    builder, declared = Builder(function.body), source.node.args
+    names = [arg.arg for arg in (*declared.posonlyargs, *declared.args, declared.vararg) if arg]
+    with Session(TILE_LANGUAGE, builder).active(), located(function.loc):
+        if len(specs) != len(names):
+            raise TileTypeError(f"{function.name}() takes {len(names)} arguments, not {len(specs)}")
+        args = [_argument(function, name, spec) for name, spec in zip(names, specs)]
+        Closure.of(pyfunc)(*(args[:-1] + list(args[-1]) if declared.vararg else args))
+    builder.emit(Yield())
+    return function
+
+
+def _argument(function: Function, name: str, spec: Spec) -> Any:
+    """What the kernel gets for a spec. Its run-time parts are added to the function's parameters."""
+    if isinstance(spec, ConstantSpec):
+        return map_leaves(operands.adopt, spec.value)
+    if isinstance(spec, TupleSpec):
+        if spec.cls is None:
+            return tuple(_argument(function, f"{name}[{at}]", item) for at, item in enumerate(spec.items))
+        fields = zip((field.name for field in dataclasses.fields(spec.cls)), spec.items, strict=True)
+        return make_record(
+            spec.cls, {key: _argument(function, f"{name}.{key}", item) for key, item in fields}
+        )
+    slots = tuple(Value(Type(dtype), name=name) for dtype in spec.slots)
+    function.parameters += (Parameter(name, spec),)
+    function.body.args += slots
+    if isinstance(spec, ArraySpec):
+        return from_slots(spec, slots, name)
+    if isinstance(spec, ListSpec):
+        return ArrayList(operands.wrap(slots[0]), operands.wrap(slots[1]), Fixed(spec.element))
+    return operands.wrap(slots[0])
+
+
+def _folding(pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda first, *rest: functools.reduce(pairwise, (first, *rest) if rest else items_of(first))
+
+
+def _converting(cls: type, dtype: dtypes.DType) -> Callable[..., Any]:
+    """`int` or `float`. A run-time scalar of the right kind is left as it is."""
+
+    def conversion(value: Any = 0, /) -> Any:
+        if not computed(value):
+            return cls(value)
+        is_right = value.dtype.is_float if cls is float else value.dtype.is_integer
+        return creation.scalar(value.dtype if is_right else dtype, value)
+
+    return conversion
+
+
+def _range_bounds(*bounds: Any) -> tuple[Tile, ...]:
+    return operands.unify(*(operands.as_index(operands.as_tile(bound)) for bound in bounds))
+
+
+def _is_positive(value: Value) -> bool:
+    if isinstance(value.op, Elementwise) and value.op.function == "mul":
+        return all(map(_is_positive, value.op.args))
+    return isinstance(value.op, NumBlocks) or (constant_of(value) or 0) > 0
+
+
+TILE_LANGUAGE = Language(
+    package=__package__,
+    symbol=Tile,
+    adopt=operands.adopt,
+    substitutes={
+        **{dtype: functools.partial(creation.scalar, dtype) for dtype in dtypes.ALL},
+        builtins.float: _converting(float, dtypes.float32),
+        builtins.int: _converting(int, dtypes.int32),
+        builtins.max: _folding(arithmetic.maximum),
+        builtins.min: _folding(arithmetic.minimum),
+        builtins.print: debugging.print,
+    },
+    unify=_range_bounds,
+    is_positive=_is_positive,
+)
