@@ -52,11 +52,13 @@ class Team:
     target: Target
     memory: SharedMemory
     thread: Value  # only its low `bits` count
+    warp: Value  # broadcast by a shuffle, which shows ptxas that it is uniform
     threads: int
     barrier: int
-    scratch_limit: int
+    scratch_limit: int = 32 * 1024
     repeats: bool = False  # whether the code being emitted is in a loop
     before_sync: Callable[[], None] = lambda: None
+    staging_offset: int | None = None
     _scratch_bytes: int = 0
     _scratch_offsets: list[Value] = field(default_factory=list)
 
@@ -71,7 +73,9 @@ class Team:
 
     def sync(self) -> None:
         self.before_sync()
-        self.b.emit(t.WarpSync() if self.threads == 32 else t.Barrier(self.b.int32(self.barrier), self.threads))
+        self.b.emit(
+            t.WarpSync() if self.threads == 32 else t.Barrier(self.b.int32(self.barrier), self.threads)
+        )
 
     def position(self, bases: Bases) -> Value:
         """The image of this thread's number."""
@@ -100,6 +104,12 @@ class Team:
         self._scratch_offsets.append(self.b.int32(0))
         return self.b.add(self.memory.base, self._scratch_offsets[-1])
 
+    def staging(self, each: int) -> Value:
+        """Memory from which TMA stores: `each` bytes for every warp, the same at every call."""
+        if self.staging_offset is None:
+            self.staging_offset = self.memory.reserve(each * self.threads // 32, 1024)
+        return self.b.add(self.memory.base, self.staging_offset)
+
     def place_scratch(self) -> None:
         """Reserves the scratch area, once all its uses are known."""
         start = self.memory.reserve(self._scratch_bytes, 128 if self._scratch_bytes else 1)
@@ -126,7 +136,9 @@ class Team:
             load = t.LoadMatrix(addresses, move.matrices, move.transposed)
             value = b.bitcast(b.value(load, uint32, vector(addresses.size * move.matrices)), tile.dtype)
         else:
-            value = b.value(t.Load(t.Space.SHARED, addresses, 1 << len(move.inner)), tile.dtype, vector(layout.count))
+            value = b.value(
+                t.Load(t.Space.SHARED, addresses, 1 << len(move.inner)), tile.dtype, vector(layout.count)
+            )
         return b.arrange(value, move.inner + move.outer, layout.registers)
 
     def write(self, tile: SharedTile, value: Value, layout: Layout, owner: Value | None = None) -> None:

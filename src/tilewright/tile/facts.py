@@ -109,7 +109,9 @@ class Facts:
         return Progression.of(self.divisor(scalar), linear.log2(like.size))
 
     def _describe(self, array: ArraySpec, slots: Values) -> None:
-        sizes = (size.divisor if size.constant is None else size.constant for size in array.extents + array.strides)
+        sizes = (
+            size.divisor if size.constant is None else size.constant for size in array.extents + array.strides
+        )
         self._known.update(zip(slots, map(Progression.of, (array.alignment, *sizes))))
         self._extents.update(slots[1 : 1 + array.ndim])
 
@@ -157,12 +159,15 @@ class Facts:
             case ops.Permute(source, axes):
                 return self._moved(source, linear.unpermute(source.shape, axes))
             case Cast(source) if _is_index(source) and _is_index(result):
-                return self[source]
+                known, wraps = self[source], not source.dtype.is_signed and result.dtype.bitwidth > 32
+                return known.keeping(known.within(Progression.of(0, bits))[0]) if wraps else known
             case Cast(source):
                 return Progression(_unchanging(self[source]))
             case Select(condition, one, other):
                 either = self[one].meet(self[other])
-                return either.keeping(tuple(s if c == 0 else None for s, c in zip(either.steps, self[condition].steps)))
+                return either.keeping(
+                    tuple(s if c == 0 else None for s, c in zip(either.steps, self[condition].steps))
+                )
             case Elementwise(function, args):
                 exact = self._arithmetic(function, args) if _is_index(args[0]) else None
                 return exact or Progression(_unchanging(*(self[arg] for arg in args)))

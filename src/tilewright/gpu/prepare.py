@@ -1,0 +1,66 @@
+"""Rewrites products into the forms that the target's instructions have."""
+
+from dataclasses import replace
+
+from tilewright.core import dtypes
+from tilewright.core.target import Target
+from tilewright.gpu.tiling import warp_instruction
+from tilewright.ir.builder import Builder
+from tilewright.ir.nodes import Block, Value
+from tilewright.tile import ops
+from tilewright.tile.function import Function
+
+LARGEST_OPERANDS = 32 * 1024  # bytes, for a product that is done by ordinary arithmetic
+
+
+def prepare(function: Function, target: Target) -> Function:
+    twin = function.clone()
+    _rewrite(twin.body, target, {})
+    return twin
+
+
+def _rewrite(block: Block, target: Target, replaced: dict[Value, Value]) -> None:
+    b, original = Builder(block), block.ops
+    block.ops = []
+    for op in original:
+        op.substitute(replaced)
+        for region in op.regions():
+            _rewrite(region, target, replaced)
+        if isinstance(op, ops.Mma):
+            b.loc = op.loc
+            replaced[op.result] = _product(b, op, target)
+            replaced[op.result].name = op.result.name
+        else:
+            block.ops.append(op)
+
+
+def _product(b: Builder, op: ops.Mma, target: Target) -> Value:
+    acc = op.acc
+    if acc.dtype is dtypes.float16:
+        return b.cast(_product(b, replace(op, acc=b.cast(acc, dtypes.float32)), target), acc.dtype)
+
+    native = warp_instruction(op, target) is not None
+    if op.a.dtype.is_float and op.a.dtype.bitwidth <= 8:
+        if not native:
+            return _product(
+                b, replace(op, a=b.cast(op.a, dtypes.float16), b=b.cast(op.b, dtypes.float16)), target
+            )
+        if not op.fast:  # Tensor cores add fp8 products with about 14 bits, so each call starts from zero.
+            alone = replace(op, acc=b.constant(0, acc.dtype, acc.shape), fast=True)
+            return b.apply("add", acc, _product(b, alone, target))
+
+    if not native and op.a.shape[-1] > 1 and (op.a.size + op.b.size) * op.a.dtype.bytes > LARGEST_OPERANDS:
+        for half in range(2):
+            acc = _product(
+                b, replace(op, a=_half(b, op.a, -1, half), b=_half(b, op.b, -2, half), acc=acc), target
+            )
+        return acc
+    return b.emit(replace(op), acc.type)[0]
+
+
+def _half(b: Builder, tile: Value, axis: int, which: int) -> Value:
+    halved = [i == len(tile.shape) + axis for i in range(len(tile.shape))]
+    index = tuple(b.constant(which * here, dtypes.int32) for here in halved)
+    return b.value(
+        ops.Extract(tile, index), tile.dtype, tuple(side >> here for side, here in zip(tile.shape, halved))
+    )
