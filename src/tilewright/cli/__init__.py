@@ -15,6 +15,8 @@ from tilewright.core.errors import TileError
 COMMANDS = [
     "demo",
     "run",
+    "check",
+    "trace",
     "explain",
     "doctor",
     "cache",

@@ -1,11 +1,15 @@
 """The NumPy interpreter, which defines what the tile IR means, and the tools that watch it run."""
 
 from tilewright.backends.base import Grid, Slots
+from tilewright.backends.interp import sanitizer, trace
+from tilewright.backends.interp.debugger import Debugger
 from tilewright.backends.interp.execution import Program
 from tilewright.backends.interp.scheduler import run_grid
 from tilewright.backends.interp.state import Launch
+from tilewright.core import settings
 from tilewright.core.target import Target
 from tilewright.tile.function import Function
+from tilewright.tile.notes import has_breakpoint
 
 
 class Interpreter:
@@ -14,9 +18,16 @@ class Interpreter:
     def __init__(self, function: Function, check: bool) -> None:
         self.program = Program(function.clone())
         self.check = check
+        self.has_breakpoint = has_breakpoint(function)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
-        run_grid(self.program, Launch(self.program.function, grid, slots))
+        launch = Launch(self.program.function, grid, slots)
+        if self.check:
+            launch.observers += sanitizer.observers(launch, settings.current().checks)
+        launch.observers += trace.observers(launch)
+        if self.has_breakpoint:
+            launch.observers.insert(0, Debugger(launch))
+        run_grid(self.program, launch)
 
 
 def build(function: Function, target: Target, check: bool = False) -> Interpreter:

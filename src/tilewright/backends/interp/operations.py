@@ -10,9 +10,10 @@ from tilewright.backends.messages import failed_assertion, printed
 from tilewright.core.dtypes import float32, float64
 from tilewright.ir import numerics
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
+from tilewright.ir.nodes import Op
 from tilewright.ir.numerics import Array
 from tilewright.ir.rules import Rules
-from tilewright.tile import ops
+from tilewright.tile import notes, ops
 
 rules = Rules("the interpreter")
 
@@ -170,6 +171,11 @@ def _mma(op: ops.Mma, frame: Frame) -> Array:
 @rules(ops.Print)
 def _print(op: ops.Print, frame: Frame) -> None:
     sys.stdout.write(printed(op, [frame[arg] for arg in op.args]))
+
+
+@rules(notes.SliceBounds, notes.Statement, notes.Breakpoint)
+def _note(op: Op, frame: Frame) -> None:
+    """Only observers act on these."""
 
 
 @rules(ops.Assert)

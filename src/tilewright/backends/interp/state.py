@@ -12,7 +12,7 @@ from tilewright.backends.interp.memory import Window
 from tilewright.core.dtypes import int64
 from tilewright.core.signature import ArraySpec, ListSpec
 from tilewright.ir.nodes import Op, Value, Values
-from tilewright.ir.numerics import constant
+from tilewright.ir.numerics import Array, constant
 from tilewright.tile.function import Function
 
 
@@ -24,18 +24,17 @@ class Argument:
     window: Window
     span: range
 
-    def index_at(self, address: int) -> tuple[int, ...] | None:
-        """The element that holds this byte, if there is one."""
+    def indices_at(self, addresses: Array) -> tuple[list[Array], Array]:
+        """The index of the element that holds each byte, axis by axis, and whether there is one."""
         window = self.window
-        if address not in self.span:
-            return None
-        rest, index = (address - self.span.start) // window.dtype.bytes, [0] * len(window.extents)
+        rest = (addresses - self.span.start) // window.dtype.bytes
+        index = [np.zeros_like(rest)] * len(window.extents)
         for axis in sorted(range(len(index)), key=lambda axis: -abs(window.strides[axis])):
             if stride := window.strides[axis]:
-                steps = min(rest // abs(stride), window.extents[axis] - 1)
-                rest -= steps * abs(stride)
+                steps = np.clip(rest // abs(stride), 0, window.extents[axis] - 1)
+                rest = rest - steps * abs(stride)
                 index[axis] = steps if stride > 0 else window.extents[axis] - 1 - steps
-        return None if rest else tuple(index)
+        return index, (rest == 0) & bool(window.size)
 
 
 class Launch:
@@ -70,11 +69,24 @@ class Launch:
         holders = [it for it in self.arguments if window.address in it.span or it.window == window]
         return max(holders, key=lambda it: (it.window == window, len(it.span)), default=None)
 
+    def describe(self, window: Window) -> str:
+        """Words for an array in a message."""
+        owner = self.owner(window)
+        name = (
+            "a foreign array"
+            if not owner
+            else owner.name
+            if owner.window == window
+            else f"a view of {owner.name}"
+        )
+        return f"{name}, whose shape is {window.extents}"
+
     def element_name(self, address: int, window: Window) -> str:
         """How a user would write the element at `address`, which was reached through `window`."""
-        for argument in [self.owner(window), *self.arguments]:
-            if argument and (index := argument.index_at(address)) is not None:
-                return f"{argument.name}{list(index) or '[()]'}"
+        for argument in filter(None, [self.owner(window), *self.arguments]):
+            index, exists = argument.indices_at(np.array(address))
+            if exists:
+                return f"{argument.name}{list(map(int, index)) or '[()]'}"
         return f"address {address:#x}"
 
 
@@ -103,6 +115,11 @@ def first_position(flags: Any) -> tuple[int, ...]:
 def at_position(position: tuple[int, ...]) -> str:
     """Words for a message, which are none for a scalar."""
     return f" at tile element {list(position)}" if position else ""
+
+
+def excerpt(op: Op) -> str:
+    """The lines of a message that show where `op` is in the source, each after a line break."""
+    return "".join(f"\n{place.excerpt()}" for place in (op.loc.chain() if op.loc else ()))
 
 
 class Observer:

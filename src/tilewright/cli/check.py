@@ -1,0 +1,28 @@
+"""Run a Python program with its kernels under the sanitizer. No GPU is needed.
+
+The first race, deadlock, out-of-range access or use of an undefined value raises TileCheckError.
+"""
+
+import argparse
+import os
+
+from tilewright.cli.run import run_program
+
+_OPTIONAL = {
+    "nan": "also report the operation that makes a NaN which is then stored",
+    "unwritten": "also report elements of an output that no block wrote",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, text in _OPTIONAL.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
+    parser.add_argument("program", metavar="PROGRAM ARGUMENT", nargs=argparse.REMAINDER, help="what to run")
+
+
+def run(options: argparse.Namespace) -> int:
+    os.environ["TILEWRIGHT_BACKEND"] = "check"
+    if requested := [name for name in _OPTIONAL if getattr(options, name)]:
+        os.environ["TILEWRIGHT_CHECK"] = ",".join(requested)
+    return run_program(options.program, options.is_module)
