@@ -19,9 +19,7 @@ def addresses(lw: Lowering, op: ops.Access, layout: Layout, registers: Bases) ->
     """
     assert isinstance(op, Tiled | Indexed)
     b, footprint, shape = lw.b, lw.survey.footprints[op], tile_of(op).shape
-    steps = {
-        bit: step for bit in registers if 0 < (step := footprint.offsets.step(bit) or 0) < LARGEST_IMMEDIATE
-    }
+    steps = {bit: step for bit in registers if 0 < (step := footprint.offsets.step(bit) or 0) < LARGEST_IMMEDIATE}
     computed = linear.without(registers, steps)
 
     start, spread = b.constant(0, int64), b.constant(0, int64)

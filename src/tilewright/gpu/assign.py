@@ -48,9 +48,7 @@ def coalescing(survey: Survey, access: ops.Access, thread_bits: int) -> Layout:
     footprint: Footprint = survey.footprints[access]
     vector = 0 if isinstance(access, ops.Atomic) else footprint.vector
     folds = survey.has(ops.Reduce) or survey.has(ops.Scan)
-    return Layout.blocked(
-        footprint.order, vector, thread_bits, footprint.order[footprint.run :] if folds else ()
-    )
+    return Layout.blocked(footprint.order, vector, thread_bits, footprint.order[footprint.run :] if folds else ())
 
 
 def _anchors(survey: Survey, tilings: dict[Op, Tiling], thread_bits: int) -> Iterator[tuple[Value, Layout]]:
@@ -60,9 +58,7 @@ def _anchors(survey: Survey, tilings: dict[Op, Tiling], thread_bits: int) -> Ite
         if not isinstance(origin(tiling.op.a).op, ops.Access):
             yield tiling.op.a, tiling.layout("a")
 
-    anchors = [
-        (tile_of(op), coalescing(survey, op, thread_bits), f.vector) for op, f in survey.footprints.items()
-    ]
+    anchors = [(tile_of(op), coalescing(survey, op, thread_bits), f.vector) for op, f in survey.footprints.items()]
     for op in survey.ops:
         for tile in op.results:
             if not isinstance(tile.type, Handle) and tile.size > 1 and tile not in survey.formulas:

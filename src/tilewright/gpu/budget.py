@@ -31,23 +31,18 @@ class Registers:
         if not target.has_hopper or launch > 232 or launch <= producer:
             return Registers(launch, launch, launch)
         return Registers(
-            launch,
-            producer,
-            min((launch * threads - producer * PRODUCER_THREADS) // crew.threads // 8 * 8, 240),
+            launch, producer, min((launch * threads - producer * PRODUCER_THREADS) // crew.threads // 8 * 8, 240)
         )
 
     def suffice(self, crew: Crew) -> bool:
         """Each wgmma must fit the launch's allocation, whatever its team is granted later."""
         widest = max(
-            (tiling.instruction[1] // 2 for tiling in crew.tilings.values() if tiling.unit is Unit.WGMMA),
-            default=0,
+            (tiling.instruction[1] // 2 for tiling in crew.tilings.values() if tiling.unit is Unit.WGMMA), default=0
         )
         return self.consumer >= crew.registers and self.launch >= widest + 32
 
 
-def deepen(
-    survey: Survey, rings: list[Buffers], target: Target, used: int, blocks: int, persistent: bool
-) -> bool:
+def deepen(survey: Survey, rings: list[Buffers], target: Target, used: int, blocks: int, persistent: bool) -> bool:
     """Sets the depth of each ring from the room left. False if the least that works does not fit."""
     room = (target.shared_bytes + RESERVED_BYTES) // blocks - RESERVED_BYTES - -(-used // 1024) * 1024
     loops = {

@@ -43,9 +43,7 @@ def exchange(team: Team, value: Value, source: Layout, target: Layout, owner: Va
     excess = max(len(source.bits) - room, 0)
     if excess > len(common):
         arriving = iter(without(target.threads, source.threads)[: room - team.bits])
-        threads = tuple(
-            bit if bit and bit in target.threads else next(arriving, bit) for bit in source.threads
-        )
+        threads = tuple(bit if bit and bit in target.threads else next(arriving, bit) for bit in source.threads)
         halfway = Layout.around(threads, source.bits)
         return exchange(team, exchange(team, value, source, halfway, owner), halfway, target)
 

@@ -46,9 +46,7 @@ class Emitter(Builder):
         return self.value(t.Get(variable), variable.dtype, variable.shape)
 
     def add(self, value: Value, *terms: Value | int) -> Value:
-        return reduce(
-            lambda total, term: total if term == 0 else self.apply("add", total, term), terms, value
-        )
+        return reduce(lambda total, term: total if term == 0 else self.apply("add", total, term), terms, value)
 
     def all(self, *conditions: Value | None) -> Value | None:
         """The conjunction. None stands for true."""
@@ -88,9 +86,7 @@ class Emitter(Builder):
         if have == want:
             return value
         start = sum(1 << i for i, bit in enumerate(have) if bit & at)
-        return self.value(
-            t.Pick(value, start, linear.positions(have, want)), value.dtype, vector(1 << len(want))
-        )
+        return self.value(t.Pick(value, start, linear.positions(have, want)), value.dtype, vector(1 << len(want)))
 
     def split(self, value: Value, count: int) -> list[Value]:
         """`count` equal, consecutive parts."""

@@ -66,9 +66,7 @@ class Flight:
 
     def claim(self, tile: Value) -> Values | None:
         """Takes over the registers of `tile`, if it is in flight, for the one operation that uses it."""
-        return next(
-            (group.accumulators.pop(tile) for group in self.groups if tile in group.accumulators), None
-        )
+        return next((group.accumulators.pop(tile) for group in self.groups if tile in group.accumulators), None)
 
     def lend(self, lender: Lender, ticket: Value) -> None:
         """Releases once everything issued so far has finished."""

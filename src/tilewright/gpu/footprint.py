@@ -47,9 +47,7 @@ class Footprint:
             along = [facts[index] for index in access.indices]
             conditions = [facts[access.mask]] if access.mask else []
         if access.checked:
-            conditions += [
-                index.below(facts.spread(extent, tile)) for index, extent in zip(along, view.extents)
-            ]
+            conditions += [index.below(facts.spread(extent, tile)) for index, extent in zip(along, view.extents)]
 
         offsets = Progression.of(0, len(bits))
         for index, stride in zip(along, view.strides):

@@ -87,9 +87,7 @@ def _ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
         case ops.Permute(source, axes):
             yield from (((op.result, i), (source, axes[i])) for _, i in _axes(op.result))
         case ops.Reshape(source):
-            tops = [
-                {linear.axis_bits(v.shape)[i][-1]: (v, i) for _, i in _axes(v)} for v in (source, op.result)
-            ]
+            tops = [{linear.axis_bits(v.shape)[i][-1]: (v, i) for _, i in _axes(v)} for v in (source, op.result)]
             yield from ((tops[0].get(bit, WHOLE), tops[1].get(bit, WHOLE)) for bit in tops[0] | tops[1])
         case ops.Reduce(sources, axis) | ops.Scan(sources, axis):
             yield from _in_step(*sources, *op.results)
@@ -104,8 +102,7 @@ def _ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
                 yield from _in_step(value, *sources)
         case _ if isinstance(op, Tiled):
             yield from (
-                (axis, axis if op.steps[axis[1]] == axis[0].shape[axis[1]] else WHOLE)
-                for axis in _axes(tile_of(op))
+                (axis, axis if op.steps[axis[1]] == axis[0].shape[axis[1]] else WHOLE) for axis in _axes(tile_of(op))
             )
         case _ if isinstance(op, Indexed):
             yield from _in_step(tile_of(op), *op.operands())

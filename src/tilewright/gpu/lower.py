@@ -54,9 +54,7 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
     for retreat in RETREATS:
         plan = Plan(target, disabled.union(retreat))
         if parts > 1:
-            plan.explain(
-                None, f"each block runs in {parts} parts, since its tiles would not fit in registers"
-            )
+            plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
         kernel = Assembly(survey, plan).build()
@@ -80,9 +78,7 @@ class Assembly:
         self.schedule = Schedule.choose(survey, plan, rings, self.scalar_producer)
 
         self.slots = tuple(Value(Type(register_type(arg.dtype)), name=arg.name) for arg in function.body.args)
-        self.grid = tuple(
-            Value(Type(int32), name=f"grid_{axis}") for axis in "xyz" if self.schedule.persistent
-        )
+        self.grid = tuple(Value(Type(int32), name=f"grid_{axis}") for axis in "xyz" if self.schedule.persistent)
         self.b = b = Emitter(Block(self.slots + self.grid))
         b.loc = function.loc
         self.memory = SharedMemory(b.value(t.SharedBase(), int32))
@@ -103,11 +99,7 @@ class Assembly:
                 min(self.survey.function.hints.occupancy or 1, affordable, 1024 // kernel.threads), 1
             )
         self.b.emit(Yield())
-        kernel.shared_bytes, kernel.tensor_maps, kernel.decisions = (
-            self.memory.used,
-            plan.tensor_maps,
-            plan.decisions,
-        )
+        kernel.shared_bytes, kernel.tensor_maps, kernel.decisions = (self.memory.used, plan.tensor_maps, plan.decisions)
         return kernel
 
     def _lowering(self, survey: Survey, threads: int, barrier: int, tilings: dict[Op, Tiling]) -> Lowering:
@@ -119,12 +111,7 @@ class Assembly:
         lw = self._lowering(self.survey, crew.threads, 1 if self.rings else 0, crew.tilings)
         for buffers in self.rings:
             Reader(lw, buffers, self.schedule.cluster)
-        if (
-            self.rings
-            and crew.threads == 256
-            and self.plan.allows("pingpong")
-            and rules.control.has_turns(lw)
-        ):
+        if self.rings and crew.threads == 256 and self.plan.allows("pingpong") and rules.control.has_turns(lw):
             lw.turns = Turns(b, b.apply("shr", self.warp, 2))
             b.if_(b.apply("ne", lw.turns.warpgroup, 0), lw.turns.give)
         self.schedule.run(lw, self.grid, lambda: self._run(lw))
@@ -144,9 +131,7 @@ class Assembly:
             rank = b.special("cluster_ctarank") if paired else None
             for i, buffers in enumerate(self.rings):
                 Writer(lw, buffers, [send for send in sends if send.ring == i], leader, rank)
-            self.schedule.run(
-                lw, self.grid, lambda: self._run(lw), b.apply("and", self.thread, 1) if paired else None
-            )
+            self.schedule.run(lw, self.grid, lambda: self._run(lw), b.apply("and", self.thread, 1) if paired else None)
             if any(buffers.ring.uses(Route.COPY) for buffers in self.rings):
                 b.emit(t.AsyncCommit())
                 b.emit(t.AsyncWait(0))
@@ -177,9 +162,7 @@ class Assembly:
         for buffers in self.rings:
             buffers.place(self.memory)
             for stream in buffers.ring.streams:
-                self.plan.explain(
-                    stream.op, f"loaded ahead by {stream.route.value}, into a ring of {buffers.depth}"
-                )
+                self.plan.explain(stream.op, f"loaded ahead by {stream.route.value}, into a ring of {buffers.depth}")
 
         def initialise() -> None:
             for buffers in self.rings:

@@ -38,9 +38,7 @@ class Scope:
 
 
 class Lowering:
-    def __init__(
-        self, plan: Plan, survey: Survey, team: Team, tilings: dict[Op, Tiling], slots: Values
-    ) -> None:
+    def __init__(self, plan: Plan, survey: Survey, team: Team, tilings: dict[Op, Tiling], slots: Values) -> None:
         self.plan, self.survey, self.team, self.tilings, self.b = plan, survey, team, tilings, team.b
         self.layouts = assign_layouts(survey, tilings, team.bits)
         self.ordering = Ordering(survey, team)

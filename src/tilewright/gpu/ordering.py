@@ -57,9 +57,7 @@ class Ordering:
 
     def _conflict(self, op: ops.Access, earlier: ops.Access) -> bool:
         coherent = MemoryOrder.WEAK not in (op.order, earlier.order)
-        if not (writes(op) or writes(earlier) or coherent) or not self.survey.aliasing.may_overlap(
-            op, earlier
-        ):
+        if not (writes(op) or writes(earlier) or coherent) or not self.survey.aliasing.may_overlap(op, earlier):
             return False
         if isinstance(op, ops.Atomic) and isinstance(earlier, ops.Atomic):
             blind = op.result not in self.survey.users and earlier.result not in self.survey.users
@@ -70,9 +68,4 @@ class Ordering:
 def keeps_its_elements(survey: Survey, op: ops.Access) -> bool:
     """Whether each element that a store writes is written by the same thread whenever it runs."""
     array = survey.whole_array(op)
-    return (
-        isinstance(op, ops.Store)
-        and op.steps == op.tile.shape
-        and array is not None
-        and not array.overlaps_itself
-    )
+    return isinstance(op, ops.Store) and op.steps == op.tile.shape and array is not None and not array.overlaps_itself

@@ -46,9 +46,7 @@ class Buffers:
     def initialise(self, b: Emitter, memory: SharedMemory, readers: int) -> None:
         start, ring = memory.reserve(2 * BARRIER_BYTES * self.depth), self.ring
         fix(self.barriers, start)
-        writers = ring.uses(Route.TMA) + PRODUCER_THREADS * (
-            ring.uses(Route.COPY) + ring.uses(Route.REGISTERS)
-        )
+        writers = ring.uses(Route.TMA) + PRODUCER_THREADS * (ring.uses(Route.COPY) + ring.uses(Route.REGISTERS))
         for i, count in enumerate([writers, readers] * self.depth):
             b.emit(t.MbarrierInit(b.add(memory.base, start + i * BARRIER_BYTES), count))
 
@@ -61,9 +59,7 @@ class Cursor:
         self._stage, self._parity = (self.b.variable(self.b.int32(start)) for start in (0, parity))
 
     def _address(self, start: Value, stride: int) -> Value:
-        return self.b.add(
-            self.lw.team.memory.base, start, self.b.apply("mul", self.b.get(self._stage), stride)
-        )
+        return self.b.add(self.lw.team.memory.base, start, self.b.apply("mul", self.b.get(self._stage), stride))
 
     def full(self) -> Value:
         return self._address(self.buffers.barriers, 2 * BARRIER_BYTES)

@@ -55,9 +55,7 @@ class Crew:
 
 def overflows(survey: Survey) -> bool:
     """Whether the tiles leave too few registers for anything else, or without products, for a second block."""
-    return _peak_words(survey, survey.function.body, set()) > (
-        256 * 200 if survey.mmas else REGISTER_FILE // 4
-    )
+    return _peak_words(survey, survey.function.body, set()) > (256 * 200 if survey.mmas else REGISTER_FILE // 4)
 
 
 def choose_crew(survey: Survey, plan: Plan) -> Crew:

@@ -42,18 +42,14 @@ def _product(b: Builder, op: ops.Mma, target: Target) -> Value:
     native = warp_instruction(op, target) is not None
     if op.a.dtype.is_float and op.a.dtype.bitwidth <= 8:
         if not native:
-            return _product(
-                b, replace(op, a=b.cast(op.a, dtypes.float16), b=b.cast(op.b, dtypes.float16)), target
-            )
+            return _product(b, replace(op, a=b.cast(op.a, dtypes.float16), b=b.cast(op.b, dtypes.float16)), target)
         if not op.fast:  # Tensor cores add fp8 products with about 14 bits, so each call starts from zero.
             alone = replace(op, acc=b.constant(0, acc.dtype, acc.shape), fast=True)
             return b.apply("add", acc, _product(b, alone, target))
 
     if not native and op.a.shape[-1] > 1 and (op.a.size + op.b.size) * op.a.dtype.bytes > LARGEST_OPERANDS:
         for half in range(2):
-            acc = _product(
-                b, replace(op, a=_half(b, op.a, -1, half), b=_half(b, op.b, -2, half), acc=acc), target
-            )
+            acc = _product(b, replace(op, a=_half(b, op.a, -1, half), b=_half(b, op.b, -2, half), acc=acc), target)
         return acc
     return b.emit(replace(op), acc.type)[0]
 
@@ -61,6 +57,4 @@ def _product(b: Builder, op: ops.Mma, target: Target) -> Value:
 def _half(b: Builder, tile: Value, axis: int, which: int) -> Value:
     halved = [i == len(tile.shape) + axis for i in range(len(tile.shape))]
     index = tuple(b.constant(which * here, dtypes.int32) for here in halved)
-    return b.value(
-        ops.Extract(tile, index), tile.dtype, tuple(side >> here for side, here in zip(tile.shape, halved))
-    )
+    return b.value(ops.Extract(tile, index), tile.dtype, tuple(side >> here for side, here in zip(tile.shape, halved)))

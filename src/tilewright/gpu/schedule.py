@@ -36,9 +36,7 @@ class Schedule:
         if not rings or spins or survey.has(ops.GridBarrier):
             return Schedule()
         streams = [stream for ring in rings for stream in ring.streams]
-        controls = {
-            outer for s in streams for outer in survey.enclosing(s.op) if isinstance(outer, If | For | Loop)
-        }
+        controls = {outer for s in streams for outer in survey.enclosing(s.op) if isinstance(outer, If | For | Loop)}
         varying = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})
         uneven = [op for op in controls if not varying.isdisjoint(deciders(op))]
         if loops := [op for op in uneven if not isinstance(op, If)]:
@@ -52,12 +50,8 @@ class Schedule:
 
         # The odd block out repeats its neighbour's work, so doing that twice must be harmless.
         loads = [op for op in survey.footprints if isinstance(op, ops.Load | ops.Gather)]
-        repeatable = (
-            not ordered and not survey.has(ops.Print) and all(map(survey.aliasing.is_read_only, loads))
-        )
-        wanted = (survey.function.hints.num_ctas or 1) > 1 or any(
-            _splits_sectors(survey, s.op) for s in streams
-        )
+        repeatable = not ordered and not survey.has(ops.Print) and all(map(survey.aliasing.is_read_only, loads))
+        wanted = (survey.function.hints.num_ctas or 1) > 1 or any(_splits_sectors(survey, s.op) for s in streams)
         possible = scalar_producer and not uneven and all(stream.route is Route.TMA for stream in streams)
         if paired := wanted and possible and repeatable and plan.allows("multicast"):
             plan.explain(None, "pairs of blocks share the tiles that both load, by multicast")

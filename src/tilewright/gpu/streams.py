@@ -79,18 +79,12 @@ def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
         if not _is_frozen(survey, op):
             plan.explain(op, "not pipelined: the memory may change while the kernel runs")
         elif not unknown.isdisjoint(_inputs(survey, op)):
-            plan.explain(
-                op, "not pipelined: where or whether it loads depends on computed tiles or changing memory"
-            )
+            plan.explain(op, "not pipelined: where or whether it loads depends on computed tiles or changing memory")
         elif stream := _stream(survey, plan, op):
             block = survey.blocks[op]
-            readers = survey.readers(op.result) | (
-                survey.readers(stream.rounding.result) if stream.rounding else set()
-            )
+            readers = survey.readers(op.result) | (survey.readers(stream.rounding.result) if stream.rounding else set())
             order = [
-                other
-                for other in block.ops
-                if other is not stream.rounding and not readers.isdisjoint(other.walk())
+                other for other in block.ops if other is not stream.rounding and not readers.isdisjoint(other.walk())
             ]
             ring = rings.setdefault(order[0], Ring(block, order[0], order[-1], []))
             ring.last = max(ring.last, order[-1], key=block.ops.index)
@@ -146,9 +140,7 @@ def _stream(survey: Survey, plan: Plan, op: ops.Load | ops.Gather) -> Stream | N
     if not survey.in_loop(op):
         return None
     inner = next(bits for bits in linear.axis_bits(tile.shape) if footprint.order[0] in bits)
-    layout = SharedLayout.panels(
-        inner, linear.without(linear.index_bits(tile.shape), inner), tile.dtype.bytes
-    )
+    layout = SharedLayout.panels(inner, linear.without(linear.index_bits(tile.shape), inner), tile.dtype.bytes)
     width = min(footprint.uniform, len(inner))
     copies = zero and footprint.order[:width] == inner[:width] and tile.dtype.bytes << width >= 4
     return Stream(op, Route.COPY if copies else Route.REGISTERS, layout, width=width)
@@ -165,9 +157,7 @@ def _rounding(survey: Survey, tile: Value) -> Cast | None:
 def producer_function(function: Function, rings: list[Ring]) -> Function:
     """The function that computes nothing but where the streams load, and sends them."""
     mapping: dict[Value, Value] = {}
-    twin = Function(
-        function.name, function.parameters, function.body.clone(mapping), function.hints, function.loc
-    )
+    twin = Function(function.name, function.parameters, function.body.clone(mapping), function.hints, function.loc)
     sends = {
         mapping[stream.op.result].op: Send(mapping[stream.op.result], i, j)
         for i, ring in enumerate(rings)
@@ -188,9 +178,7 @@ def producer_function(function: Function, rings: list[Ring]) -> Function:
     def prune(block: Block) -> None:
         kept: list[Op] = []
         for op in block.ops:
-            if op not in idle and (
-                isinstance(op, ops.AwaitGrid | Loop) or op.effect in (Effect.NONE, Effect.READ)
-            ):
+            if op not in idle and (isinstance(op, ops.AwaitGrid | Loop) or op.effect in (Effect.NONE, Effect.READ)):
                 kept.append(op)
                 for region in op.regions():
                     prune(region)

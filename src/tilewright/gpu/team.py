@@ -73,9 +73,7 @@ class Team:
 
     def sync(self) -> None:
         self.before_sync()
-        self.b.emit(
-            t.WarpSync() if self.threads == 32 else t.Barrier(self.b.int32(self.barrier), self.threads)
-        )
+        self.b.emit(t.WarpSync() if self.threads == 32 else t.Barrier(self.b.int32(self.barrier), self.threads))
 
     def position(self, bases: Bases) -> Value:
         """The image of this thread's number."""
@@ -136,9 +134,7 @@ class Team:
             load = t.LoadMatrix(addresses, move.matrices, move.transposed)
             value = b.bitcast(b.value(load, uint32, vector(addresses.size * move.matrices)), tile.dtype)
         else:
-            value = b.value(
-                t.Load(t.Space.SHARED, addresses, 1 << len(move.inner)), tile.dtype, vector(layout.count)
-            )
+            value = b.value(t.Load(t.Space.SHARED, addresses, 1 << len(move.inner)), tile.dtype, vector(layout.count))
         return b.arrange(value, move.inner + move.outer, layout.registers)
 
     def write(self, tile: SharedTile, value: Value, layout: Layout, owner: Value | None = None) -> None:

@@ -79,13 +79,9 @@ class Tiling:
             width = min(256, 1 << size["n"] - sum(dimension == "n" for dimension, _ in warps))
             return Tiling(op, Unit.WGMMA, (64, width, 32 // op.a.dtype.bytes), quad + warps)
         if instruction := warp_instruction(op, target):
-            return Tiling(
-                op, Unit.MMA, instruction, quad + _deal(size, log2(instruction[0]), 3, count, by_rows)
-            )
+            return Tiling(op, Unit.MMA, instruction, quad + _deal(size, log2(instruction[0]), 3, count, by_rows))
         threads = _deal(size, 0, 0, thread_bits, False)
-        return Tiling(
-            op, Unit.FMA, (1, 1, 1), tuple(sorted(threads, key=lambda label: (label[0] != "n", label[1])))
-        )
+        return Tiling(op, Unit.FMA, (1, 1, 1), tuple(sorted(threads, key=lambda label: (label[0] != "n", label[1]))))
 
     def bits(self, operand: str, chosen: Labels) -> Bases:
         """The bits of an operand's index that have these labels."""
@@ -129,9 +125,7 @@ class Tiling:
         threads = self.threads
         if operand != "acc" and self.unit is not Unit.FMA:
             word = log2(max(4 // self.op.a.dtype.bytes, 1))
-            threads = (
-                self._depth[word : word + 2] + labels("m" if operand == "a" else "n", 0, 3) + threads[5:]
-            )
+            threads = self._depth[word : word + 2] + labels("m" if operand == "a" else "n", 0, 3) + threads[5:]
         registers = self.fragment(operand) + (self.steps if whole else ()) + self.repeats
         return Layout(linear.without(self.bits(operand, registers), ()), self.bits(operand, threads))
 

@@ -25,9 +25,7 @@ def _corner(lw: Lowering, boxes: Boxes) -> list[Value]:
     for axis in boxes.axes:
         index, step, side = lw.get(op.index[axis]), op.steps[axis], tile_of(op).shape[axis]
         if step > 1 or side > 1:
-            index = b.apply(
-                "min", b.apply("max", index, -16 * side), ((1 << 31) - side) // step // 16 * 16 - 16
-            )
+            index = b.apply("min", b.apply("max", index, -16 * side), ((1 << 31) - side) // step // 16 * 16 - 16)
         corner.append(b.apply("mul", index, step))
     return corner
 
@@ -109,12 +107,7 @@ def store(lw: Lowering, op: ops.Store, layout: Layout) -> bool:
 
     row = held(boxes.bits[0][: linear.log2(128 // dtype.bytes)])
     box = row + held(boxes.rows)[: linear.log2(BOX_BYTES // dtype.bytes) - len(row)]
-    if (
-        layout.replicas
-        or dtype.bytes << len(row) < 32
-        or len(box) < len(row) + 3
-        or not set(layout.lanes) <= set(box)
-    ):
+    if layout.replicas or dtype.bytes << len(row) < 32 or len(box) < len(row) + 3 or not set(layout.lanes) <= set(box):
         return False
     lw.plan.explain(op, "stored by TMA")
 

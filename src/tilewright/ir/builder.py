@@ -58,9 +58,7 @@ class Builder:
     ) -> Value:
         """An elementwise function. Python numbers take the type of the other operands."""
         model = max((arg for arg in args if isinstance(arg, Value)), key=lambda arg: arg.shape)
-        operands = tuple(
-            a if isinstance(a, Value) else self.constant(a, model.dtype, model.shape) for a in args
-        )
+        operands = tuple(a if isinstance(a, Value) else self.constant(a, model.dtype, model.shape) for a in args)
         dtype = bool_ if FUNCTIONS[function].predicate else model.dtype
         return self.value(Elementwise(function, operands, rounding, flush), dtype, model.shape)
 
@@ -84,9 +82,7 @@ class Builder:
     def for_(self, start: Value, stop: Value, step: Value, initial: Sequence[Value], body: Body) -> Values:
         """`body(index, *carried)` returns the next carried values."""
         types = types_of(initial)
-        return self.emit(
-            For(start, stop, step, tuple(initial), self.region(body, start.type, *types)), *types
-        )
+        return self.emit(For(start, stop, step, tuple(initial), self.region(body, start.type, *types)), *types)
 
     def loop(self, initial: Sequence[Value], body: Body) -> Values:
         """`body(*carried)` returns whether to go on, then the next carried values."""

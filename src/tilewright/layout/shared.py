@@ -67,9 +67,7 @@ def transfer(layout: Layout, shared: SharedLayout, matrices: bool) -> Transfer:
     chunk = tuple(at.get(offset, 0) for offset in identity(log2(CHUNK // shared.element), shared.element))
     run = next((i for i, bit in enumerate(chunk) if bit not in layout.registers), len(chunk))
     served = min(5, 7 - run - log2(shared.element))
-    best = Transfer(
-        chunk[:run], without(layout.registers, chunk[:run]), layout.threads, layout.lanes[:served]
-    )
+    best = Transfer(chunk[:run], without(layout.registers, chunk[:run]), layout.threads, layout.lanes[:served])
     if not matrices or shared.element > 4 or not all(chunk):
         return best
 
@@ -112,8 +110,6 @@ def between(source: Layout, target: Layout, element: int, stmatrix: bool) -> tup
             (1 + (max(element << len(move.inner), 4) // 4 << max(len(spread) - 3, 0))) << len(move.outer)
             for move, spread in zip(moves, (written, read))
         )
-        return cost, replace(
-            shared, swizzle=tuple(swizzle.get(bit, 0) for bit in identity(len(shared.plain)))
-        )
+        return cost, replace(shared, swizzle=tuple(swizzle.get(bit, 0) for bit in identity(len(shared.plain))))
 
     return min(map(attempt, starts), key=lambda found: found[0])

@@ -109,9 +109,7 @@ class Facts:
         return Progression.of(self.divisor(scalar), linear.log2(like.size))
 
     def _describe(self, array: ArraySpec, slots: Values) -> None:
-        sizes = (
-            size.divisor if size.constant is None else size.constant for size in array.extents + array.strides
-        )
+        sizes = (size.divisor if size.constant is None else size.constant for size in array.extents + array.strides)
         self._known.update(zip(slots, map(Progression.of, (array.alignment, *sizes))))
         self._extents.update(slots[1 : 1 + array.ndim])
 
@@ -165,9 +163,7 @@ class Facts:
                 return Progression(_unchanging(self[source]))
             case Select(condition, one, other):
                 either = self[one].meet(self[other])
-                return either.keeping(
-                    tuple(s if c == 0 else None for s, c in zip(either.steps, self[condition].steps))
-                )
+                return either.keeping(tuple(s if c == 0 else None for s, c in zip(either.steps, self[condition].steps)))
             case Elementwise(function, args):
                 exact = self._arithmetic(function, args) if _is_index(args[0]) else None
                 return exact or Progression(_unchanging(*(self[arg] for arg in args)))

@@ -65,10 +65,7 @@ def for_(lw: Lowering, op: For) -> None:
     b, lenders = lw.b, lw.lenders[op.body]
     flying = [_stays_in_flight(lw, op, value) for value in op.updated]
     layouts = [lw.layout(new if flies else old) for old, new, flies in zip(op.carried, op.updated, flying)]
-    counts = [
-        1 << len(lw.tilings[new.op].repeats) if flies and new.op else 1
-        for new, flies in zip(op.updated, flying)
-    ]
+    counts = [1 << len(lw.tilings[new.op].repeats) if flies and new.op else 1 for new, flies in zip(op.updated, flying)]
     turns = lw.turns if _alternates(lw, op) else None
 
     def receive(values: Values, registers: Values) -> Group:
@@ -93,9 +90,7 @@ def for_(lw: Lowering, op: For) -> None:
             previous = receive(op.carried, args)
             lw.run(op.body)
             with lw.step(op.body.ops[-1]):
-                ready = {
-                    i: parts_of(op.updated[i], layouts[i], 1) for i, flies in enumerate(flying) if not flies
-                }
+                ready = {i: parts_of(op.updated[i], layouts[i], 1) for i, flies in enumerate(flying) if not flies}
             flight.settle(lambda group: group is previous or group.borrows_registers or not any(flying))
             for i, value in enumerate(op.updated):
                 if flying[i]:

@@ -51,9 +51,7 @@ class Fold:
             return known.get(value) or lw.b.arrange(lw.get(value), (), (0,) * linear.log2(count))
 
         for op in body.ops[:-1]:
-            known[op.result] = on_registers(
-                lw, op, {operand: find(operand) for operand in op.operands()}, count
-            )
+            known[op.result] = on_registers(lw, op, {operand: find(operand) for operand in op.operands()}, count)
         return [find(value) for value in body.yielded]
 
     def ascend(self, tiles: Tiles, layout: Layout, bits: Bases) -> tuple[Tiles, Layout, list[Descent]]:
@@ -126,9 +124,7 @@ def scan(lw: Lowering, op: ops.Scan) -> None:
     fold, layout = Fold(lw, op), lw.layout(op.results[0])
     tiles = [lw.get(source, layout) for source in op.sources]
     _, top, descents = fold.ascend(tiles, layout, linear.axis_bits(op.sources[0].shape)[op.axis])
-    prefixes = [
-        lw.b.constant(zero, tile.dtype, vector(top.count)) for zero, tile in zip(op.identities, tiles)
-    ]
+    prefixes = [lw.b.constant(zero, tile.dtype, vector(top.count)) for zero, tile in zip(op.identities, tiles)]
     for descend in reversed(descents):
         prefixes = descend(prefixes)
     for result, value in zip(op.results, fold.combine(prefixes, tiles)):

@@ -61,18 +61,14 @@ def _why_narrow(lw: Lowering, op: ops.Access, wide: Bases) -> str:
     return ": no longer run of elements is known to be consecutive"
 
 
-def fetch(
-    lw: Lowering, op: ops.Load | ops.Gather, layout: Layout, order: MemoryOrder, owner: Value | None
-) -> Value:
+def fetch(lw: Lowering, op: ops.Load | ops.Gather, layout: Layout, order: MemoryOrder, owner: Value | None) -> Value:
     """Loads in `layout`."""
     b, dtype = lw.b, register_type(op.result.dtype)
     if isinstance(op, ops.Gather):
         fill = lw.get(op.fill, layout)
     else:
         fill = b.constant(op.padding.fill, dtype, vector(layout.count))
-    frozen = (
-        order is MemoryOrder.WEAK and lw.survey.aliasing.is_read_only(op) and not lw.survey.sees_other_kernels
-    )
+    frozen = order is MemoryOrder.WEAK and lw.survey.aliasing.is_read_only(op) and not lw.survey.sees_other_kernels
 
     def move(inner: Bases, outer: Bases, where: Value, valid: Value | None) -> Values:
         when = b.all(valid, owner)
@@ -111,9 +107,7 @@ def store(lw: Lowering, op: ops.Store | ops.Scatter) -> None:
 
         def move(inner: Bases, outer: Bases, where: Value, valid: Value | None) -> Values:
             data = b.arrange(value, layout.registers, inner + outer)
-            return b.emit(
-                t.Store(t.Space.GLOBAL, where, data, 1 << len(inner), b.all(valid, owner), order, op.scope)
-            )
+            return b.emit(t.Store(t.Space.GLOBAL, where, data, 1 << len(inner), b.all(valid, owner), order, op.scope))
 
         in_vectors(lw, op, layout, move)
 
@@ -123,13 +117,9 @@ def _outgoing(lw: Lowering, op: ops.Access, held: Layout) -> Layout:
     footprint, team = lw.survey.footprints[op], lw.team
     run = footprint.order[: footprint.vector + 2]
     across = linear.without(held.registers, run)[:3]
-    narrow = Layout.blocked(
-        run + across + linear.without(footprint.order, run + across), footprint.vector, team.bits
-    )
+    narrow = Layout.blocked(run + across + linear.without(footprint.order, run + across), footprint.vector, team.bits)
     choices = [coalescing(lw.survey, op, team.bits), *[narrow] * (footprint.coalesced(narrow) >= 64)]
-    return min(
-        choices, key=lambda choice: shared.between(held, choice, footprint.element, team.target.has_hopper)[0]
-    )
+    return min(choices, key=lambda choice: shared.between(held, choice, footprint.element, team.target.has_hopper)[0])
 
 
 @statements(ops.Atomic)

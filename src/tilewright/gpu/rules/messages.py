@@ -24,9 +24,7 @@ def assert_(lw: Lowering, op: ops.Assert) -> None:
 def print_(lw: Lowering, op: ops.Print) -> None:
     """The first thread collects everything. Short messages are one printf, so blocks do not mix them up."""
     b, team = lw.b, lw.team
-    tiles = [
-        _promoted(lw, lw.get(v, Layout(linear.index_bits(v.shape), team.uniform.threads))) for v in op.args
-    ]
+    tiles = [_promoted(lw, lw.get(v, Layout(linear.index_bits(v.shape), team.uniform.threads))) for v in op.args]
 
     def emit() -> None:
         pieces: list[str] = []

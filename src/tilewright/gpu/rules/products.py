@@ -41,16 +41,12 @@ def _by_warps(lw: Lowering, tiling: Tiling) -> None:
         part, whole = tiling.layout(name, whole=False), tiling.layout(name)
         if tile := lw.shared(value):
             return fragments(name, lw.team.read(tile, part, at), part.registers)
-        return fragments(
-            name, b.arrange(lw.get(value, whole), whole.registers, part.registers, at), part.registers
-        )
+        return fragments(name, b.arrange(lw.get(value, whole), whole.registers, part.registers, at), part.registers)
 
     sums = fragments("acc", lw.get(op.acc, layout), layout.registers)
     for step in range(1 << len(tiling.steps)):
         triples = zip(operand("a", step), operand("b", step), sums)
-        sums = [
-            b.emit(t.Mma(tiling.instruction, left, right, acc), acc.type)[0] for left, right, acc in triples
-        ]
+        sums = [b.emit(t.Mma(tiling.instruction, left, right, acc), acc.type)[0] for left, right, acc in triples]
     have = tiling.bits("acc", tiling.fragment("acc") + tiling.repeats)
     lw.define(op.result, b.arrange(b.concat(sums), have, layout.registers), layout)
 
@@ -73,12 +69,8 @@ def _by_threads(lw: Lowering, tiling: Tiling) -> None:
 
     def factor(name: str, k: Value) -> Value:
         tile, part = tiles[name], tiling.layout(name, whole=False)
-        row = SharedTile(
-            b.add(tile.address, b.apply("mul", k, tile.layout.bytes // depth)), tile.layout, tile.dtype
-        )
-        return b.arrange(
-            b.cast(team.read(row, part), acc.dtype), part.registers, tiling.bits(name, tiling.repeats)
-        )
+        row = SharedTile(b.add(tile.address, b.apply("mul", k, tile.layout.bytes // depth)), tile.layout, tile.dtype)
+        return b.arrange(b.cast(team.read(row, part), acc.dtype), part.registers, tiling.bits(name, tiling.repeats))
 
     def step(k: Value, total: Value) -> list[Value]:
         left, right = factor("a", k), factor("b", k)
@@ -104,15 +96,10 @@ class Matrix:
         layout, width = tile.layout, tile.layout.width
         m, n, k = map(linear.log2, tiling.instruction)
         across = labels("m", 0, m) if name == "a" else labels("n", 0, n)
-        depth, side = (
-            linear.compose(layout.plain, tiling.bits(name, part)) for part in (labels("k", 0, k), across)
-        )
+        depth, side = (linear.compose(layout.plain, tiling.bits(name, part)) for part in (labels("k", 0, k), across))
         if not width:
             return None
-        row, rows = (
-            linear.identity(linear.log2(width // layout.element), layout.element),
-            linear.identity(3, width),
-        )
+        row, rows = (linear.identity(linear.log2(width // layout.element), layout.element), linear.identity(3, width))
 
         def evenly(offsets: Bases) -> int:
             """The distance between the groups that `offsets` count, or 0 if it varies."""
@@ -205,21 +192,14 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     for step in range(1 << len(tiling.steps)):
         accumulate = b.constant(step > 0 or not fresh, bool_)
         for i, acc in enumerate(totals):
-            at = {
-                name: tiling.index(name, tiling.steps, step) | tiling.index(name, tiling.repeats, i)
-                for name in "ab"
-            }
+            at = {name: tiling.index(name, tiling.steps, step) | tiling.index(name, tiling.repeats, i) for name in "ab"}
             flips = left is not None and left.transposed, right.transposed
-            instruction = t.Wgmma(
-                lefts[at["a"]], rights[at["b"]], acc, accumulate, op.a.dtype, op.b.dtype, *flips
-            )
+            instruction = t.Wgmma(lefts[at["a"]], rights[at["b"]], acc, accumulate, op.a.dtype, op.b.dtype, *flips)
             totals[i] = b.value(instruction, acc.dtype, vector(acc.size))
     b.emit(t.WgmmaCommit())
 
     # Registers that come from an earlier product of the same trip are rewritten only after a wait.
     earlier = {other.result for other in lw.survey.mmas if lw.survey.blocks[other] is lw.survey.blocks[op]}
-    borrows = (
-        not left and lw.is_local(origin(op.a)) and op.a not in lw.survey.downstream(earlier - {op.result})
-    )
+    borrows = not left and lw.is_local(origin(op.a)) and op.a not in lw.survey.downstream(earlier - {op.result})
     lw.layouts[op.result] = layout
     lw.flight.groups.append(Group({op.result: tuple(totals)}, borrows_registers=borrows))

@@ -40,14 +40,10 @@ def cat(lw: Lowering, op: ops.Cat, layout: Layout) -> Value:
     shape = op.result.shape
     top = linear.axis_bits(shape)[op.axis][-1]
     second = lw.b.test(lw.team.index(layout, linear.index_bits(shape)), top)
-    return lw.b.select(
-        second, repeated(lw, op.second, op.result, layout), repeated(lw, op.first, op.result, layout)
-    )
+    return lw.b.select(second, repeated(lw, op.second, op.result, layout), repeated(lw, op.first, op.result, layout))
 
 
-def _selection(
-    lw: Lowering, whole: Value, part: Value, index: Values
-) -> tuple[linear.Bases, Value, int | None]:
+def _selection(lw: Lowering, whole: Value, part: Value, index: Values) -> tuple[linear.Bases, Value, int | None]:
     """The bits of `whole`'s index that choose a part, their value, and that again if it is a constant."""
     b, chosen, known = lw.b, lw.b.int32(0), 0
     choosing: linear.Bases = ()
@@ -67,9 +63,7 @@ def insert(lw: Lowering, op: ops.Insert, layout: Layout) -> Value:
     b = lw.b
     choosing, chosen, _ = _selection(lw, op.source, op.part, op.index)
     own = b.apply("and", lw.team.index(layout, linear.index_bits(op.result.shape)), sum(choosing))
-    return b.select(
-        b.apply("eq", own, chosen), repeated(lw, op.part, op.result, layout), lw.get(op.source, layout)
-    )
+    return b.select(b.apply("eq", own, chosen), repeated(lw, op.part, op.result, layout), lw.get(op.source, layout))
 
 
 @statements(ops.Extract)
