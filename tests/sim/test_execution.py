@@ -23,18 +23,14 @@ def zeros(*shape):
 
 def test_every_operation_has_a_rule():
     modules = {module.__name__ for module in (ops, arith, control)}
-    assert {cls for cls in OPERATIONS.values() if cls.__module__ in modules} - {control.Yield} == set(
-        rules.table
-    )
+    assert {cls for cls in OPERATIONS.values() if cls.__module__ in modules} - {control.Yield} == set(rules.table)
 
 
 def test_masked_vector_loads_and_stores_over_a_grid():
     x, out = np.arange(300, dtype=np.float32), np.zeros(384, np.float32)
     k = Threads(x, out, threads=48)
     index = k.sum((k.special("ctaid.x"), 192), (k.tid, 4))
-    values = k.load(
-        k.element(0, index), float32, 4, when=k.apply("lt", index, 300), fill=k.constant(-1, float32)
-    )
+    values = k.load(k.element(0, index), float32, 4, when=k.apply("lt", index, 300), fill=k.constant(-1, float32))
     k.store(k.element(1, index), k.apply("mul", values, 2), 4)
     k.run(2)
     assert out.tolist() == [*(2 * x), *[-2] * 84]
@@ -49,9 +45,7 @@ def test_registers_are_renamed_and_reinterpreted():
     )
     k.give(0, k.bitcast(joined, uint32))
     k.run()
-    assert out.view(np.uint8).tolist() == [
-        [lane + 192, lane + 64, lane + 128, lane, 7, 7, 7, 7] for lane in LANES
-    ]
+    assert out.view(np.uint8).tolist() == [[lane + 192, lane + 64, lane + 128, lane, 7, 7, 7, 7] for lane in LANES]
 
 
 def test_lanes_diverge_in_branches_and_loops():
@@ -138,9 +132,7 @@ def test_atomics_on_one_address_take_turns(space):
 def test_compare_and_swap_gives_expected_where_it_is_masked_off():
     cell, olds = zeros(1), zeros(32)
     k = Threads(cell, olds)
-    swap = ops.Atomic(
-        "cas", GLOBAL, k.element(0), k.sum(k.tid, 100), k.bits(k.tid, 1, 4), k.apply("lt", k.tid, 3)
-    )
+    swap = ops.Atomic("cas", GLOBAL, k.element(0), k.sum(k.tid, 100), k.bits(k.tid, 1, 4), k.apply("lt", k.tid, 3))
     k.give(1, k.value(swap, int32))
     k.run()
     assert (cell[0], olds[:5].tolist()) == (100, [0, 100, 100, 1, 2])
@@ -225,10 +217,7 @@ def test_printing_and_failing(capsys):
 
 
 def test_printf_wraps_integers_as_c_does():
-    assert (
-        c_format("%u %llx %lld %+04i %a", [-1, -1, 2**64 - 2, 7, 1.5])
-        == f"4294967295 {'f' * 16} -2 +007 0x1.8p+0"
-    )
+    assert c_format("%u %llx %lld %+04i %a", [-1, -1, 2**64 - 2, 7, 1.5]) == f"4294967295 {'f' * 16} -2 +007 0x1.8p+0"
 
 
 @pytest.mark.parametrize(

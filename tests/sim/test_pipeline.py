@@ -17,9 +17,7 @@ BARRIERS = STAGING + 4 * 2048
 
 
 def tensor_map(slot, array, box, swizzle=128, dtype=bfloat16):
-    return TensorMap(
-        dtype, Slot(slot), array.shape[::-1], (array.strides[0] // array.itemsize,), box, swizzle
-    )
+    return TensorMap(dtype, Slot(slot), array.shape[::-1], (array.strides[0] // array.itemsize,), box, swizzle)
 
 
 def matmul(cluster=1, fault="", seed=0, m=300, depth=168):
@@ -28,9 +26,7 @@ def matmul(cluster=1, fault="", seed=0, m=300, depth=168):
     a, b = (rng.integers(-2, 3, shape).astype(ml_dtypes.bfloat16) for shape in ((m, depth), (depth, 120)))
     c = np.zeros((m, 120), ml_dtypes.bfloat16)
     maps = [tensor_map(0, a, (64, 64)), tensor_map(1, b, (64, 64)), tensor_map(2, c, (64, 16))]
-    k = Threads(
-        a, b, c, threads=256, shared_bytes=BARRIERS + 32, cluster=cluster, persistent=True, tensor_maps=maps
-    )
+    k = Threads(a, b, c, threads=256, shared_bytes=BARRIERS + 32, cluster=cluster, persistent=True, tensor_maps=maps)
     k.mbarriers(BARRIERS, *[1, cluster] * STAGES)
     if cluster > 1 and fault != "no cluster barrier":
         k.emit(ops.ClusterSync())
@@ -71,9 +67,7 @@ def matmul(cluster=1, fault="", seed=0, m=300, depth=168):
         member = k.bits(k.warp, 0, 2)
         elected = k.apply("and", k.equals(k.lane, 0), k.apply("lt", member, cluster))
         k.emit(
-            ops.MbarrierArrive(
-                slot(count)[2], k.apply("and", elected, wanted), rank=member if cluster > 1 else None
-            )
+            ops.MbarrierArrive(slot(count)[2], k.apply("and", elected, wanted), rank=member if cluster > 1 else None)
         )
 
     def descriptor(address, leading=0):

@@ -40,9 +40,7 @@ def test_accesses_need_a_barrier_that_spans_both_threads(space, seed):
     exchange(space, 0, nothing, nothing, seed)
     exchange(space, 1, warp_sync, warp_sync, seed)
     exchange(space, 32, Threads.barrier, seed=seed)
-    with reported(
-        rf"this read of {space} .* by lane 0 after the write by lane 1 .*test_races.py:\d+", "k.load"
-    ):
+    with reported(rf"this read of {space} .* by lane 0 after the write by lane 1 .*test_races.py:\d+", "k.load"):
         exchange(space, 1, nothing, seed=seed)
     with reported("race: .* after the read by warp"):
         exchange(space, 32, warp_sync, seed=seed)
@@ -112,9 +110,7 @@ def test_a_barrier_under_divergence():
 def test_a_barrier_that_a_warp_skips():
     k = Threads(threads=96)
     k.when(k.apply("lt", k.warp, 2), lambda: k.barrier(3))
-    with reported(
-        r"warps \[0, 1\] .* barrier 3, which has 2 of its 3 warps \(warps \[2\] have exited", "k.barrier"
-    ):
+    with reported(r"warps \[0, 1\] .* barrier 3, which has 2 of its 3 warps \(warps \[2\] have exited", "k.barrier"):
         k.run()
 
 

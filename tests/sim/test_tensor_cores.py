@@ -101,12 +101,7 @@ def panels(rows, width):
     """A matrix as consecutive panels of `width`-byte rows, whose 16-byte chunks are swizzled."""
     chunks = rows.copy().view("V16").reshape(len(rows), -1, width // 16).swapaxes(0, 1)
     row = np.arange(len(rows))[:, None]
-    return (
-        chunks[:, row, np.arange(width // 16) ^ (row * width // 128) % (width // 16)]
-        .copy()
-        .view(np.uint8)
-        .ravel()
-    )
+    return chunks[:, row, np.arange(width // 16) ^ (row * width // 128) % (width // 16)].copy().view(np.uint8).ravel()
 
 
 def descriptor(k, offset, width, rows, mn_major, step):
@@ -149,9 +144,7 @@ def wgmma(a, b, dtype, acc_dtype, width=128, a_from="K", b_from="K", initial=0, 
         right = descriptor(k, a.nbytes, width, len(b_rows), b_from == "MN", step)
         if fault == "disagreement":
             right = k.apply("sub", right, k.cast(k.warp, t.uint64))
-        op = ops.Wgmma(
-            left, right, acc, k.constant(True, t.bool_), dtype, dtype, a_from == "MN", b_from == "MN"
-        )
+        op = ops.Wgmma(left, right, acc, k.constant(True, t.bool_), dtype, dtype, a_from == "MN", b_from == "MN")
         (acc,) = k.emit(op, kind)
     if fault != "no commit":
         k.emit(ops.WgmmaCommit())
@@ -166,9 +159,7 @@ def wgmma(a, b, dtype, acc_dtype, width=128, a_from="K", b_from="K", initial=0, 
 
 def check_wgmma(dtype, acc_dtype, **options):
     a, b = matrix(64, 128 // dtype.bytes, dtype, 0), matrix(128 // dtype.bytes, 64, dtype, 1)
-    expected = np.concatenate(
-        [accumulators(rows) for rows in np.split(a.astype(float) @ b.astype(float) + 1, 4)]
-    )
+    expected = np.concatenate([accumulators(rows) for rows in np.split(a.astype(float) @ b.astype(float) + 1, 4)])
     assert (wgmma(a, b, dtype, acc_dtype, initial=1, **options) == expected).all()
 
 

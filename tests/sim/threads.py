@@ -66,9 +66,7 @@ class Threads(Builder):
         return self.apply("eq", value, number)
 
     def iota(self, count, step=1):
-        return self.value(
-            ops.Linear(tuple(step << bit for bit in range(count.bit_length() - 1))), int32, (count,)
-        )
+        return self.value(ops.Linear(tuple(step << bit for bit in range(count.bit_length() - 1))), int32, (count,))
 
     def element(self, array, *terms):
         offset = self.apply("mul", self.sum(*terms), self.arrays[array].itemsize)
@@ -82,9 +80,7 @@ class Threads(Builder):
         return self.value(op, dtype, (addresses.size * width,) if addresses.size * width > 1 else ())
 
     def store(self, addresses, values, width=1, **options):
-        self.emit(
-            ops.Store(GLOBAL if addresses.dtype is uint64 else SHARED, addresses, values, width, **options)
-        )
+        self.emit(ops.Store(GLOBAL if addresses.dtype is uint64 else SHARED, addresses, values, width, **options))
 
     def take(self, array, dtype, count):
         """Each thread's row of an array."""
