@@ -43,6 +43,10 @@ class Language:
 class Session:
     language: Language
     builder: Builder
+    is_checked: bool = False
+    """Whether the IR is for the sanitizer, which wants notes of what the kernel promises."""
+    on_statement: Callable[..., None] | None = None
+    """Called with the frame and the node before each statement."""
     steps: int = 0
     call_depth: int = 0
     nesting: int = 0

@@ -19,6 +19,8 @@ def execute(frame: Frame, body: Sequence[ast.stmt]) -> None:
             return
         try:
             frame.at(node)
+            if frame.session.on_statement:
+                frame.session.on_statement(frame, node)
             _RULES.get(type(node), _refuse)(frame, node)
         except expressions.FAULTS as fault:
             raise expressions.blame(frame, node, fault) from fault.__cause__

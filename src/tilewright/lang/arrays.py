@@ -28,6 +28,7 @@ from tilewright.lang.operands import (
 )
 from tilewright.lang.tiles import Tile
 from tilewright.lang.views import RawArrayMemory, TiledView
+from tilewright.tile.notes import SliceBounds
 from tilewright.tile.ops import Advance, ListItem
 
 
@@ -103,6 +104,8 @@ class Array:
         constants = [n for bound in (0, start, stop) if (n := known(bound)) is not None]
         if constants != sorted(constants):
             raise TileTypeError(f"A slice needs 0 <= start <= stop, but they are {start} and {stop}")
+        if session().is_checked:
+            builder().emit(SliceBounds(ir(start), ir(stop), ir(memory.extents[axis]), axis))
         offset = convert(start, int64) * convert(memory.strides[axis], int64)
         base = (
             memory.base

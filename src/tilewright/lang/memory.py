@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode
+from tilewright.frontend.session import session
 from tilewright.frontend.values import Fixed
 from tilewright.ir.types import Shape
 from tilewright.lang.access import LOAD_ORDERS, STORE_ORDERS, Elements, ordering, padding_for, tile_options
@@ -16,6 +17,7 @@ from tilewright.lang.operands import (
     as_shape,
     constant,
     constant_int,
+    emit,
     expected,
     implicitly,
     reshaped,
@@ -23,6 +25,7 @@ from tilewright.lang.operands import (
 from tilewright.lang.shapes import positions, with_side
 from tilewright.lang.tiles import Tile
 from tilewright.lang.views import TiledView
+from tilewright.tile.notes import Undetermined
 
 
 def _tiled(array: Any, shape: Shape, order: Any, padding: Any = PaddingMode.UNDETERMINED) -> TiledView:
@@ -193,7 +196,10 @@ def load_advanced_indexing(
     [[13, 14], [1, 2]]
     """
     elements = _rows(array, indices)
-    return elements.read(constant(padding_for(padding_mode, array.dtype).fill, array.dtype), latency)
+    padding = constant(padding_for(padding_mode, array.dtype).fill, array.dtype)
+    if padding_mode is PaddingMode.UNDETERMINED and session().is_checked:
+        padding = emit(Undetermined(), array.dtype)
+    return elements.read(padding, latency)
 
 
 def store_advanced_indexing(

@@ -33,7 +33,8 @@ from tilewright.lang.operands import (
 )
 from tilewright.lang.shapes import positions, with_side
 from tilewright.lang.tiles import Tile
-from tilewright.tile.ops import Reduce, Scan
+from tilewright.tile.notes import Statement
+from tilewright.tile.ops import Reduce, Scan, View
 
 Combine = Callable[..., Sequence[Tile]]
 
@@ -66,6 +67,8 @@ def _straighten(block: Block) -> None:
     for op in ops:
         for inner in op.walk():
             inner.substitute(chosen)
+        if isinstance(op, Statement | View):  # a debugger's notes: the function runs on all pairs at once
+            continue
         if isinstance(op, If):
             for branch in op.regions():
                 _straighten(branch)

@@ -21,23 +21,35 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Type
-from tilewright.lang import arithmetic, creation, debugging, operands
+from tilewright.lang import arithmetic, creation, debugging, notes, operands
 from tilewright.lang.arrays import ArrayList, from_slots
 from tilewright.lang.tiles import Tile
 from tilewright.tile.function import Function
+from tilewright.tile.notes import has_breakpoint
 from tilewright.tile.ops import NumBlocks
 
 
-def to_ir(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Target) -> Function:
+def to_ir(
+    pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Target, checked: bool = False
+) -> Function:
     """The kernel for arguments of these specs: one for each parameter, and a TupleSpec for `*args`.
 
-    The IR is the same for every target.
+    The IR is the same for every target. If it is `checked`, or has a breakpoint, it has `tile.notes`
+    and is for the interpreter alone.
     """
+    function = _translate(pyfunc, specs, hints, checked, stepped=False)
+    return _translate(pyfunc, specs, hints, checked, stepped=True) if has_breakpoint(function) else function
+
+
+def _translate(
+    pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, checked: bool, stepped: bool
+) -> Function:
     source = source_of(pyfunc)
     function = Function(pyfunc.__name__, (), Block(), hints, source.locate(source.node, None))
     builder, declared = Builder(function.body), source.node.args
     names = [arg.arg for arg in (*declared.posonlyargs, *declared.args, declared.vararg) if arg]
-    with Session(TILE_LANGUAGE, builder).active(), located(function.loc):
+    session = Session(TILE_LANGUAGE, builder, checked, notes.mark_statement if stepped else None)
+    with session.active(), located(function.loc):
         if len(specs) != len(names):
             raise TileTypeError(f"{function.name}() takes {len(names)} arguments, not {len(specs)}")
         args = [_argument(function, name, spec) for name, spec in zip(names, specs)]
@@ -99,6 +111,7 @@ TILE_LANGUAGE = Language(
     adopt=operands.adopt,
     substitutes={
         **{dtype: functools.partial(creation.scalar, dtype) for dtype in dtypes.ALL},
+        builtins.breakpoint: notes.breakpoint_,
         builtins.float: _converting(float, dtypes.float32),
         builtins.int: _converting(int, dtypes.int32),
         builtins.max: _folding(arithmetic.maximum),

@@ -4,7 +4,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilewright.core.errors import TileValueError
 from tilewright.runtime import pipeline, staging
 from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
-from tilewright.runtime.choice import Choice, choose
+from tilewright.runtime.choice import BACKENDS, Choice, choose
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.tracing import under_torch_compile
 from tilewright.runtime.usage import Usage
@@ -102,6 +102,8 @@ def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[A
         binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
     compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
     check_stores(binding, compiled.usage)
+    if compiled.is_debugged:
+        choice = replace(choice, backend=BACKENDS["interp"])
     return Launch(blocks, handle, binding, choice, compiled)
 
 
@@ -122,9 +124,7 @@ def check_stores(binding: Binding, usage: Usage) -> None:
         for buffer in argument.buffers:
             if buffer.read_only or buffer.is_broadcast:
                 fault = "read-only" if buffer.read_only else "broadcast, so that its elements share memory"
-                raise TileValueError(
-                    f"the kernel stores to `{argument.name}`, but that array is {fault}", loc
-                )
+                raise TileValueError(f"the kernel stores to `{argument.name}`, but that array is {fault}", loc)
 
 
 def current_stream(ordinal: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tilewright.backends.base import Executable
 from tilewright.core import VERSION
-from tilewright.core.errors import TileInternalError
+from tilewright.core.errors import TileInternalError, TileUnsupportedFeatureError
 from tilewright.core.settings import Settings
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
@@ -24,6 +24,7 @@ from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.usage import Usage, usage_of
 from tilewright.tile.function import Function
+from tilewright.tile.notes import has_breakpoint
 from tilewright.tile.text import format_function, parse_function
 
 
@@ -33,6 +34,8 @@ class Compiled:
     usage: Usage
     ir: Function
     """Not optimised."""
+    is_debugged: bool = False
+    """Whether the kernel has a breakpoint, and so runs on the interpreter whichever back end was chosen."""
 
 
 _compiling: dict[tuple, threading.Lock] = {}
@@ -64,9 +67,11 @@ def compiled(
         try:
             if key not in function._compiled:
                 deadline = Deadline(function.__name__, settings)
-                ir = deadline.run(translate, function, specs, target)
+                ir = deadline.run(translate, function, specs, target, backend.name == "check")
+                if (is_debugged := has_breakpoint(ir)) and backend.package != "interp":
+                    backend = BACKENDS["interp"]
                 executable = build(ir, backend, target, settings, deadline)
-                function._compiled[key] = Compiled(executable, usage_of(ir), ir)
+                function._compiled[key] = Compiled(executable, usage_of(ir), ir, is_debugged)
                 for recording in _recordings:
                     recording.append((function, specs, target))
         finally:
@@ -74,10 +79,10 @@ def compiled(
     return function._compiled[key]
 
 
-def translate(function: kernel, specs: tuple[Spec, ...], target: Target) -> Function:
+def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
     from tilewright.lang.translate import to_ir
 
-    return to_ir(function._pyfunc, specs, function._hints_for(target), target)
+    return to_ir(function._pyfunc, specs, function._hints_for(target), target, checked)
 
 
 def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
@@ -90,12 +95,12 @@ def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
 def optimized(ir: Function, settings: Settings) -> Function:
     from tilewright.tile.passes import optimize  # a start from the disk cache never needs the passes
 
+    if has_breakpoint(ir):
+        raise TileUnsupportedFeatureError("a kernel that calls breakpoint() can only be interpreted", ir.loc)
     return optimize(ir, settings.disabled)
 
 
-def build(
-    ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline
-) -> Executable:
+def build(ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline) -> Executable:
     """An executable for tile IR that is not yet optimised."""
     if settings.log_ir:
         print(format_function(ir), file=sys.stderr)
@@ -110,14 +115,12 @@ def build(
 
 
 def _compile(ir: Function, backend: Backend, target: Target, settings: Settings) -> Any:
-    if backend.name == "check":
-        return backend.module.build(ir, target, check=True)
+    if backend.package == "interp":  # it defines what the passes must preserve, so it runs without them
+        return backend.module.build(ir, target, check=backend.name == "check")
     return backend.module.build(optimized(ir, settings), target)
 
 
-def _stored(
-    ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline
-) -> Executable:
+def _stored(ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline) -> Executable:
     """Goes through the disk cache. The IR holds all that helpers, globals, constants and hints contribute."""
     text, cache = format_function(ir, locations=True), Cache(settings)
     options = sorted(settings.disabled), settings.watchdog

@@ -17,6 +17,11 @@ class SliceBounds(Op):
     axis: int
 
 
+@operation("undetermined")
+class Undetermined(Op):
+    """A scalar zero that stands for undetermined padding."""
+
+
 class Scope(NamedTuple):
     """How to show a function's variables."""
 

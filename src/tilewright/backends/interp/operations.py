@@ -178,6 +178,11 @@ def _note(op: Op, frame: Frame) -> None:
     """Only observers act on these."""
 
 
+@rules(notes.Undetermined)
+def _undetermined(op: notes.Undetermined, frame: Frame) -> Array:
+    return numerics.constant(0, op.result.dtype)
+
+
 @rules(ops.Assert)
 def _assert(op: ops.Assert, frame: Frame) -> None:
     if not frame[op.condition].all():

@@ -20,7 +20,7 @@ from tilewright.core.modes import PaddingMode
 from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
 from tilewright.ir.nodes import Op, Value, Values
 from tilewright.ir.numerics import Array
-from tilewright.tile import ops
+from tilewright.tile import notes, ops
 
 _MOVES = (ops.Reshape, ops.Broadcast, ops.Permute, ops.Cat, ops.Extract, ops.Insert)
 
@@ -174,6 +174,8 @@ class Padding(Taint):
     subject = "Undetermined padding"
 
     def arises(self, frame: Frame, op: Op) -> tuple[Array, str] | None:
+        if isinstance(op, notes.Undetermined):
+            return np.array(True), "These rows are loaded without a padding_mode"
         if not isinstance(op, ops.Load) or op.padding is not PaddingMode.UNDETERMINED:
             return None
         if covered(op, frame)[0].extents == op.result.shape:
