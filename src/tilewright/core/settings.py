@@ -22,6 +22,8 @@ class Settings:
     temp_dir: str | None = None
     sim_seed: int = 0
     """Picks the order in which the simulator runs warps and finishes copies."""
+    checks: frozenset[str] = frozenset()
+    """The sanitizer's optional checks that are switched on, by name."""
 
 
 def current() -> Settings:
@@ -40,6 +42,7 @@ def current() -> Settings:
         crash_dump=get("CUDA_TILE_ENABLE_CRASH_DUMP", "0").lower() not in ("", "0", "false", "off", "no"),
         temp_dir=get("CUDA_TILE_TEMP_DIR") or None,
         sim_seed=int(_number("TILEWRIGHT_SIM_SEED", 0)),
+        checks=frozenset(get("TILEWRIGHT_CHECK", "").replace(",", " ").split()),
     )
 
 
