@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from tilewright.backends import cpu, interp
-from tilewright.backends.cpu import kernel, machine
-from tilewright.backends.cpu.launch import CompiledKernel
+from tilewright.backends.cpu import machine
 from tilewright.core.dtypes import bool_, float32, int8, int16, int32, int64
 from tilewright.core.signature import ArraySpec, Parameter, Size
 from tilewright.core.target import Target
@@ -212,11 +211,6 @@ def outcome(executable, seed):
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_program(seed):
     function = Program(seed).function
-    if seed % 3:
-        executable = cpu.build(function, TARGET)
-    else:  # with the narrowest vectors of this architecture
-        baseline = machine.Machine(HOST.triple, "generic")
-        translated = kernel.translate(function, baseline)
-        executable = CompiledKernel(translated, baseline.compile(translated.assembly))
+    executable = cpu.build(function, TARGET, HOST if seed % 3 else machine.Machine(HOST.triple, "generic"))
     for got, expected in zip(outcome(executable, seed), outcome(interp.build(function, TARGET), seed)):
         np.testing.assert_array_equal(got, expected)

@@ -20,6 +20,9 @@ class Settings:
     log_ir: bool = False
     crash_dump: bool = False
     temp_dir: str | None = None
+    cpu_threads: int = 0
+    """How many threads the CPU back end computes on. At 0, one for each core."""
+    triton_interprets: bool = False
     sim_seed: int = 0
     """Picks the order in which the simulator runs warps and finishes copies."""
     checks: frozenset[str] = frozenset()
@@ -41,6 +44,8 @@ def current() -> Settings:
         log_ir="CUTILEIR" in get("CUDA_TILE_LOGS", "").upper(),
         crash_dump=get("CUDA_TILE_ENABLE_CRASH_DUMP", "0").lower() not in ("", "0", "false", "off", "no"),
         temp_dir=get("CUDA_TILE_TEMP_DIR") or None,
+        cpu_threads=int(_number("TILEWRIGHT_CPU_THREADS", 0)),
+        triton_interprets=get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"),
         sim_seed=int(_number("TILEWRIGHT_SIM_SEED", 0)),
         checks=frozenset(get("TILEWRIGHT_CHECK", "").replace(",", " ").split()),
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.backends.cpu import nests
+from tilewright.backends.cpu.binary import WAIT
 from tilewright.backends.cpu.lowering import Lowering, row_of, rules
 from tilewright.backends.cpu.tiles import At, Stored, Tile, Uniform, log2
 from tilewright.backends.cpu.vectors import Vec
@@ -115,7 +116,7 @@ def _loop(op: Loop, low: Lowering) -> list[Tile]:
 
     def trip(count: Vec, *scalars: Vec) -> list[Vec]:
         if synchronises(op):
-            code.if_((count & SPINS - 1).eq(0), lambda: low.upcalls.call(lambda worker: worker.wait()))
+            code.if_((count & SPINS - 1).eq(0), lambda: low.upcalls.signal(WAIT))
         updated = _trip(op, low, join, scalars)
         return [low[op.body.yielded[0]].read(()), count + 1, *updated]
 

@@ -10,7 +10,7 @@ from tilewright.tile import ops
 _POINTWISE = (Elementwise, Select, Cast, Bitcast, ops.Gather)
 _VIEWS = (ops.Reshape, ops.Permute, ops.Broadcast, ops.Extract)
 _DEFERRABLE = (*_POINTWISE, *_VIEWS, ops.Cat, ops.Insert, ops.Take, ops.Iota, Constant)
-_CHEAP = frozenset(["add", "sub", "mul", "and", "or", "xor", "not", "shl", "shr", "min", "max", "eq", "ne", "lt", "le"])
+_CHEAP = {"add", "sub", "mul", "and", "or", "xor", "not", "shl", "shr", "min", "max", "eq", "ne", "lt", "le"}
 _CHEAP_LIMIT = 8  # operations on indices that may be repeated for each user
 _CHAIN_LIMIT = 48  # operations in a fused chain, which Python walks recursively
 
@@ -35,7 +35,7 @@ class Plan:
         self.homes: dict[Value, Value] = {}
         """Tiles that may overwrite the loop-carried value that they are the next value of."""
         self._reads: dict[Value, dict[Value, bool]] = {}
-        """For a fused tile, the stored tiles behind it, and whether each is read at the same position only."""
+        """The stored tiles behind each fused one, and whether they are read at the same position only."""
 
         order = [op for op in body.walk() if isinstance(op, _DEFERRABLE) and op.result.size > 1]
         self._deferrable = {op for op in order if op not in pinned}

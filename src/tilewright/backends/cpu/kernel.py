@@ -8,29 +8,23 @@ The arguments are the grid's three sides, how many blocks to claim at a time, an
 from dataclasses import dataclass
 
 from tilewright.backends.cpu import casts, control, folds, mma, shapes, windows  # noqa: F401 (they add rules)
+from tilewright.backends.cpu.binary import SYMBOL, Event, Interface
 from tilewright.backends.cpu.code import Module
 from tilewright.backends.cpu.lowering import Lowering
 from tilewright.backends.cpu.machine import Machine
 from tilewright.backends.cpu.tiles import Uniform
-from tilewright.backends.cpu.upcalls import Event
 from tilewright.backends.cpu.vectors import Vec
 from tilewright.core.dtypes import float64, int64
 from tilewright.ir.control import Loop
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
-SYMBOL = "kernel"
-
 
 @dataclass(frozen=True)
 class Kernel:
     assembly: str
-    layout: str
-    """The `struct` format of the arguments."""
-    scratch_bytes: int
+    interface: Interface
     events: list[Event]
-    waits: bool
-    """Whether a block may wait for another."""
 
 
 def translate(function: Function, machine: Machine) -> Kernel:
@@ -64,4 +58,4 @@ def translate(function: Function, machine: Machine) -> Kernel:
     waits = any(
         isinstance(op, Loop | ops.GridBarrier) and control.synchronises(op) for op in function.body.walk()
     )
-    return Kernel(str(module), layout, scratch_bytes, low.upcalls.events, waits)
+    return Kernel(str(module), Interface(layout, scratch_bytes, waits), low.upcalls.events)

@@ -5,16 +5,18 @@ that waits for another keeps its thread; if all threads wait while blocks remain
 """
 
 import ctypes
+import functools
 import math
 import struct
 import threading
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from tilewright.backends.base import Grid, Slots
 from tilewright.backends.cpu import machine, threads
-from tilewright.backends.cpu.kernel import SYMBOL, Kernel
+from tilewright.backends.cpu.binary import SYMBOL, TICK, WAIT, Event, Interface, pack
 from tilewright.backends.cpu.threads import pool
 from tilewright.core.errors import TileCheckError, TileUnsupportedFeatureError
 from tilewright.core.location import Location
@@ -23,22 +25,27 @@ from tilewright.ir.types import Type
 
 MOST_THREADS = 8192
 _BATCHES = 1024  # Enough to balance the threads, and few enough that claiming them costs nothing.
+_NO_MORE_BLOCKS = 1 << 62
 _NAP = 50e-6
 _Entry = ctypes.PYFUNCTYPE(
     None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object
 )
 
 
-class CompiledKernel:
-    def __init__(self, kernel: Kernel, image: bytes) -> None:
-        self.kernel = kernel
-        self._pack = struct.Struct(kernel.layout).pack
-        self._library = machine.link(image, SYMBOL)
+class Executable:
+    def __init__(self, interface: Interface, image: bytes, events: Callable[[], list[Event]]) -> None:
+        self.interface, self.events = interface, functools.cache(events)
+        self._image, self._library = image, machine.link(image, SYMBOL)
         self.entry = _Entry(self._library[SYMBOL])
 
+    def to_bytes(self) -> bytes:
+        return pack(self.interface, self._image)
+
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
-        batch = 1 if self.kernel.waits else -(-math.prod(grid) // _BATCHES)
-        Launch(self, grid, self._pack(*grid, batch, *slots)).run()
+        if math.prod(grid) >= _NO_MORE_BLOCKS:
+            raise ValueError(f"the grid {grid} has more blocks than the CPU back end can count")
+        batch = 1 if self.interface.waits else -(-math.prod(grid) // _BATCHES)
+        Launch(self, grid, struct.pack(self.interface.layout, *grid, batch, *slots)).run()
 
 
 class _Cancelled(Exception):
@@ -46,14 +53,13 @@ class _Cancelled(Exception):
 
 
 class Launch:
-    def __init__(self, program: CompiledKernel, grid: Grid, arguments: bytes) -> None:
+    def __init__(self, program: Executable, grid: Grid, arguments: bytes) -> None:
         self.program, self.grid, self.arguments = program, grid, arguments
         self.next_block = ctypes.c_int64(0)
         self.error: BaseException | None = None
         self.cores = 0  # until helpers are first wanted
-        # The rest is only touched under the lock.
-        self.lock = threading.RLock()
-        self.changed: threading.Condition | None = None
+        # The rest is only touched under this lock.
+        self.changed = threading.Condition()
         self.workers: set[Worker] = set()
         self.waiting: set[Worker] = set()
         self.waiting_since = 0  # the value of next_block
@@ -81,7 +87,7 @@ class Launch:
         """Not even Ctrl-C may return while a helper can still write to the arrays."""
         while True:
             try:
-                with self.lock:
+                with self.changed:
                     self.workers.discard(caller)
                     self.changed.notify_all()
                     self.changed.wait_for(lambda: not any(worker.started for worker in self.workers))
@@ -93,7 +99,7 @@ class Launch:
     def fail(self, error: BaseException) -> None:
         if self.error is None or isinstance(error, KeyboardInterrupt):
             self.error = error
-        self.next_block.value = 1 << 62
+        self.next_block.value = _NO_MORE_BLOCKS
 
     def recruit(self, count: int) -> None:
         """Starts helpers, as far as there are blocks for them."""
@@ -107,8 +113,8 @@ class Launch:
 
     def too_large(self, loc: Location | None = None) -> Exception:
         return TileUnsupportedFeatureError(
-            f"The blocks of this grid of {math.prod(self.grid)} wait for each other, and the CPU back end cannot "
-            "start a thread for each. Launch fewer blocks, or use the interp back end.",
+            f"The {math.prod(self.grid)} blocks of this grid wait for each other, and the CPU back end "
+            "cannot start a thread for each. Launch fewer blocks, or use the interp back end.",
             loc,
         )
 
@@ -129,7 +135,7 @@ class Worker:
     def run(self) -> None:
         launch, program = self.launch, self.launch.program
         try:
-            self.arena = pool.borrow(program.kernel.scratch_bytes)
+            self.arena = pool.borrow(program.interface.scratch_bytes)
             program.entry(launch.arguments, launch.next_block, self.arena.address, self)
             pool.give_back(self.arena)
         except _Cancelled:
@@ -139,17 +145,22 @@ class Worker:
 
     def help(self) -> None:
         launch = self.launch
-        with launch.lock:
+        with launch.changed:
             self.started = self in launch.workers  # or the launch is already over
         if self.started:
             self.run()
-            with launch.lock:
+            with launch.changed:
                 launch.workers.discard(self)
                 launch.changed.notify_all()
 
     def __call__(self, event: int, block: int) -> None:
         self.block = block
-        self.launch.program.kernel.events[event](self)
+        if event == TICK:
+            self.tick()
+        elif event == WAIT:
+            self.wait()
+        else:
+            self.launch.program.events()[event](self)
 
     def read(self, offset: int, type: Type) -> numerics.Array:
         return np.ndarray(type.shape, numerics.host_dtype(type.dtype), self.arena.bytes, offset)
@@ -160,8 +171,7 @@ class Worker:
         if launch.error:
             raise _Cancelled
         if not launch.cores:
-            launch.changed = threading.Condition(launch.lock)
-            with launch.lock:
+            with launch.changed:
                 launch.cores = threads.wanted()
                 launch.recruit(launch.cores - 1)
 
@@ -169,7 +179,7 @@ class Worker:
         """Comes from a loop that has gone on for long, and may need a block that has not started."""
         self.tick()
         launch = self.launch
-        with launch.lock:
+        with launch.changed:
             if launch.waiting_since != launch.next_block.value:
                 launch.waiting_since, launch.waiting = launch.next_block.value, set()
             launch.waiting.add(self)
@@ -186,7 +196,7 @@ class Worker:
         launch, blocks = self.launch, math.prod(self.launch.grid)
         if blocks > MOST_THREADS:
             raise launch.too_large(loc)
-        with launch.lock:
+        with launch.changed:
             number = launch.barriers_passed
             launch.arrived += 1
             launch.recruit(blocks - len(launch.workers))

@@ -13,7 +13,7 @@ from tilewright.core import settings
 
 def wanted() -> int:
     """How many threads a launch computes on."""
-    return getattr(settings.current(), "cpu_threads", 0) or _cores()
+    return settings.current().cpu_threads or _cores()
 
 
 def _cores() -> int:

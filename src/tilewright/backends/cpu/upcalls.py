@@ -5,16 +5,13 @@ raising, waiting, noticing signals) takes the GIL again and calls `handler(event
 raises, the kernel returns with the exception still set, and ctypes passes it on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from tilewright.backends.cpu.binary import TICK, Event
 from tilewright.backends.cpu.code import ADDRESS, Code
 from tilewright.backends.cpu.vectors import Vec
 from tilewright.core.dtypes import bool_, int64
-
-Event = Callable[[Any], None]
-"""Takes the `launch.Worker` whose block is calling."""
 
 FIRST_FUEL = 1 << 18
 FUEL = 1 << 24
@@ -41,7 +38,10 @@ class Upcalls:
 
     def call(self, event: Event) -> None:
         self.events.append(event)
-        args = self._thread, self._handler, self.code.constant(len(self.events) - 1, int64), self.block
+        self.signal(len(self.events) - 1)
+
+    def signal(self, number: int) -> None:
+        args = self._thread, self._handler, self.code.int64(number), self.block
         self.code.leave_if(self.code.emit(bool_, 1, self.code.call_text("i1", "upcall", *args)), "leave")
 
     def charge(self, work: int) -> None:
@@ -52,7 +52,7 @@ class Upcalls:
 
         def tick() -> None:
             code.store(self._fuel, code.constant(FUEL, int64))
-            self.call(lambda worker: worker.tick())
+            self.signal(TICK)
 
         code.if_(left < 0, tick)
 
