@@ -144,7 +144,11 @@ class Writer(Cursor):
         lw.after[sends[-1]].append(self._publish)
 
     def _acquire(self) -> None:
-        self.wait(self.empty())
+        # A thread that the stage does not wait for could fall a whole lap behind, so it does not wait either.
+        if self.leader and all(stream.route is Route.TMA for stream in self.ring.streams):
+            self.b.if_(self.leader, lambda: self.wait(self.empty()))
+        else:
+            self.wait(self.empty())
         if expected := sum(stream.layout.bytes for stream in self.ring.streams if stream.route is Route.TMA):
             self.b.emit(t.MbarrierArrive(self.full(), self.leader, expected))
 

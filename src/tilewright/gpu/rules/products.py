@@ -186,9 +186,9 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     sums = (lw.flight.claim(op.acc) if chained else None) or tuple(b.split(lw.get(op.acc, layout), count))
 
     lw.flight.take_turn()
-    pinned = sums + (() if left else tuple(lefts.values()))
-    pinned = b.emit(t.WgmmaFence(pinned), *types_of(pinned))
-    totals, lefts = list(pinned[:count]), lefts if left else dict(zip(lefts, pinned[count:]))
+    read = (() if fresh else sums) + (() if left else tuple(lefts.values()))
+    pinned = dict(zip(read, b.emit(t.WgmmaFence(read), *types_of(read))))
+    totals, lefts = [pinned.get(part, part) for part in sums], {at: pinned.get(v, v) for at, v in lefts.items()}
     for step in range(1 << len(tiling.steps)):
         accumulate = b.constant(step > 0 or not fresh, bool_)
         for i, acc in enumerate(totals):
