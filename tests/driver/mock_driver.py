@@ -75,7 +75,16 @@ def tensor_map(encoded):
     return address, rest[:rank], rest[6 : 5 + rank], rest[10 : 10 + rank], swizzle
 
 
+class Foreign:
+    """An array of any geometry, through the CUDA Array Interface. It has no memory."""
+
+    def __init__(self, address, shape, strides, typestr="<f4"):
+        self.__cuda_array_interface__ = {"data": (address, False), "shape": shape, "strides": strides, "typestr": typestr}
+
+
 class Mock:
+    read = staticmethod(ctypes.string_at)
+
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
         self.images, self.launches = [], []

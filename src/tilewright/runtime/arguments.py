@@ -98,9 +98,7 @@ class _Binder:
         if not cls.__dataclass_params__.frozen:
             raise TypeError(f"{cls.__name__} must be declared with @dataclass(frozen=True)")
         fields = fields_of(cls, declared).items()
-        return TupleSpec(
-            tuple(self.bind(f"{name}.{n}", getattr(value, n), field) for n, field in fields), cls
-        )
+        return TupleSpec(tuple(self.bind(f"{name}.{n}", getattr(value, n), field) for n, field in fields), cls)
 
     def number(self, value: bool | int | float, declared: Declaration) -> ScalarSpec:
         if isinstance(value, bool):
@@ -129,21 +127,15 @@ class _Binder:
 
     def array_list(self, values: list, declared: Declaration) -> ListSpec:
         if not values or any(isinstance(value, bool | int | float | tuple | list) for value in values):
-            raise TypeError(
-                "a list must hold one or more arrays, and nothing else; pass other things in a tuple"
-            )
+            raise TypeError("a list must hold one or more arrays, and nothing else; pass other things in a tuple")
         buffers, specs = zip(*(self.array(value, declared) for value in values))
         if len(kinds := {f"{len(buffer.shape)}-D {buffer.dtype}" for buffer in buffers}) > 1:
-            raise TypeError(
-                f"a list's arrays must have one rank and dtype, not {' and '.join(sorted(kinds))}"
-            )
+            raise TypeError(f"a list's arrays must have one rank and dtype, not {' and '.join(sorted(kinds))}")
         common = specialise.common_spec(specs)
         static = [common.extents[axis] for axis in declared.array.static_shape_dims]
         static += [common.strides[axis] for axis in declared.array.static_stride_dims]
         if any(size.constant is None for size in static):
-            raise ValueError(
-                "a list's arrays must agree in the extents and strides that are annotated as static"
-            )
+            raise ValueError("a list's arrays must agree in the extents and strides that are annotated as static")
         self.arguments.append(Argument(self.name, list(buffers)))
         return ListSpec(common)
 

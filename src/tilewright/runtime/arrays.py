@@ -73,9 +73,7 @@ def _strided(
 ) -> Buffer:
     dtype = _numpy_dtype(kind)
     if any(stride % dtype.bytes and extent > 1 for extent, stride in zip(shape, byte_strides)):
-        raise ValueError(
-            f"the strides {tuple(byte_strides)} are not multiples of the item size, {dtype.bytes}"
-        )
+        raise ValueError(f"the strides {tuple(byte_strides)} are not multiples of the item size, {dtype.bytes}")
     return Buffer(address, dtype, tuple(shape), tuple(s // dtype.bytes for s in byte_strides), device, owner)
 
 

@@ -99,6 +99,5 @@ class Deadline:
 
     def _expired(self) -> TileCompilerTimeoutError:
         return TileCompilerTimeoutError(
-            f"compiling {self.name} was stopped after {self.limit:g} s; smaller tiles and less unrolling "
-            "compile faster"
+            f"compiling {self.name} was stopped after {self.limit:g} s; smaller tiles and less unrolling compile faster"
         )

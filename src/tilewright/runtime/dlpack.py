@@ -41,9 +41,7 @@ _SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def describe(array: Any, stream: int) -> Buffer:
@@ -61,9 +59,7 @@ def describe(array: Any, stream: int) -> Buffer:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
     address = (tensor.data or 0) + tensor.byte_offset
-    return Buffer(
-        address, _dtype(tensor), shape, strides, device, capsule, bool(flags & (_READ_ONLY | _COPIED))
-    )
+    return Buffer(address, _dtype(tensor), shape, strides, device, capsule, bool(flags & (_READ_ONLY | _COPIED)))
 
 
 def device_of(array: Any) -> Device:

@@ -132,9 +132,7 @@ def _pin(spec: Spec, value: Any) -> None:
         case ConstantSpec():
             substituted(value, torch.SymInt, int)
         case ArraySpec(extents=extents):
-            substituted(
-                [n for n, size in zip(value.shape, extents) if size.constant is not None], torch.SymInt, int
-            )
+            substituted([n for n, size in zip(value.shape, extents) if size.constant is not None], torch.SymInt, int)
         case ListSpec(element=element):
             _pin(element, value[0])
         case TupleSpec(items=items, cls=cls):
@@ -144,9 +142,7 @@ def _pin(spec: Spec, value: Any) -> None:
 
 
 @torch.library.custom_op("tilewright::launch", mutates_args=["written"])
-def _launch_operator(
-    written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], recipe: str
-) -> None:
+def _launch_operator(written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], recipe: str) -> None:
     spelled, mask = _parse(recipe)
     sources = iter(read), iter(written)
     tensors = [next(sources[flag]) for flag in mask]

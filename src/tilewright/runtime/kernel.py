@@ -65,6 +65,7 @@ class kernel:
         self._token = f"{function.__name__}#{next(_serials)}"
         DEFINED[self._token] = self
         self._compiled: dict[Any, Any] = {}
+        self._fastpath: Any = None
         self._variants: dict[frozenset, kernel] = {}
 
     def replace_hints(self, **hints: Any) -> "kernel":
@@ -88,9 +89,7 @@ class kernel:
         return self._variants[key]
 
     def _hints_for(self, target: Target) -> Hints:
-        values = {
-            name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()
-        }
+        values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}
         return Hints(**{name: int(value) for name, value in values.items() if value is not None})
 
     def __call__(self, *args: Any, **keywords: Any) -> NoReturn:

@@ -13,7 +13,7 @@ from tilewright.backends.base import Grid, Slots
 from tilewright.backends.cuda import driver, memory
 from tilewright.core import settings
 from tilewright.core.errors import TileValueError
-from tilewright.runtime import pipeline, staging
+from tilewright.runtime import fastpath, pipeline, staging
 from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import BACKENDS, Choice, choose
@@ -55,7 +55,10 @@ def launch(
         from tilewright.runtime.dynamo import traced_launch
 
         return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
-    prepare(stream, grid, kernel, kernel_args).run(programmatic_dependent_launch)
+    if not fastpath.launch(stream, grid, kernel, kernel_args, programmatic_dependent_launch):
+        prepared = prepare(stream, grid, kernel, kernel_args)
+        prepared.run(programmatic_dependent_launch)
+        fastpath.teach(stream, kernel, kernel_args, prepared)
 
 
 @dataclass(slots=True)

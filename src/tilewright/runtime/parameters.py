@@ -31,9 +31,7 @@ class Declaration:
         if self.items is None:
             return (self.each or self,) * count
         if len(self.items) != count:
-            raise TypeError(
-                f"the annotation is for a tuple of {len(self.items)}, but this one has {count} items"
-            )
+            raise TypeError(f"the annotation is for a tuple of {len(self.items)}, but this one has {count} items")
         return self.items
 
 

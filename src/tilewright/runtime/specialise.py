@@ -92,9 +92,7 @@ def _common_size(sizes: Sequence[Size]) -> Size:
 
 def _is_huge(array: Buffer) -> bool:
     start, stop = array.bounds
-    return (
-        max((stop - start) // array.dtype.bytes, *array.shape, *map(abs, array.strides), 0) >= INT32_ELEMENTS
-    )
+    return max((stop - start) // array.dtype.bytes, *array.shape, *map(abs, array.strides), 0) >= INT32_ELEMENTS
 
 
 def _overlaps_itself(array: Buffer) -> bool:

@@ -16,9 +16,7 @@ Span = tuple[int, int]
 
 
 @contextmanager
-def on_host(
-    arguments: Sequence[Argument], written: Sequence[Argument], stream: int
-) -> Iterator[list[Argument]]:
+def on_host(arguments: Sequence[Argument], written: Sequence[Argument], stream: int) -> Iterator[list[Argument]]:
     """Lends device arrays to a back end that runs on the host. Afterwards, `written` is copied back."""
     copies = {span: np.empty(span[1] - span[0] + ALIGNMENT, np.uint8) for span in joined_bounds(arguments)}
     shifts = {span: aligned_shift(span[0], copy.ctypes.data) for span, copy in copies.items()}

@@ -3,6 +3,8 @@
 The compiler is imported when it is first needed, which a start from the disk cache never does.
 """
 
+import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -31,7 +33,10 @@ def from_bytes(data: bytes, function: Callable[[], Function]) -> Executable:
 
 
 def fingerprint() -> str:
-    """What compiled code depends on besides Tilewright itself."""
+    """Names the NVRTC that compiles: by its wheel if it has one, since the library is slow to load."""
+    for directory in filter(os.path.isdir, sys.path):
+        if wheels := sorted(name for name in os.listdir(directory) if name.startswith("nvidia_cuda_nvrtc")):
+            return " ".join(wheels)
     from tilewright.backends.cuda import nvrtc
 
     return "NVRTC {}.{}".format(*nvrtc.version())

@@ -1,0 +1,261 @@
+/* The whole of a warm launch: reads the arguments, finds the entry for their key and calls the driver.
+ *
+ * It only repeats launches that __init__.py has taught it. Anything else, errors included, is a miss
+ * that the Python path then handles. The interpreter lock guards all state. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "arguments.h"
+
+enum { INTERFACE = 1 }; /* as in loader.py */
+
+/* ---- The driver's types and the three functions that a launch needs */
+
+typedef struct { int id; _Alignas(8) unsigned value[16]; } Attribute;
+typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
+typedef struct { _Alignas(128) char bytes[128]; } TensorMap;
+
+enum { COOPERATIVE = 2, CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+
+static int (*cuCtxGetId)(void *context, unsigned long long *id);
+static int (*cuLaunchKernelEx)(const Config *, void *function, void **parameters, void **extra);
+static int (*cuTensorMapEncodeTiled)(TensorMap *, int type, unsigned rank, void *address, const uint64_t *extents,
+                                     const uint64_t *strides, const unsigned *box, const unsigned *steps,
+                                     int interleave, int swizzle, int promotion, int fill);
+
+/* ---- Entries, as `_entry` in __init__.py packs them */
+
+enum { MAP_RANK = 5, MAX_MAPS = 24, CACHED_MAPS = 256 };
+
+typedef struct { int64_t is_slot, value; } Number;
+typedef struct {
+    int64_t type, item, swizzle, promotion, rank, base, box[MAP_RANK];
+    Number extents[MAP_RANK], strides[MAP_RANK - 1];
+} MapPlan;
+typedef struct {
+    int64_t function, threads, shared, cluster, resident, persistent, cooperative, may_start_early, map_count;
+    MapPlan maps[];
+} Entry;
+
+/* ---- Tensor maps, by the rules of backends/cuda/tensor_maps.py */
+
+typedef struct {
+    uint64_t address, extents[MAP_RANK], strides[MAP_RANK - 1];
+    unsigned box[MAP_RANK], rank, type, swizzle;
+} MapKey;
+
+static struct { TensorMap map; MapKey key; } cached_maps[CACHED_MAPS];
+
+static inline int64_t evaluate(Number number, const uint64_t *slots) {
+    return number.is_slot ? (int64_t)slots[number.value] : number.value;
+}
+
+static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
+    MapKey key = {.address = slots[plan->base], .rank = plan->rank, .type = plan->type, .swizzle = plan->swizzle};
+    uint64_t hash = key.address;
+    for (int axis = 0; axis < plan->rank; axis++) {
+        int64_t extent = evaluate(plan->extents[axis], slots);
+        if (extent <= 0 || extent >> 31) return false;
+        key.extents[axis] = extent, key.box[axis] = plan->box[axis];
+        hash = (hash ^ extent ^ (uint64_t)plan->box[axis] << 48) * 0x9E3779B97F4A7C15;
+        if (!axis) continue;
+        int64_t stride = extent == 1 ? 16 : evaluate(plan->strides[axis - 1], slots) * plan->item;
+        if (stride <= 0 || stride >> 40 || !divides(16, stride)) return false;
+        key.strides[axis - 1] = stride;
+    }
+    int place = (hash >> 56) % CACHED_MAPS;
+    if (!memcmp(&cached_maps[place].key, &key, sizeof key)) {
+        *map = cached_maps[place].map;
+        return true;
+    }
+    static const unsigned steps[MAP_RANK] = {1, 1, 1, 1, 1};
+    if (cuTensorMapEncodeTiled(map, key.type, key.rank, (void *)key.address, key.extents, key.strides, key.box,
+                               steps, 0, key.swizzle, plan->promotion, 0))
+        return false;
+    cached_maps[place].map = *map, cached_maps[place].key = key;
+    return true;
+}
+
+/* ---- The launch */
+
+extern char **environ;
+static PyObject *stream_handle, *backend_override, *table_name, *cuda_stream_name;
+
+/* Settings may change between launches, so they are part of the key. */
+static bool read_settings(Reading *r) {
+    for (char **variable = environ; variable && *variable; variable++) {
+        const char *text = *variable;
+        bool ours = text[0] == 'T' ? !strncmp(text, "TILEWRIGHT_", 11)
+                                   : text[0] == 'C' && !strncmp(text, "CUDA_TILE_", 10);
+        if (ours && !note(r, text, strlen(text) + 1)) return false;
+    }
+    PyObject *backend;
+    if (PyContextVar_Get(backend_override, Py_None, &backend)) return false;
+    bool noted = read_constant(r, backend);
+    Py_DECREF(backend);
+    return noted;
+}
+
+static bool read_stream(Reading *r, PyObject *stream) {
+    r->stream = NULL;
+    if ((r->needs_stream = stream == Py_None)) return true;
+    PyObject *handle = PyLong_CheckExact(stream) ? Py_NewRef(stream) : PyObject_GetAttr(stream, cuda_stream_name);
+    if (!handle) {
+        PyErr_Clear();
+        if (!(handle = PyObject_CallOneArg(stream_handle, stream))) return false;
+    }
+    int64_t number = 0;
+    bool read = read_int64(handle, &number) && number >= 0;
+    Py_DECREF(handle);
+    r->stream = (void *)number;
+    return read;
+}
+
+/* The caller releases `r->owners` in any case. */
+static bool read_launch(Reading *r, PyObject *plan, PyObject *stream, PyObject *arguments, PyObject *compared) {
+    r->key_size = r->slot_count = r->array_count = 0;
+    r->owners = NULL, r->compared = compared;
+    unsigned long long context;
+    if (!(PyTuple_Check(arguments) || PyList_Check(arguments)) || cuCtxGetId(NULL, &context)) return false;
+    if (!note_word(r, 'c', context) || !read_settings(r) || !read_stream(r, stream)) return false;
+    PyObject *tuple = PySequence_Tuple(arguments);
+    bool read = tuple && read_items(r, plan, tuple, 0) && !r->needs_stream;
+    Py_XDECREF(tuple);
+    return read;
+}
+
+static bool read_grid(PyObject *sizes, int64_t grid[3]) {
+    if (!(PyTuple_Check(sizes) || PyList_Check(sizes)) || PySequence_Fast_GET_SIZE(sizes) > 3) return false;
+    grid[0] = grid[1] = grid[2] = 1;
+    for (Py_ssize_t axis = 0; axis < PySequence_Fast_GET_SIZE(sizes); axis++)
+        if (!read_int64(PySequence_Fast_GET_ITEM(sizes, axis), &grid[axis]) || grid[axis] <= 0 || grid[axis] >> 31)
+            return false;
+    return true;
+}
+
+static inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* What `Launcher.launch` does. */
+static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool dependent) {
+    Attribute attributes[3];
+    Config config = {{grid[0], grid[1], grid[2]}, {entry->threads, 1, 1}, entry->shared, r->stream, attributes, 0};
+    int64_t blocks;
+    if (__builtin_mul_overflow(grid[0] * grid[1], grid[2], &blocks) || blocks >> 31) return false;
+    if ((entry->cooperative && blocks > entry->resident) || entry->map_count > MAX_MAPS) return false;
+    if (entry->persistent) {
+        int64_t clusters = cdiv(blocks, entry->cluster), waves = cdiv(clusters, entry->resident / entry->cluster);
+        config.grid[0] = cdiv(clusters, waves) * entry->cluster, config.grid[1] = config.grid[2] = 1;
+        for (int axis = 0; axis < 3; axis++) r->slots[r->slot_count++] = grid[axis];
+    } else if (grid[1] > 65535 || grid[2] > 65535) {
+        return false;
+    }
+    if (entry->cluster > 1) attributes[config.count++] = (Attribute){CLUSTER_DIMENSION, {entry->cluster, 1, 1}};
+    if (entry->cooperative) attributes[config.count++] = (Attribute){COOPERATIVE, {1}};
+    if (dependent && entry->may_start_early)
+        attributes[config.count++] = (Attribute){PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+
+    TensorMap maps[MAX_MAPS];
+    void *parameters[MAX_SLOTS + 3 + MAX_MAPS];
+    for (int i = 0; i < r->slot_count; i++) parameters[i] = &r->slots[i];
+    for (int i = 0; i < entry->map_count; i++)
+        if (!encode(&entry->maps[i], r->slots, parameters[r->slot_count + i] = &maps[i])) return false;
+
+    void *function = (void *)entry->function;
+    int status;
+    Py_BEGIN_ALLOW_THREADS /* the driver blocks while its queue is full */
+    status = cuLaunchKernelEx(&config, function, parameters, NULL);
+    Py_END_ALLOW_THREADS
+    return !status;
+}
+
+/* Gives `result`, having dropped any exception but an interrupt. */
+static PyObject *quietly(PyObject *result) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();
+    return Py_NewRef(result);
+}
+
+static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "launch takes 5 arguments");
+    PyObject *table = PyObject_GetAttr(args[2], table_name);
+    int64_t grid[3];
+    bool started = false;
+    if (table && PyTuple_Check(table) && PyBool_Check(args[4]) && read_grid(args[1], grid)) {
+        Reading r;
+        if (read_launch(&r, PyTuple_GET_ITEM(table, 0), args[0], args[3], NULL)) {
+            PyObject *key = PyBytes_FromStringAndSize(r.key, r.key_size);
+            PyObject *found = key ? PyDict_GetItemWithError(PyTuple_GET_ITEM(table, 1), key) : NULL;
+            Py_XDECREF(key);
+            const Entry *entry = found ? (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(found, 0)) : NULL;
+            started = entry && start(entry, &r, grid, args[4] == Py_True);
+        }
+        Py_XDECREF(r.owners);
+    }
+    Py_XDECREF(table);
+    return quietly(started ? Py_True : Py_False);
+}
+
+static PyObject *examine(PyObject *module, PyObject *args) {
+    PyObject *plan, *stream, *arguments, *compared, *result;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &plan, &stream, &arguments) || !(compared = PyList_New(0)))
+        return NULL;
+    Reading r;
+    if (read_launch(&r, plan, stream, arguments, compared))
+        result = Py_BuildValue("y#y#NO", r.key, (Py_ssize_t)r.key_size, r.slots, 8 * (Py_ssize_t)r.slot_count,
+                               PyLong_FromVoidPtr(r.stream), compared);
+    else
+        result = quietly(Py_None);
+    Py_XDECREF(r.owners);
+    Py_DECREF(compared);
+    return result;
+}
+
+static PyObject *connect_driver(PyObject *module, PyObject *args) {
+    unsigned long long addresses[3];
+    if (!PyArg_ParseTuple(args, "KKKOOO!", &addresses[0], &addresses[1], &addresses[2], &stream_handle, &describe,
+                          &PyContextVar_Type, &backend_override))
+        return NULL;
+    cuCtxGetId = (void *)addresses[0];
+    cuLaunchKernelEx = (void *)addresses[1];
+    cuTensorMapEncodeTiled = (void *)addresses[2];
+    Py_INCREF(args); /* for ever, and with it the objects above */
+    Py_RETURN_NONE;
+}
+
+static PyObject *accept_tensors(PyObject *module, PyObject *args) {
+    PyObject *capsule, *tensor, *parameter;
+    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensor, &parameter)) return NULL;
+    bool valid = PyCapsule_IsValid(capsule, "dlpack_exchange_api");
+    const Exchange *offered = valid ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    bool usable = offered && offered->major == 1 && offered->view && offered->current_stream;
+    exchange = offered;
+    tensor_types[0] = usable ? tensor : NULL, tensor_types[1] = usable ? parameter : NULL;
+    Py_INCREF(args);
+    return PyBool_FromLong(usable);
+}
+
+static PyMethodDef methods[] = {
+    {"launch", (PyCFunction)(void *)launch, METH_FASTCALL,
+     "launch(stream, grid, kernel, arguments, dependent): whether the kernel was started."},
+    {"examine", examine, METH_VARARGS,
+     "examine(plan, stream, arguments): (key, slots, stream, objects that the key holds by address), or None."},
+    {"connect", connect_driver, METH_VARARGS,
+     "connect(cuCtxGetId, cuLaunchKernelEx, cuTensorMapEncodeTiled, stream_handle, describe, backend_override)"},
+    {"accept_tensors", accept_tensors, METH_VARARGS,
+     "accept_tensors(exchange_table, Tensor, Parameter): whether PyTorch's tensors can be read directly."},
+    {NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Warm launches in C.", -1, methods};
+    if (!(table_name = PyUnicode_InternFromString("_fastpath")) ||
+        !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")) ||
+        !(is_neg_name = PyUnicode_InternFromString("is_neg")))
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntMacro(module, INTERFACE)) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,211 @@
+/* Reads a launch's arguments into slots, and into a key that tells apart all that specialise.py does.
+ *
+ * Every function here returns false for anything unusual, with or without an exception set. */
+
+enum { MAX_RANK = 8, MAX_ARRAYS = 64, MAX_SLOTS = 512, MAX_KEY = 4096, MAX_DEPTH = 16 };
+enum { VECTOR_BYTES = 16, SECTOR_BYTES = 32, ROUND_COUNT = 16 };
+
+/* DLPack's DLTensor, and the table in which a library offers C functions for its own tensors. */
+typedef struct {
+    char *data;
+    int32_t device_type, device_id, rank;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *extents, *strides;
+    uint64_t byte_offset;
+} Tensor;
+
+typedef struct {
+    uint32_t major, minor;
+    void *previous, *allocate, *export_owned, *import_owned;
+    int (*view)(PyObject *, Tensor *);
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
+} Exchange;
+
+/* A plan is a parameter's declaration as a tuple; see `_plan` in __init__.py. */
+enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH };
+
+static const Exchange *exchange;
+static PyObject *tensor_types[2], *describe, *is_neg_name;
+
+typedef struct {
+    int key_size, slot_count, array_count;
+    bool needs_stream;  /* none was given, so it is the current one of the first tensor's library */
+    void *stream;
+    PyObject *owners;   /* a list of what keeps described arrays alive, made on demand */
+    PyObject *compared; /* if not NULL, a list that gets the objects whose addresses are in the key */
+    struct { uint64_t start, stop; } ranges[MAX_ARRAYS];
+    uint64_t slots[MAX_SLOTS + 3];
+    char key[MAX_KEY];
+} Reading;
+
+static inline bool note(Reading *r, const void *bytes, size_t size) {
+    if (r->key_size + size > MAX_KEY) return false;
+    memcpy(r->key + r->key_size, bytes, size);
+    r->key_size += size;
+    return true;
+}
+
+static inline bool note_tag(Reading *r, char tag) { return note(r, &tag, 1); }
+static inline bool note_word(Reading *r, char tag, uint64_t word) { return note_tag(r, tag) && note(r, &word, 8); }
+
+static bool note_identity(Reading *r, PyObject *object) {
+    return note_word(r, 'o', (uintptr_t)object) && !(r->compared && PyList_Append(r->compared, object));
+}
+
+static inline bool pass(Reading *r, uint64_t slot) {
+    if (r->slot_count == MAX_SLOTS) return false;
+    r->slots[r->slot_count++] = slot;
+    return true;
+}
+
+static inline bool read_int64(PyObject *object, int64_t *number) {
+    int overflow;
+    if (!PyLong_CheckExact(object)) return false;
+    *number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return !overflow;
+}
+
+/* ---- Arrays */
+
+static inline bool divides(int64_t power_of_two, int64_t value) { return !(value & (power_of_two - 1)); }
+
+static char extent_class(int64_t extent, int64_t item) {
+    return divides(ROUND_COUNT, extent) ? 2 : divides(VECTOR_BYTES, extent * item);
+}
+
+static char stride_class(int64_t stride, int64_t item) {
+    if (stride == 1) return 3;
+    return stride < 0 ? 0 : divides(SECTOR_BYTES, stride * item) ? 2 : divides(VECTOR_BYTES, stride * item);
+}
+
+/* Bit n of `axes` stands for axis n, and bit MAX_RANK + n for axis -1 - n. */
+static inline bool is_static(long axes, int axis, int rank) {
+    return (axes >> axis | axes >> (MAX_RANK + rank - 1 - axis)) & 1;
+}
+
+static bool overlaps_itself(const Tensor *t) {
+    for (int axis = 0; axis < t->rank; axis++) {
+        if (t->extents[axis] < 2) continue;
+        int64_t step = llabs(t->strides[axis]), covered = 1;
+        for (int other = 0; other < t->rank; other++) {
+            int64_t below = llabs(t->strides[other]);
+            if (below < step || (below == step && other < axis)) covered += below * (t->extents[other] - 1);
+        }
+        if (step < covered) return true;
+    }
+    return false;
+}
+
+/* `kind` is any number that stands for the array's element type, its device and its access rights. */
+static bool read_array(Reading *r, PyObject *plan, const Tensor *t, uint64_t kind) {
+    int64_t item = t->bits / 8, lowest = 0, highest = 0;
+    uint64_t address = (uintptr_t)t->data + t->byte_offset;
+    if (t->rank > MAX_RANK || r->array_count == MAX_ARRAYS || !item || !divides(item, address)) return false;
+    if (!note_word(r, 'a', kind) || !note_tag(r, t->rank) || !pass(r, address)) return false;
+
+    long static_extents = PyLong_AsLong(PyTuple_GET_ITEM(plan, PLAN_STATIC_EXTENTS));
+    long static_strides = PyLong_AsLong(PyTuple_GET_ITEM(plan, PLAN_STATIC_STRIDES));
+    bool empty = false, huge = false, broadcast = false;
+    for (int axis = 0; axis < t->rank; axis++) {
+        int64_t extent = t->extents[axis], stride = t->strides[axis], reach;
+        if (extent >> 56 || llabs(stride) >> 56) return false;
+        if (__builtin_mul_overflow(extent - 1, stride, &reach) || llabs(reach) >> 56) return false;
+        *(reach < 0 ? &lowest : &highest) += reach;
+        empty |= !extent;
+        broadcast |= !stride && extent > 1;
+        huge |= extent >> 31 || llabs(stride) >> 31;
+        bool noted = is_static(static_extents, axis, t->rank) ? note_word(r, 'e', extent)
+                                                              : note_tag(r, extent_class(extent, item));
+        noted &= is_static(static_strides, axis, t->rank) ? note_word(r, 's', stride)
+                                                          : note_tag(r, stride_class(stride, item));
+        if (!noted || !pass(r, extent)) return false;
+    }
+    for (int axis = 0; axis < t->rank; axis++)
+        if (!pass(r, t->strides[axis])) return false;
+    huge |= !empty && (highest - lowest + 1) >> 31;
+
+    uint64_t start = empty ? 0 : address + lowest * item, stop = empty ? 0 : address + (highest + 1) * item;
+    for (int other = 0; other < r->array_count; other++)
+        if (start < r->ranges[other].stop && r->ranges[other].start < stop && !note_word(r, '&', other))
+            return false;
+    r->ranges[r->array_count].start = start;
+    r->ranges[r->array_count++].stop = stop;
+    int overlap = empty ? 0 : broadcast ? 2 : overlaps_itself(t);
+    return note_tag(r, divides(VECTOR_BYTES, address) | huge << 1 | overlap << 2);
+}
+
+static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
+    Tensor t;
+    if (exchange->view(value, &t) || t.lanes != 1 || (t.rank && !t.strides)) return false;
+    PyObject *negated = PyObject_CallMethodNoArgs(value, is_neg_name);
+    Py_XDECREF(negated);
+    if (negated != Py_False) return false;
+    if (r->needs_stream && exchange->current_stream(t.device_type, t.device_id, &r->stream)) return false;
+    r->needs_stream = false;
+    uint64_t device = (uint64_t)t.device_type << 32 | (uint16_t)t.device_id << 16;
+    return read_array(r, plan, &t, 1ull << 63 | device | t.code << 8 | t.bits);
+}
+
+/* Any other array, through `describe(value, stream)`: (owner, kind, bits, address, *extents, *strides). */
+static bool read_described_array(Reading *r, PyObject *plan, PyObject *value) {
+    if (r->needs_stream || !(r->owners || (r->owners = PyList_New(0)))) return false;
+    PyObject *found = PyObject_CallFunction(describe, "OK", value, (unsigned long long)(uintptr_t)r->stream);
+    if (!found) return false;
+    int64_t numbers[3 + 2 * MAX_RANK];
+    Py_ssize_t count = PyTuple_Check(found) ? PyTuple_GET_SIZE(found) - 1 : 0;
+    bool read = count >= 3 && count <= 3 + 2 * MAX_RANK && !PyList_Append(r->owners, found);
+    for (Py_ssize_t i = 0; read && i < count; i++) read = read_int64(PyTuple_GET_ITEM(found, i + 1), &numbers[i]);
+    Py_DECREF(found);
+    if (!read) return false;
+    int rank = (count - 3) / 2;
+    Tensor t = {.bits = numbers[1], .byte_offset = numbers[2], .rank = rank, .extents = numbers + 3,
+                .strides = numbers + 3 + rank};
+    return read_array(r, plan, &t, numbers[0]);
+}
+
+/* ---- Everything else */
+
+static bool read_constant(Reading *r, PyObject *value) {
+    int64_t number;
+    if (read_int64(value, &number)) return note_word(r, 'I', number);
+    if (PyFloat_CheckExact(value)) {
+        double real = PyFloat_AS_DOUBLE(value);
+        return note_tag(r, 'F') && note(r, &real, sizeof real);
+    }
+    Py_INCREF(value);
+    if (PyUnicode_CheckExact(value)) PyUnicode_InternInPlace(&value);
+    bool noted = note_identity(r, value);
+    Py_DECREF(value);
+    return noted;
+}
+
+static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth);
+
+static bool read_items(Reading *r, PyObject *plan, PyObject *tuple, int depth) {
+    PyObject *items = PyTuple_GET_ITEM(plan, PLAN_ITEMS), *each = PyTuple_GET_ITEM(plan, PLAN_EACH);
+    if (depth == MAX_DEPTH || !note_tag(r, '(')) return false;
+    if (!PyTuple_CheckExact(tuple) && !note_identity(r, (PyObject *)Py_TYPE(tuple))) return false;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
+        PyObject *own = i < PyTuple_GET_SIZE(items) ? PyTuple_GET_ITEM(items, i) : each == Py_None ? plan : each;
+        if (!read_value(r, own, PyTuple_GET_ITEM(tuple, i), depth + 1)) return false;
+    }
+    return note_tag(r, ')');
+}
+
+static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    int64_t number;
+    if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
+    if (PyTuple_GET_ITEM(plan, PLAN_CONSTANT) == Py_True) return read_constant(r, value);
+    if (type == tensor_types[0] || type == tensor_types[1]) return read_torch_tensor(r, plan, value);
+    if (read_int64(value, &number))
+        return note_tag(r, 'i') && note_tag(r, divides(ROUND_COUNT, number) | (number == (int32_t)number) << 1) &&
+               pass(r, number);
+    if (PyBool_Check(value)) return note_tag(r, 'b') && pass(r, value == Py_True);
+    if (PyFloat_Check(value)) {
+        union { float real; uint32_t bits; } single = {(float)PyFloat_AS_DOUBLE(value)};
+        return note_tag(r, 'f') && pass(r, single.bits);
+    }
+    return !PyList_Check(value) && read_described_array(r, plan, value);
+}

@@ -1,0 +1,300 @@
+"""The C launch path against the Python one. Tensors in host memory pose as being on the first GPU.
+
+Nothing is compiled: each specialisation gets a binary of its own that only declares its parameters.
+"""
+
+import enum
+import gc
+import itertools
+import os
+import random
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Annotated
+
+import numpy as np
+import pytest
+from mock_driver import Foreign
+
+from tilewright.backends.cuda import driver
+from tilewright.backends.cuda.binary import Binary
+from tilewright.backends.cuda.executable import Executable
+from tilewright.core import dtypes
+from tilewright.core.signature import ArraySpec, ConstantSpec, TupleSpec
+from tilewright.lang.annotations import ArrayAnnotation, Constant, ScalarInt64
+from tilewright.runtime import arrays, fastpath, pipeline
+from tilewright.runtime.buffers import Device
+from tilewright.runtime.choice import backend
+from tilewright.runtime.fastpath import loader
+from tilewright.runtime.kernel import kernel
+from tilewright.runtime.launch import launch, prepare
+from tilewright.thread.kernel import Slot, TensorMap
+
+torch = pytest.importorskip("torch")
+
+STREAM = SimpleNamespace(cuda_stream=0x51)
+Static = Annotated[object, ArrayAnnotation(static_shape_dims=(-1,), static_stride_dims=(0,))]
+Mode = enum.Enum("Mode", "A B")
+
+
+def leaves(specs):
+    for spec in specs:
+        if isinstance(spec, TupleSpec):
+            yield from leaves(spec.items)
+        elif not isinstance(spec, ConstantSpec):
+            yield spec
+
+
+def declare(specs, target, traits, tma=True):
+    """A binary with the parameters of `specs`, and a tensor map for each array that has contiguous rows."""
+    arguments, maps = [], []
+    for spec in leaves(specs):
+        if tma and isinstance(spec, ArraySpec) and spec.ndim == 2 and spec.strides[1].constant == 1:
+            base, rows, columns, stride = (Slot(len(arguments) + n) for n in range(4))
+            maps.append(TensorMap(spec.dtype, base, (columns, rows), (stride,), (16, 8), 0))
+        arguments += spec.slots
+    traits = {"cluster": 1, "persistent": False, "cooperative": False} | traits
+    arguments += [dtypes.int32] * 3 * traits["persistent"]
+    sizes = [dtype.bytes for dtype in arguments] + [128] * len(maps)
+    image = (".entry k(" + ", ".join(f".param .b8 k_param_0[{size}]" for size in sizes) + ")").encode()
+    binary = Binary("k", "k", target, (13, 0), frozenset(), image, image, arguments, maps, 64, 96, **traits)
+    executable = Executable(binary, None)
+    if tma:
+        executable._without_tma = declare(specs, target, traits, tma=False)
+    return executable
+
+
+@pytest.fixture(autouse=True)
+def runtime(monkeypatch, mock):
+    """Counts the launches that take the Python path; `traits` go into every new binary."""
+    state = SimpleNamespace(slow=0, traits={}, built={})
+
+    def compiled(function, specs, chosen, target, settings):
+        state.slow += 1
+        key = function, specs, chosen, target, settings.disabled
+        if key not in state.built:
+            state.built.setdefault(key, SimpleNamespace(executable=declare(specs, target, state.traits), usage=SimpleNamespace(stores={}), is_debugged=False))
+        return state.built[key]
+
+    monkeypatch.setattr(pipeline, "compiled", compiled)
+    monkeypatch.setattr(arrays, "HOST", Device("cuda", 0))
+    return state
+
+
+def agrees(mock, stream, grid, function, args, dependent=False):
+    launch(stream, grid, function, args, programmatic_dependent_launch=dependent)
+    prepare(stream, grid, function, args).run(dependent)
+    return mock.launches[-2] == mock.launches[-1]
+
+
+def random_view(rng, storage, rank):
+    shape = [rng.choice((0, 1, 2, 4, 5, 8, 16, 16, 16, 48)) for _ in range(rank)]
+    strides = [rng.choice((0, 1, 3, 4, 8, 16, 48, 64)) for _ in range(rank)]
+    if rank and rng.random() < 0.6:
+        strides[-1] = 1
+    return storage.as_strided(shape, strides, rng.choice((0, 0, 1, 4, 8, 16)))
+
+
+def test_keys_are_neither_coarser_nor_much_finer_than_the_specialisation(mock, runtime):
+    rng = random.Random(0)
+    storages = [
+        torch.zeros(1 << 14, dtype=t) for t in (torch.uint8, torch.half, torch.bfloat16, torch.double)
+    ]
+    plain = kernel(lambda x: None)
+
+    @kernel
+    def static(x: Static): ...
+
+    count = 4000
+    for _ in range(count):
+        function, rank = rng.choice([(plain, 0), (plain, 1), (plain, 2), (plain, 2), (plain, 3), (static, 1)])
+        assert agrees(mock, STREAM, (1,), function, (random_view(rng, rng.choice(storages), rank),))
+    assert sum(len(each._fastpath.entries) for each in (plain, static)) < 1.15 * len(runtime.built)
+    assert runtime.slow - count < 0.7 * count
+
+
+@pytest.mark.parametrize("traits", [{}, {"persistent": True}, {"persistent": True, "cluster": 4}])
+def test_random_launches(mock, runtime, traits):
+    runtime.traits = traits
+
+    @kernel
+    def mixed(x, pair: tuple[object, Constant], n: ScalarInt64, *rest): ...
+
+    rng, storage = random.Random(1), torch.zeros(64, 64)
+    constants = [1, 1.0, True, 0.0, -0.0, None, Mode.A, dtypes.int8, torch.half, (1, 2), (1, (2,)), "ab"]
+    count = 1500
+    for _ in range(count):
+        x, y = (storage[(row := rng.randrange(0, 48, 8)) : row + 16] for _ in "xy")
+        rest = rng.choice([(), (rng.random() < 0.5,), (rng.uniform(-1e39, 1e39), np.float64(2))])
+        args = x, (y, rng.choice(constants)), rng.choice((16, -32, 7, 2**40 + 1)), *rest
+        grid = [rng.randint(1, 200) for _ in range(rng.randint(0, 3))]
+        stream = rng.choice([STREAM, None, 9, SimpleNamespace(ptr=11)])
+        assert agrees(mock, stream, grid, mixed, rng.choice((tuple, list))(args), rng.random() < 0.5)
+    assert runtime.slow - count < 0.25 * count
+
+
+def test_huge_and_reversed_arrays_of_other_libraries(mock, runtime):
+    function = kernel(lambda x, y: None)
+    shapes = [(16, 16), (1 << 27, 16), ((1 << 27) - 16, 16), (1 << 31, 16), (0, 16)]
+    strides = [(64, 4), (-64, 4), (64, -4), (1 << 33, 4), (1 << 41, 4), (0, 4)]
+    for shape, stride, gap in itertools.product(shapes, strides, (-1024, -1008, 1008, 1024)):
+        args = Foreign(1 << 52, shape, stride), Foreign((1 << 52) + gap, (256,), (4,))
+        assert agrees(mock, STREAM, (1,), function, args)
+    assert runtime.slow < 240
+
+
+def test_without_the_exchange_table(mock, runtime):
+    function, x = kernel(lambda x: None), torch.zeros(16, 16)
+    launch(STREAM, (1,), function, (x,))
+    try:
+        assert not fastpath._native.accept_tensors(None, torch.Tensor, torch.nn.Parameter)
+        for _ in range(5):
+            launch(STREAM, (1,), function, (x,))
+    finally:
+        fastpath._accept_tensors.cache_clear()
+    assert runtime.slow == 2 and mock.launches[-1] == mock.launches[0]
+
+
+def test_equal_strings_share_an_entry_and_tensor_maps_are_reused(mock, runtime):
+    @kernel
+    def named(x, name: Constant[str]): ...
+
+    x = torch.nn.Parameter(torch.zeros(32, 32))
+    before = mock.get("encodes")
+    for _ in range(10):
+        launch(STREAM, (1,), named, (x, "".join(["re", "lu"])))
+    assert runtime.slow == 1 and mock.get("encodes") - before <= 2
+
+
+def test_errors_are_those_of_the_python_path(mock, runtime):
+    runtime.traits = {"cooperative": True}
+    function, x = kernel(lambda x, n: None), torch.zeros(16)
+    launch(STREAM, (1,), function, (x, 16))
+    for error, grid, args in [
+        (OverflowError, (1,), (x, 1 << 31)),
+        (TypeError, (1,), (x,)),
+        (TypeError, (1,), (x, "n")),
+        (TypeError, (1.0,), (x, 16)),
+        (ValueError, (-1,), (x, 16)),
+        (ValueError, (1,), (torch._neg_view(x), 16)),
+        (TypeError, (1,), (x.to_sparse(), 16)),
+        (TypeError, (1,), (x.to("meta"), 16)),
+    ]:
+        with pytest.raises(error):
+            launch(STREAM, grid, function, args)
+    with pytest.raises(Exception, match="holds at most 132"):
+        launch(STREAM, (133,), function, (x, 16))
+    with pytest.raises(TypeError, match="not a kernel"):
+        launch(STREAM, (1,), print, (x, 16))
+    launch(STREAM, (0,), function, (x, 16))
+    mock.set(launch_status=719)
+    with pytest.raises(driver.DriverError, match="LAUNCH_FAILED"):
+        launch(STREAM, (1,), function, (x, 16))
+    assert len(mock.launches) == 1
+
+
+def test_lists_and_dataclasses_stay_in_python(mock, runtime):
+    @dataclass(frozen=True)
+    class Options:
+        scale: float
+
+    @kernel
+    def configured(x, options: Constant): ...
+
+    function, x = kernel(lambda x: None), torch.zeros(16)
+    for scale in 1.0, 2.0:
+        launch(STREAM, (1,), function, ([x, x],))
+        launch(STREAM, (1,), configured, (x, Options(scale)))
+    assert runtime.slow == 4 and function._fastpath is configured._fastpath is None
+
+
+def test_settings_take_effect_at_once(mock, runtime, monkeypatch):
+    function, args = kernel(lambda x: None), (torch.zeros(16),)
+
+    def slow_launches_of_two():
+        before = runtime.slow
+        launch(STREAM, (1,), function, args), launch(STREAM, (1,), function, args)
+        return runtime.slow - before
+
+    assert slow_launches_of_two() == 1
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_80")
+    assert slow_launches_of_two() == 1 and mock.launches[-1].image != mock.launches[0].image
+    with backend("cuda"):
+        assert slow_launches_of_two() == 1
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", "fastpath")
+    assert slow_launches_of_two() == 2
+
+
+def test_another_context_misses(mock, runtime):
+    function, args = kernel(lambda x: None), (torch.zeros(16),)
+    launch(STREAM, (1,), function, args)
+    with driver.using(1):
+        launch(STREAM, (1,), function, args)
+    mock.set(contexts=7)  # the first device is reset
+    launch(STREAM, (1,), function, args)
+    mock.set(contexts=1)
+    first = mock.launches[0].image
+    assert [(each.device, each.image - first) for each in mock.launches] == [(0, 0), (0, 0), (0, 1)]
+
+
+def test_threads(mock, runtime):
+    function = kernel(lambda x, n: None)
+
+    def work(number):
+        x = torch.zeros(16 * (number + 1), 16)
+        for _ in range(200):
+            launch(number, (number + 1,), function, (x, 2 * number + 1))
+        prepare(number, (number + 1,), function, (x, 2 * number + 1)).run()
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+    for number in range(6):
+        own = [each for each in mock.launches if each.stream == number]
+        assert own == own[-1:] * 201
+    assert runtime.slow < 100
+
+
+def test_fork(mock, runtime):
+    function, args = kernel(lambda x: None), (torch.zeros(16),)
+    launch(STREAM, (1,), function, args)
+    if not (child := os.fork()):
+        mock.set(launch_status=3)  # as the driver answers in a forked process
+        try:
+            launch(STREAM, (1,), function, args)
+        except driver.DriverError as error:
+            os._exit("spawn" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_nothing_leaks(mock, runtime):
+    @kernel
+    def function(x, y, name: Constant, n): ...
+
+    mock.set(on_launch=0)
+    args = [torch.zeros(16, 16), Foreign(1 << 40, (16,), (4,)), Mode.B, 1000]
+    stream = SimpleNamespace(ptr=1 << 40)
+
+    def hits_and_misses(count):
+        for _ in range(count):
+            assert fastpath.launch(stream, (1,), function, args, False)
+            assert not fastpath.launch(stream, (1,), function, [*args, object()], False)
+        gc.collect()
+        watched = *args, args, stream, stream.ptr, function, function._fastpath
+        return tracemalloc.get_traced_memory()[0], [sys.getrefcount(each) for each in watched]
+
+    launch(stream, (1,), function, args)
+    tracemalloc.start()
+    (bytes_before, before), (bytes_after, after) = hits_and_misses(10), hits_and_misses(2000)
+    tracemalloc.stop()
+    assert after == before and bytes_after - bytes_before < 10_000
+
+
+def test_no_compiler_means_no_extension(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilewright.runtime.fastpath._native", None)
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    assert loader.load(tmp_path) is None

@@ -1,0 +1,64 @@
+"""Real kernels, compiled by NVRTC, whose launches the mock driver reads by the cubin's own parameter table."""
+
+import struct
+
+import pytest
+from launch_kernels import add, matmul, number_blocks, sum_list
+from mock_driver import Foreign, tensor_map
+
+import tilewright as ct
+from tilewright.backends.cuda import compiler, nvrtc
+from tilewright.core.errors import TileCompilerExecutionError
+
+
+def matrix(number, rows, columns, stride=None):
+    return Foreign(number << 32, (rows, columns), (2 * (columns if stride is None else stride), 2), "<f2")
+
+
+def maps(launch):
+    return [tensor_map(each) for each in launch.parameters if len(each) == 128]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_parameters_reach_the_kernel(mock, monkeypatch, arch):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
+    for _ in range(2):
+        ct.launch(5, (4,), add, (*(Foreign(n << 32, (1000,), (4,)) for n in (1, 2, 3)), 256))
+    slow, fast = mock.launches
+    assert slow == fast and mock.images[slow.image].is_ptx == (arch == "sm_80")
+    assert b"".join(slow.parameters[:9]) == b"".join(struct.pack("<Qii", n << 32, 1000, 1) for n in (1, 2, 3))
+
+
+def test_arrays_that_tma_cannot_take_get_code_without_it(mock):
+    b, out = matrix(2, 512, 256), matrix(3, 256, 256)
+    for a in matrix(1, 256, 512), matrix(1, 256, 512), matrix(1, 256, 0, stride=512), matrix(1, 256, 512):
+        ct.launch(5, (2, 2), matmul, (a, b, out))
+    slow, fast, plain, again = mock.launches
+    assert slow == fast == again and {1 << 32, 2 << 32} <= {address for address, *_ in maps(slow)}
+    assert plain.image != slow.image and not maps(plain)
+
+
+def test_a_tall_grid_runs_along_x(mock):
+    ct.launch(5, (2, 70000, 3), number_blocks, (Foreign(1 << 32, (3, 70000, 2), None, "<i4"),))
+    (launch,) = mock.launches
+    assert launch.grid == (420000, 1, 1) and b"".join(launch.parameters[-3:]) == struct.pack("3i", 2, 70000, 3)
+
+
+def test_a_list_under_graph_capture(mock):
+    mock.set(capturing=5)
+    ct.launch(5, (1,), sum_list, ([Foreign(n << 32, (64,), (4,)) for n in (1, 2)], Foreign(3 << 32, (64,), (4,))))
+    table, length = struct.unpack("<Qi", b"".join(mock.launches[0].parameters[:2]))
+    assert struct.unpack("6q", mock.read(table, 24 * length)) == (1 << 32, 64, 1, 2 << 32, 64, 1)
+
+
+def test_plainer_code_replaces_what_ptxas_refuses(mock, monkeypatch):
+    def picky(source, target):
+        if "wgmma" in source:
+            raise TileCompilerExecutionError("NVRTC could not compile the kernel:\nptxas fatal : no registers")
+        return real(source, target)
+
+    real = nvrtc.compile
+    monkeypatch.setattr(compiler.nvrtc, "compile", picky)
+    with pytest.warns(RuntimeWarning, match="without wgmma.*no registers"):
+        report = ct.explain(matmul, [matrix(n, 256, 256) for n in (1, 2, 3)])
+    assert "mma.sync" in report.ptx and "no registers" in str(report)
