@@ -1,0 +1,94 @@
+"""Branches and loops, with variables that they carry."""
+
+from dataclasses import replace
+
+from fuzz.moves.arithmetic import combined
+from fuzz.values import Tile, exact_range, small_range
+from fuzz.writer import Writer, move
+from tilewright.core import dtypes as dt
+
+DEEPEST = 3
+MOST_TRIPS = 5
+
+
+def _carried(w: Writer) -> list[Tile]:
+    """New variables with ranges wide enough to be assigned to."""
+    variables = []
+    for _ in range(w.choice([0, 1, 1, 2, 3])):
+        start = w.mostly(w.tile(), w.scalar()).numeric()
+        low, high = small_range(start.dtype, 99) if start.dtype.is_float or not start.shape else start.dtype.limits
+        variables.append(w.define(replace(start.within(low, high), low=low, high=high)))
+    return variables
+
+
+def _fill(w: Writer, carried: list[Tile], exits: list[str]) -> None:
+    """A suite's statements. It may leave early, before or after it updates a variable."""
+    w.go_on(w.randint(0, 4 - w.depth))
+    for variable in w.sample(carried, len(carried)):
+        if exits and w.chance(0.25):
+            w.write(f"if {w.condition()}:\n    {w.choice(exits)}")
+        if w.chance(0.85):
+            other = w.partner(variable.shape, variable.dtype)
+            update = w.mostly(combined(w, variable, other), other)
+            w.write(f"{variable} = {update.within(variable.low, variable.high)}")
+    twins = [(a, b) for a in carried for b in carried if a.text < b.text and replace(a, text=b.text) == b]
+    for a, b in twins[: w.chance(0.5)]:
+        w.write(f"{a}, {b} = {b}, {a}")
+
+
+def _finish(w: Writer, carried: list[Tile]) -> None:
+    for variable in carried:
+        w.visible.append(variable)
+        if w.chance(0.8):
+            w.write(w.storing(variable))
+
+
+@move(4)
+def branch(w: Writer) -> None:
+    if w.depth >= DEEPEST:
+        return
+    carried, condition, arms = _carried(w), w.condition(), []
+    for _ in range(w.randint(1, 2)):
+        with w.suite() as arm:
+            _fill(w, carried, [])
+        arms.append(tuple(arm))
+    w.write(f"if {condition}:", **dict(zip(["body", "otherwise"], arms)))
+    _finish(w, carried)
+
+
+@move(5)
+def for_loop(w: Writer) -> None:
+    if w.depth >= DEEPEST:
+        return
+    carried, name, count = _carried(w), w.name("i"), w.index(MOST_TRIPS) + w.choice(["", " + 1"])
+    start, step = w.index(3), w.choice([2, 3])
+    bounds = w.mostly(count, f"{start}, {count}", f"{start}, ({count}) * {step}, {step}", f"{count}, 0, -1")
+    with w.suite(Tile(name, dt.int32, (), 0, 3 * MOST_TRIPS), repeats=MOST_TRIPS) as body:
+        _fill(w, carried, ["continue", "continue", "break"])
+    w.write(f"for {name} in range({bounds}):", body=tuple(body))
+    _finish(w, carried)
+
+
+@move(2)
+def while_loop(w: Writer) -> None:
+    if w.depth >= DEEPEST:
+        return
+    carried, name = _carried(w), w.name("i")
+    limit = w.index(MOST_TRIPS + 1) + w.mostly("", f" and ({w.condition()})")
+    with w.suite(Tile(name, dt.int32, (), 1, MOST_TRIPS), repeats=MOST_TRIPS) as body:
+        _fill(w, carried, ["continue", "break"])
+    w.write(f"{name} = 0\nwhile {name} < {limit}:\n    {name} += 1", body=tuple(body))
+    _finish(w, carried)
+
+
+@move(0.5)
+def early_return(w: Writer) -> None:
+    if not w.depth:
+        w.write(f"if {w.condition()}:\n    return")
+
+
+@move(0.5)
+def true_assertion(w: Writer) -> None:
+    tile = w.tile().numeric()
+    if tile.high < min(exact_range(tile.dtype)[1], 2**30):
+        w.write(f"ct.assert_({tile} <= {tile.high})")
