@@ -1,0 +1,82 @@
+"""Rules for control flow, the grid, and talking to the user."""
+
+from tilewright.backends.triton.writer import Writer, cast, constant, refusal, rules, type_name
+from tilewright.core.dtypes import bool_, int32, int64
+from tilewright.ir.arith import constant_of
+from tilewright.ir.control import For, If, Loop
+from tilewright.ir.nodes import Op
+from tilewright.tile import ops
+
+
+@rules(If)
+def _if(op: If, w: Writer) -> list[str]:
+    names = [w.fresh(result.name) for result in op.results]
+    for heading, block in (f"if {w[op.condition]}:", op.then), ("else:", op.otherwise):
+        if block is op.then or names or len(block.ops) > 1:
+            with w.indented(heading):
+                w.run(block)
+                w.assign(names, [w[value] for value in block.yielded])
+    return names
+
+
+def _carry(op: For | Loop, w: Writer) -> list[str]:
+    names = [w.fresh(value.name) for value in op.carried]
+    for name, value in zip(names, op.initial):
+        w.assign([name], [w[value]])
+    w.texts.update(zip(op.carried, names))
+    return names
+
+
+@rules(For)
+def _for(op: For, w: Writer) -> list[str]:
+    names, dtype = _carry(op, w), op.index.dtype
+    index = w.texts[op.index] = w.fresh(op.index.name or "i")
+    if constant_of(op.step) == 1 and dtype in (int32, int64):
+        trip = w.fresh("trip")
+        heading, position = f"for {trip} in range({w[op.start]}, {w[op.stop]}):", f"tl.cast({trip}, {type_name(dtype)})"
+    else:  # Counting trips keeps the index from wrapping around.
+        start, stop, step = (w.named(value) for value in (op.start, op.stop, op.step))
+        span = f"({stop}.to(tl.uint64) - {start}.to(tl.uint64) - 1)"
+        count = w.let("trips", f"tl.where({start} < {stop}, {span} // {step}.to(tl.uint64) + 1, 0).to(tl.int64)")
+        trip = w.fresh("trip")
+        heading, position = f"for {trip} in range({count}):", f"{start} + tl.cast({trip}, {type_name(dtype)}) * {step}"
+    with w.indented(heading):
+        w.assign([index], [position])
+        w.run(op.body)
+        w.assign(names, [w[value] for value in op.updated])
+    return names
+
+
+@rules(Loop)
+def _loop(op: Loop, w: Writer) -> list[str]:
+    names, again = _carry(op, w), w.let("again", constant(True, bool_))
+    with w.indented(f"while {again}:"):
+        w.run(op.body)
+        w.assign([again, *names], [w[value] for value in op.body.yielded])
+    return names
+
+
+@rules(ops.BlockId, ops.NumBlocks)
+def _grid(op: ops.BlockId | ops.NumBlocks, w: Writer) -> str:
+    text = f"tl.{'program_id' if isinstance(op, ops.BlockId) else 'num_programs'}({op.axis})"
+    return text if op.result.dtype is int32 else cast(text, op.result.dtype)
+
+
+@rules(ops.AwaitGrid, ops.LaunchDependents)
+def _order_launches(op: Op, w: Writer) -> None:
+    """These launches never overlap."""
+
+
+@rules(ops.GridBarrier)
+def _grid_barrier(op: ops.GridBarrier, w: Writer) -> None:
+    raise refusal("a barrier over the grid")
+
+
+@rules(ops.Print)
+def _print(op: ops.Print, w: Writer) -> None:
+    raise refusal("`print`: its own has a fixed format, with a line for each element")
+
+
+@rules(ops.Assert)
+def _assert(op: ops.Assert, w: Writer) -> None:
+    w.line(f"tl.device_assert({w[op.condition]}, {f'{op.loc}: {op.message}' if op.loc else op.message!a})")
