@@ -1,0 +1,97 @@
+"""A mixture of experts.
+
+The tokens' choices are sorted by expert into *slots*, with each expert's run padded to whole tiles.
+Each tile of slots is then an ordinary product with one expert's weights.
+"""
+
+import torch
+from torch import Tensor
+
+import tilewright as ct
+from tilewright.ops._activations import activate
+from tilewright.ops._host import as_rows, cdiv, check, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._tiles import Int, Shape, read, read_matrix, write, write_matrix
+
+_NAME = "mixture_of_experts"
+
+
+@ct.kernel
+def dispatch(x, slots, spread, WIDTH: Int):
+    """Copies each token to the slots of its choices."""
+    token, j = ct.bid(0), ct.bid(1)
+    row = ct.load(x, (token, j), (1, WIDTH))
+    for choice in range(slots.shape[1]):
+        ct.store(spread, (ct.load(slots, (token, choice), ()), j), row)
+
+
+@ct.kernel
+def expert_product(x, weights, experts, out, TILE: Shape):
+    """Multiplies by `weights[0]`, or with two of them, gates the second product by the first."""
+    TM, TN, TK = TILE
+    j, i = ct.bid(0), ct.bid(1)
+    expert = ct.load(experts, (i,), ())
+    if expert >= weights[0].shape[0]:
+        return
+    first, second = ct.zeros((TM, TN), ct.float32), ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.cdiv(x.shape[1], TK)):
+        rows = read_matrix(x, (i, k), (TM, TK))
+        first = ct.mma(rows, ct.transpose(read_matrix(weights[0], (expert, j, k), (TN, TK))), first)
+        if len(weights) == 2:
+            second = ct.mma(rows, ct.transpose(read_matrix(weights[1], (expert, j, k), (TN, TK))), second)
+    write_matrix(out, (i, j), activate(first, "silu") * second if len(weights) == 2 else first)
+
+
+@ct.kernel
+def combine(results, slots, shares, out, WIDTH: Int):
+    token, j = ct.bid(0), ct.bid(1)
+    acc = ct.zeros((1, WIDTH), ct.float32)
+    for choice in range(slots.shape[1]):
+        slot = ct.load(slots, (token, choice), ())
+        acc += read(shares, (token, choice), ()) * read(results, (slot, j), (1, WIDTH))
+    write(out, (token, j), acc)
+
+
+def _route(choices: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor]:
+    """The slot of each choice, and the expert of each tile; for a spare tile, `experts`."""
+    flat = choices.reshape(-1).long()
+    counts = flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
+    padding = -counts % height
+    ordered, order = flat.sort()
+    places = torch.arange(len(flat), device=flat.device) + (padding.cumsum(0) - padding)[ordered]
+    starts = height * torch.arange(cdiv(len(flat), height) + min(experts, len(flat)), device=flat.device)
+    owners = torch.searchsorted((counts + padding).cumsum(0), starts, right=True, out_int32=True)
+    return torch.empty_like(flat).scatter_(0, order, places).int().view(choices.shape), owners
+
+
+def mixture_of_experts(input: Tensor, gate: Tensor, up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """For each token, the weighted sum over its chosen experts of `down(silu(gate(x)) * up(x))`.
+
+    `input` is `[..., H]`; `gate` and `up` are `[expert, I, H]`, and `down` is `[expert, H, I]`. The
+    numbers of the chosen experts and their weights are `[..., k]`. There is no gradient.
+
+    >>> ones = torch.ones(2, 1, 1)
+    >>> down = torch.tensor([[[1.0]], [[10.0]]])
+    >>> ops.mixture_of_experts(torch.ones(1), ones, ones, down, torch.tensor([1]), torch.ones(1))
+    tensor([7.3106])
+    """
+    check(_NAME, input=input, gate=gate, up=up, down=down)
+    check(_NAME, (torch.int64, torch.int32), topk_ids=topk_ids)
+    check(_NAME, topk_weights=topk_weights)
+    refuse_gradient(_NAME, input, gate, up, down, topk_weights)
+    if not (gate.ndim == down.ndim == 3 and gate.shape == up.shape == down.mT.shape and input.shape[-1:] == gate.shape[2:]):
+        rule = "the shapes must be [..., H], [E, I, H], [E, I, H] and [E, H, I]"
+        raise wrong_shapes(_NAME, rule, input=input, gate=gate, up=up, down=down)
+    if topk_ids.shape != topk_weights.shape or topk_ids.shape[:-1] != input.shape[:-1]:
+        rule = "each token must have as many weights as choices"
+        raise wrong_shapes(_NAME, rule, input=input, topk_ids=topk_ids, topk_weights=topk_weights)
+    x, (experts, hidden, width) = as_rows(input), gate.shape
+    tm, tk = side(topk_ids.numel() // max(experts, 1), 128, 64 if x.is_cuda else 8), 128 // x.element_size()
+    slots, owners = _route(as_rows(topk_ids), experts, tm)
+    tiles, chunk = len(owners), side(width, 2048)
+    spread, activations, out = x.new_zeros(tiles * tm, width), x.new_empty(tiles * tm, hidden), x.new_empty(x.shape)
+    by_token = len(x), cdiv(width, chunk)
+    run(dispatch, by_token, x, slots, spread, chunk)
+    run(expert_product, (cdiv(hidden, 128), tiles), spread, (gate, up), owners, activations, (tm, 128, tk))
+    run(expert_product, (cdiv(width, 256), tiles), activations, (down,), owners, spread, (tm, 256, tk))
+    run(combine, by_token, spread, slots, as_rows(topk_weights), out, chunk)
+    return out.view(input.shape)

@@ -1,0 +1,84 @@
+"""What the operations share on the host: checks, tile sizes and launches."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as ct
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
+    """Launches on PyTorch's current stream."""
+    ct.launch(None, grid, kernel, args)
+
+
+def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor | None) -> None:
+    """The tensors must have one of `dtypes`, and all the same one. The first may not be None."""
+    first = None
+    for name, tensor in tensors.items():
+        if tensor is None and first is not None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{operation}: `{name}` must be a torch.Tensor, not {type(tensor).__name__}")
+        if first is None and tensor.dtype not in dtypes:
+            raise TypeError(f"{operation}: `{name}` is {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
+        first = first or (name, tensor.dtype)
+        if tensor.dtype != first[1]:
+            raise TypeError(f"{operation}: `{name}` is {tensor.dtype}, but `{first[0]}` is {first[1]}")
+
+
+def wrong_shapes(operation: str, rule: str, **tensors: Tensor | None) -> ValueError:
+    shapes = ", ".join(f"`{name}` is {list(each.shape)}" for name, each in tensors.items() if each is not None)
+    return ValueError(f"{operation}: {rule}, but {shapes}")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def refuse_gradient(what: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise NotImplementedError(f"{what} has no gradient; detach the tensors, or use torch.no_grad()")
+
+
+def optional(tensor: Tensor | None) -> tuple[Tensor, ...]:
+    """A kernel's optional array is a tuple of one or none."""
+    return () if tensor is None else (tensor,)
+
+
+def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
+    """A matrix whose rows are the last `axes` axes: a view, if there can be one."""
+    split = max(tensor.ndim - axes, 0)
+    return tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def side(extent: int, most: int, least: int = 1) -> int:
+    """The power of two that covers `extent`, kept between the bounds."""
+    return min(max(1 << max(extent - 1, 0).bit_length(), least), most)
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """How many blocks it takes to occupy the device."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return os.cpu_count() or 1
+
+
+def row_tiling(matrix: Tensor, widest: int) -> tuple[tuple[int], tuple[int, int], bool]:
+    """The grid and the tile for a kernel that works along rows, and whether a tile holds whole rows."""
+    rows, columns = matrix.shape
+    width = side(columns, widest)
+    height = max(1024 // width, 1)
+    return (cdiv(rows, height),), (height, width), columns <= width

@@ -1,0 +1,198 @@
+"""Matrix products."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import tilewright as ct
+from tilewright.ops import _activations
+from tilewright.ops._activations import ACTIVATIONS, activate
+from tilewright.ops._host import FLOATS, as_rows, cdiv, check, needs_gradient, optional, processors, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, positions, read, read_matrix, write_matrix
+
+_EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FINISH_TILE = (4, 256)
+
+
+def finish(acc, bias, j, activation):
+    if len(bias):
+        acc += read(bias[0], (j,), acc.shape[1:])
+    return activate(acc, activation)
+
+
+@ct.kernel
+def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, SPLIT: Flag, TILE: Shape):
+    """The arrays are batches of matrices. With SPLIT there is one product, and `out` gets its parts."""
+    TM, TN, TK = TILE
+    i, j = grouped(ct.bid(0), ct.cdiv(out.shape[1], TM), ct.cdiv(out.shape[2], TN))
+    batch, start, stop = ct.bid(1), 0, ct.cdiv(a.shape[2], TK)
+    if SPLIT:
+        steps = ct.cdiv(stop, ct.num_blocks(1))
+        batch, start = 0, ct.bid(1) * steps
+        stop = min(stop, start + steps)
+    operand = ct.tfloat32 if TF32 else a.dtype
+    acc = ct.zeros((TM, TN), ct.float32)
+    for k in range(start, stop):
+        left, right = read_matrix(a, (batch, i, k), (TM, TK)), read_matrix(b, (batch, k, j), (TK, TN))
+        acc = ct.mma(left.astype(operand), right.astype(operand), acc)
+    write_matrix(out, (ct.bid(1), i, j), finish(acc, bias, j, ACTIVATION))
+
+
+@ct.kernel
+def sum_of_parts(parts, bias, out, ACTIVATION: Name, TILE: Shape):
+    i, j = ct.bid(0), ct.bid(1)
+    acc = ct.zeros(TILE, ct.float32)
+    for part in range(parts.shape[0]):
+        acc += read_matrix(parts, (part, i, j), TILE)
+    write_matrix(out, (0, i, j), finish(acc, bias, j, ACTIVATION))
+
+
+@functools.lru_cache(1024)
+def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: int) -> tuple[tuple, int, int]:
+    """The tile, the number of tiles in one product, and the number of parts that K is split into."""
+
+    def count(tile: tuple[int, ...]) -> int:
+        return cdiv(m, tile[0]) * cdiv(n, tile[1])
+
+    def time(tile: tuple[int, int]) -> int:
+        """Waves, times a wave's cost: its multiplications, or for a small tile its loads."""
+        return cdiv(batch * count(tile), slots) * max(tile[0] * tile[1], 84 * (tile[0] + tile[1]))
+
+    if on_gpu:
+        tile = (*min(((128, 256), (128, 128), (64, 256), (64, 128), (64, 64)), key=time), 128 // item)
+    else:
+        tile = side(m, 256), side(n, 256), side(k, 128)
+    parts = min(slots // max(count(tile), 1), k // (16 * tile[2])) if batch == 1 else 1
+    return tile, count(tile), max(parts, 1)
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`[batch, M, K]` times `[batch, K, N]`."""
+    (batch, m, k), n, on_gpu = a.shape, b.shape[2], a.is_cuda
+    tile, tiles, parts = _plan(batch, m, n, k, a.element_size(), on_gpu, processors(a.device))
+    tf32 = on_gpu and a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
+    out = a.new_empty((batch, m, n))
+    if parts == 1:
+        run(product, (tiles, batch), a, b, optional(bias), out, activation, tf32, False, tile)
+    else:
+        partial = a.new_empty((parts, m, n), dtype=torch.float32)
+        run(product, (tiles, parts), a, b, (), partial, None, tf32, True, tile)
+        grid = cdiv(m, _FINISH_TILE[0]), cdiv(n, _FINISH_TILE[1])
+        run(sum_of_parts, grid, partial, optional(bias), out, activation, _FINISH_TILE)
+    return out
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return _multiply(a, b, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        (a, b), wanted, d_out = ctx.saved_tensors, ctx.needs_input_grad, d_out.contiguous()
+        d_a = _multiply(d_out, b.mT) if wanted[0] else None
+        d_b = None
+        if wanted[1]:  # in the layout of b, which for a linear layer is transposed
+            d_b = _multiply(d_out.mT, a).mT if b.stride(1) == 1 else _multiply(a.mT, d_out)
+        return d_a, d_b, d_out.sum((0, 1)) if wanted[2] else None
+
+
+def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"{name}: `activation` must be None or one of {ACTIVATIONS}, not {activation!r}")
+    if b.ndim == 2:
+        shape = (*a.shape[:-1], b.shape[1])
+        left, right = as_rows(a)[None], b[None]
+    else:
+        left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+        try:
+            batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        except RuntimeError:
+            raise wrong_shapes(name, "the batch axes must broadcast", input=a, other=b) from None
+        shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+        left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
+    if not needs_gradient(a, b, bias):
+        return _multiply(left, right, bias, activation).view(shape)
+    out = _Product.apply(left, right, bias).view(shape)
+    return _activations.apply(activation, out) if activation else out
+
+
+def matmul(input: Tensor, other: Tensor, *, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`activation(input @ other + bias)`, with PyTorch's rules for vectors and batches.
+
+    `bias` has one value for each column. `activation` is "relu", "silu", "gelu" or "gelu_tanh".
+
+    >>> ops.matmul(torch.ones(1, 3), torch.ones(3, 2), bias=torch.tensor([1.0, -4.0]), activation="relu")
+    tensor([[4., 0.]])
+    """
+    check("matmul", input=input, other=other, bias=bias)
+    if not input.ndim or not other.ndim or input.shape[-1] != other.shape[-min(other.ndim, 2)]:
+        raise wrong_shapes("matmul", "the inner sizes must agree", input=input, other=other)
+    if bias is not None and (other.ndim < 2 or bias.shape != other.shape[-1:]):
+        raise wrong_shapes("matmul", "`bias` must have one value for each column", other=other, bias=bias)
+    return _matmul("matmul", input, other, bias, activation)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
+    """`activation(input @ weight.T + bias)`.
+
+    >>> ops.linear(torch.ones(3), torch.ones(2, 3))
+    tensor([3., 3.])
+    """
+    check("linear", input=input, weight=weight, bias=bias)
+    fits = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:]
+    if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+        raise wrong_shapes("linear", "the shapes must be [..., K], [N, K] and [N]", input=input, weight=weight, bias=bias)
+    return _matmul("linear", input, weight.T, bias, activation)
+
+
+@ct.kernel
+def scaled_product(a, b, a_scale, b_scale, out, COLUMNS_PER_SCALE: Int, TILE: Shape):
+    TM, TN, TK = TILE
+    i, j = grouped(ct.bid(0), ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN))
+    acc = ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.cdiv(a.shape[1], TK)):
+        left, right = read_matrix(a, (i, k), (TM, TK)), read_matrix(b, (k, j), (TK, TN))
+        block = ct.mma(left, right, ct.zeros((TM, TN), ct.float32))
+        if COLUMNS_PER_SCALE >= TN:
+            column_scale = read(b_scale, (k, j * TN // COLUMNS_PER_SCALE), (1, 1))
+        else:
+            column_scale = ct.gather(b_scale, (k, positions(j, TN) // COLUMNS_PER_SCALE)).astype(ct.float32)
+        acc += block * (read(a_scale, (i, k), (TM, 1)) * column_scale)
+    write_matrix(out, (i, j), acc)
+
+
+def scaled_matmul(
+    input: Tensor, other: Tensor, input_scale: Tensor, other_scale: Tensor, *, block: int = 128, out_dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """The product of 8-bit matrices `[M, K]` and `[K, N]` in which each `block` along K has a scale.
+
+    With B = ceil(K / block), `input_scale` is `[M, B]`, and `other_scale` is `[B, N]` or, for square
+    blocks, `[B, ceil(N / block)]`. Scales are float32 or float8_e8m0fnu. There is no gradient.
+
+    >>> ones = torch.ones(1, 64).to(torch.float8_e4m3fn)
+    >>> ops.scaled_matmul(ones, ones.T, torch.tensor([[1.0, 2.0]]), torch.ones(2, 1), block=32)
+    tensor([[96.]], dtype=torch.bfloat16)
+    """
+    name = "scaled_matmul"
+    check(name, _EIGHT_BIT, input=input, other=other)
+    check(name, (torch.float32, torch.float8_e8m0fnu), input_scale=input_scale, other_scale=other_scale)
+    refuse_gradient(name, input, other, input_scale, other_scale)
+    if block not in (32, 64, 128, 256) or out_dtype not in FLOATS:
+        raise ValueError(f"{name}: `block` must be 32, 64, 128 or 256, and `out_dtype` one of {FLOATS}")
+    if input.ndim != 2 or other.ndim != 2 or input.shape[1] != other.shape[0]:
+        raise wrong_shapes(name, "the shapes must be [M, K] and [K, N]", input=input, other=other)
+    m, n, blocks = len(input), other.shape[1], cdiv(len(other), block)
+    if input_scale.shape != (m, blocks) or other_scale.shape not in ((blocks, n), (blocks, cdiv(n, block))):
+        rule = f"the scales must be {[m, blocks]}, and {[blocks, n]} or {[blocks, cdiv(n, block)]}"
+        raise wrong_shapes(name, rule, input_scale=input_scale, other_scale=other_scale)
+    out, tile = input.new_empty((m, n), dtype=out_dtype), (side(m, 128, 64), 128, block)
+    sharing = 1 if other_scale.shape[1] == n else block
+    run(scaled_product, (cdiv(m, tile[0]) * cdiv(n, tile[1]),), input, other, input_scale, other_scale, out, sharing, tile)
+    return out

@@ -1,0 +1,151 @@
+"""Softmax, and the cross-entropy of logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import tilewright as ct
+from tilewright.ops._host import as_rows, check, needs_gradient, row_tiling, run, wrong_shapes
+from tilewright.ops._tiles import LOWEST, Flag, Shape, positions, read, row_reader, row_sums, write
+
+_NEG_INF = ct.PaddingMode.NEG_INF
+_WIDEST_ROW = 32768
+_STREAMED = 4096  # the tile's width where a row is too long to hold
+
+
+def peak_and_total(tile_at, count):
+    """For each row, its greatest element, and the sum of the exponentials less that, in one pass."""
+    first = tile_at(0)
+    peak = ct.maximum(ct.max(first, axis=1, keepdims=True), LOWEST)
+    total = ct.exp(first - peak)
+    for j in range(1, count):
+        tile = tile_at(j)
+        higher = ct.maximum(peak, ct.max(tile, axis=1, keepdims=True))
+        total = total * ct.exp(peak - higher) + ct.exp(tile - higher)
+        peak = higher
+    return peak, ct.sum(total, axis=1, keepdims=True)
+
+
+@ct.kernel
+def softmax_forward(x, out, TILE: Shape, WHOLE: Flag):
+    count = 1 if WHOLE else ct.num_tiles(x, 1, TILE)
+    x_at = row_reader(x, TILE, WHOLE, _NEG_INF)
+    peak, total = peak_and_total(x_at, count)
+    for j in range(count):
+        write(out, (ct.bid(0), j), ct.exp(x_at(j) - peak) * (1.0 / total))
+
+
+@ct.kernel
+def softmax_backward(y, d_y, d_x, TILE: Shape, WHOLE: Flag):
+    count = 1 if WHOLE else ct.num_tiles(y, 1, TILE)
+    y_at, d_y_at = row_reader(y, TILE, WHOLE), row_reader(d_y, TILE, WHOLE)
+    mean = row_sums(lambda j: y_at(j) * d_y_at(j), count)
+    for j in range(count):
+        write(d_x, (ct.bid(0), j), y_at(j) * (d_y_at(j) - mean))
+
+
+def _along_rows(kernel: Any, widest: int, *tensors: Tensor) -> Tensor:
+    out = tensors[0].new_empty(tensors[0].shape)
+    matrices = [as_rows(each) for each in (*tensors, out)]
+    grid, tile, whole = row_tiling(matrices[0], widest if matrices[0].shape[1] <= widest else _STREAMED)
+    run(kernel, grid, *matrices, tile, whole)
+    return out
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(y := _along_rows(softmax_forward, _WIDEST_ROW, x))
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+        return _along_rows(softmax_backward, _WIDEST_ROW // 2, *ctx.saved_tensors, d_y)
+
+
+def softmax(input: Tensor, dim: int = -1) -> Tensor:
+    """Exponentials that sum to one along `dim`.
+
+    >>> ops.softmax(torch.tensor([1.0, 3.0]).log())
+    tensor([0.2500, 0.7500])
+    """
+    check("softmax", input=input)
+    x = input.transpose(dim, -1)
+    y = _Softmax.apply(x) if needs_gradient(x) else _along_rows(softmax_forward, _WIDEST_ROW, x)
+    return y.transpose(dim, -1)
+
+
+@ct.kernel
+def cross_entropy_forward(logits, targets, losses, log_totals, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag):
+    block, count, classes = ct.bid(0), ct.num_tiles(logits, 1, TILE), logits.shape[1]
+    peak, total = peak_and_total(row_reader(logits, TILE, False, _NEG_INF), count)
+    log_total = peak + ct.log(total)
+    target = ct.load(targets, (block, 0), (TILE[0], 1), padding_mode=ct.PaddingMode.ZERO)
+    ct.assert_((target == ignored) | ((0 <= target) & (target < classes)), "a target is not one of the classes")
+    chosen = ct.gather(logits, (positions(block, TILE[0])[:, None], target.astype(ct.int32))).astype(ct.float32)
+    if SMOOTH:
+        mean = row_sums(row_reader(logits, TILE, False), count) / classes
+        chosen += smoothing * (mean - chosen)
+    write(losses, (block, 0), ct.where(target == ignored, 0.0, log_total - chosen))
+    write(log_totals, (block, 0), log_total)
+
+
+@ct.kernel
+def cross_entropy_backward(logits, targets, log_totals, d_losses, d_logits, ignored: ct.ScalarInt64, smoothing, TILE: Shape):
+    at, column = (ct.bid(0), 0), (TILE[0], 1)
+    target = ct.load(targets, at, column, padding_mode=ct.PaddingMode.ZERO)
+    upstream = ct.where(target == ignored, 0.0, read(d_losses, at, column))
+    log_total, floor = read(log_totals, at, column), smoothing / logits.shape[1]
+    for j in range(ct.num_tiles(logits, 1, TILE)):
+        is_target = positions(j, TILE[1])[None, :] == target.astype(ct.int32)
+        wanted = ct.where(is_target, 1 - smoothing + floor, floor)
+        predicted = ct.exp(read(logits, (ct.bid(0), j), TILE) - log_total)
+        write(d_logits, (ct.bid(0), j), (predicted - wanted) * upstream)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The loss of each row. The logits are a matrix, and all else are columns."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
+        losses, log_totals = (logits.new_empty(targets.shape, dtype=torch.float32) for _ in range(2))
+        grid, tile, _ = row_tiling(logits, _STREAMED)
+        run(cross_entropy_forward, grid, logits, targets, losses, log_totals, ignored, smoothing, tile, smoothing > 0)
+        ctx.save_for_backward(logits, targets, log_totals)
+        ctx.grid, ctx.options = grid, (ignored, smoothing, tile)
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_losses: Tensor) -> tuple:
+        logits, targets, log_totals = ctx.saved_tensors
+        d_logits = logits.new_empty(logits.shape)
+        run(cross_entropy_backward, ctx.grid, logits, targets, log_totals, d_losses, d_logits, *ctx.options)
+        return d_logits, None, None, None
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+) -> Tensor:
+    """The loss of logits `[C]`, `[N, C]` or `[N, C, ...]` against the numbers of the right classes.
+
+    >>> ops.cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
+    tensor(0.6931)
+    """
+    check("cross_entropy", input=input)
+    check("cross_entropy", (torch.int64, torch.int32), target=target)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"cross_entropy: `reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy: `label_smoothing` must be from 0 to 1, not {label_smoothing}")
+    logits = input.movedim(1, -1) if input.ndim > 2 else input
+    if not input.ndim or logits.shape[:-1] != target.shape:
+        rule = "`target` must have the shape of `input` without its axis of classes"
+        raise wrong_shapes("cross_entropy", rule, input=input, target=target)
+    losses = _CrossEntropy.apply(as_rows(logits), as_rows(target, 0), ignore_index, float(label_smoothing))
+    if reduction == "none":
+        return losses.view(target.shape).to(input.dtype)
+    return (losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()).to(input.dtype)
