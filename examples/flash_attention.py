@@ -15,9 +15,7 @@ def attention_kernel(q, k, v, out, scale: float, M: Int, N: Int, D: Int):
     m, head, batch = ct.bid(0), ct.bid(1), ct.bid(2)
 
     def rows(array, index, count):
-        return ct.load(array, (batch, head, index, 0), (1, 1, count, D), padding_mode=ZERO).reshape(
-            (count, D)
-        )
+        return ct.load(array, (batch, head, index, 0), (1, 1, count, D), padding_mode=ZERO).reshape((count, D))
 
     queries, length = rows(q, m, M), k.shape[2]
     peak = ct.full((M, 1), -math.inf, ct.float32)  # each query's highest score so far

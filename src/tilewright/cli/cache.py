@@ -30,13 +30,12 @@ def _describe(cache: Cache, entry: Entry) -> str:
     label = cache.label(entry)
     what = f"{label['name']}: {label['what']}" if label else "(unfinished or damaged)"
     cost = f", compiled in {label['seconds']} s" if label and "seconds" in label else ""
-    return f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(entry.used))}  {_size(entry.size):>10}  {what}{cost}"
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+    return f"{used}  {_size(entry.size):>10}  {what}{cost}"
 
 
 def _amount(entries: list[Entry]) -> str:
-    return (
-        f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {_size(sum(e.size for e in entries))}"
-    )
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {_size(sum(e.size for e in entries))}"
 
 
 def _size(count: int) -> str:

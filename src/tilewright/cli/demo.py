@@ -77,9 +77,7 @@ def _cases(choice: Choice) -> Iterator[Case]:
     yield Case("softmax", softmax.softmax, softmax.reference, [square], square)
     yield Case("matmul", matmul.matmul, np.matmul, [square, square], square, 2 * n**3)
     products = 4 * math.prod(heads) * heads[2]
-    yield Case(
-        "flash attention", flash_attention.attention, flash_attention.reference, [heads] * 3, heads, products
-    )
+    yield Case("flash attention", flash_attention.attention, flash_attention.reference, [heads] * 3, heads, products)
 
 
 def _measure(case: Case, dtype: str, choice: Choice) -> tuple[float, float]:
@@ -94,9 +92,7 @@ def _measure(case: Case, dtype: str, choice: Choice) -> tuple[float, float]:
         def placed(array: np.ndarray) -> Any:
             address = stack.enter_context(rig.scratch(array.nbytes))
             rig.put(address, array)
-            return Buffer(
-                address, dtype_named(dtype), array.shape, row_major(array.shape), choice.device, None
-            )
+            return Buffer(address, dtype_named(dtype), array.shape, row_major(array.shape), choice.device, None)
 
         arrays = [placed(array) for array in (*inputs, np.full(case.output, np.nan, dtype))]
         case.launch(0, *arrays)

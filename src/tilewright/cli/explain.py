@@ -54,9 +54,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{options.subject} launched no kernel; name one as FILE:KERNEL, with its arguments")
     for number, request in enumerate(dict.fromkeys((f, specs, chosen or t) for f, specs, t in requests)):
         explanation = explain_specs(*request)
-        print(
-            "\n" * bool(number) + (getattr(explanation, options.stage) if options.stage else str(explanation))
-        )
+        print("\n" * bool(number) + (getattr(explanation, options.stage) if options.stage else str(explanation)))
     return status
 
 

@@ -1,0 +1,132 @@
+"""Time kernels beside cuTile, Triton and the vendor's libraries.
+
+Every result is checked before it is timed, and only ratios from one run mean anything. The suites:
+
+  gpu   twenty workloads in plain cuTile, and the host's time to compile and launch (the row `host`)
+  cpu   five of those kernels in float32, beside NumPy and PyTorch
+  ops   tilewright.ops beside eager PyTorch, on the GPU
+"""
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilewright.cli import UsageError
+from tilewright.core import VERSION
+
+if TYPE_CHECKING:
+    from tilewright.cli.bench.report import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rows", nargs="*", metavar="PREFIX", help="run only the rows whose names start so")
+    parser.add_argument("--suite", choices=("gpu", "cpu", "ops"), help="by default gpu if there is one, else cpu")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write them as a table")
+    parser.add_argument("--svg", type=Path, metavar="FILE", help="draw them as a chart")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show saved results instead of measuring")
+
+
+def run(options: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from tilewright.cli.bench.report import OURS, Report
+
+    for path in filter(None, (options.json, options.markdown, options.svg)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"cannot write to {path}")
+    with _as_usage_error():
+        report = options.load and Report.load(options.load)
+    report = report or _measure(options)
+    console = Console(markup=False, highlight=False)
+    for heading, *lines in report.tables():
+        columns = (Column(text, justify="left" if n < 2 else "right") for n, text in enumerate(heading))
+        table = Table(*columns, title=report.device)
+        for line in lines:
+            table.add_row(*line)
+        console.print(table)
+    for fault in report.faults():
+        console.print(fault)
+    with _as_usage_error():
+        for path, render in (options.markdown, report.markdown), (options.svg, report.chart):
+            if path:
+                path.write_text(render(), encoding="utf-8")
+    return any(OURS in row["faults"] for row in report.rows.values())
+
+
+def _measure(options: argparse.Namespace) -> "Report":
+    if not importlib.util.find_spec("torch"):
+        raise UsageError("the benchmark needs PyTorch, for its inputs and references: pip install torch")
+    import torch
+    from rich.progress import Progress
+
+    from tilewright.cli.bench import measure
+    from tilewright.cli.bench.report import Report
+
+    suite = options.suite or ("gpu" if torch.cuda.is_available() else "cpu")
+    on_gpu, wanted = suite != "cpu", tuple(options.rows) or ""
+    if on_gpu and not torch.cuda.is_available():
+        raise UsageError(f"the {suite} suite needs an NVIDIA GPU and a PyTorch that can use it; try --suite cpu")
+    rows = importlib.import_module(f"{__name__}.{suite}_rows").ROWS
+    offered = [*["host"] * (suite == "gpu"), *rows]
+    if not (names := [name for name in offered if name.startswith(wanted)]):
+        raise UsageError(f"no row starts with {' or '.join(wanted)}; the rows are {', '.join(offered)}")
+
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    report = Report(torch.cuda.get_device_name() if on_gpu else f"{_processor()}, {torch.get_num_threads()} threads")
+    report.versions = {"Tilewright": VERSION, "PyTorch": str(torch.__version__)}
+    with _cold_caches(), Progress(transient=True) as progress:
+        implementations = {"tilewright": measure.load_kernels("tilewright")}
+        if suite == "gpu" and (version := _cutile_version()):
+            implementations["cuda.tile"], report.versions["cuTile"] = measure.load_kernels("cuda.tile"), version
+        task = progress.add_task("", total=len(names))
+        for done, name in enumerate(names):
+            progress.update(task, description=f"{name:20}", completed=done)
+            if name == "host":
+                report.host = {who: measure.host_costs(kernels) for who, kernels in implementations.items()}
+            else:
+                report.rows[name] = measure.measure(rows[name](), implementations, on_gpu)
+            if options.json:
+                report.save(options.json)
+    return report
+
+
+def _cutile_version() -> str | None:
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version("cuda-tile")
+    return None
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+    return platform.machine()
+
+
+@contextlib.contextmanager
+def _cold_caches() -> Iterator[None]:
+    from unittest.mock import patch
+
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"TILEWRIGHT_CACHE_DIR": f"{empty}/tilewright", "CUDA_TILE_CACHE_DIR": f"{empty}/cutile"}
+        with patch.dict(os.environ, caches):
+            yield
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(error) from None

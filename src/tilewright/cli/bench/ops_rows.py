@@ -1,0 +1,133 @@
+"""`tilewright.ops` at the shapes of real models, beside the same calls in eager PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tilewright import ops
+from tilewright.cli.bench.gpu_rows import random
+from tilewright.cli.bench.row import Row
+
+_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+
+
+def compare(ours: Callable, theirs: Callable | dict, *inputs: Tensor, backward: bool = False, exact: Any = None) -> Row:
+    """Times one call or, with `backward`, only the gradients of its inputs. `exact` runs in float32."""
+    library = theirs if isinstance(theirs, dict) else {"torch": theirs}
+
+    def bind(function: Callable, values: Any = inputs) -> Callable[[], Any]:
+        if not backward:
+            return partial(function, *values)
+        leaves = [value.detach().requires_grad_() for value in values]
+        result = function(*leaves)
+        torch.manual_seed(1)
+        upstream = random(*result.shape).to(result.dtype)
+        return partial(torch.autograd.grad, result, leaves, upstream, retain_graph=True)
+
+    expected = bind(exact or theirs, [value.float() for value in inputs])()
+    calls = {name: bind(function) for name, function in library.items()}
+    return Row(None, expected, 2e-2, "calls/s", 1, [], calls, operation=bind(ours))
+
+
+def same(name: str, *shapes: tuple[int, ...], backward: bool = False, **options: Any) -> Row:
+    """An operation that has PyTorch's name and arguments."""
+    ours, theirs = (partial(getattr(module, name), **options) for module in (ops, F))
+    return compare(ours, theirs, *(random(*shape) for shape in shapes), backward=backward)
+
+
+def norm(name: str, parameters: int, backward: bool) -> Row:
+    def of(module: Any) -> Callable:
+        return lambda x, *weights: getattr(module, name)(x, (4096,), *weights, eps=1e-5)
+
+    return compare(of(ops), of(F), random(16384, 4096), *(random(4096) for _ in range(parameters)), backward=backward)
+
+
+def attention(batch: int, groups: int, queries: int, keys: int, d: int, causal: bool, backward: bool = False) -> Row:
+    options: dict = {"is_causal": causal, "enable_gqa": groups < 32}
+
+    def on(backend: SDPBackend, *inputs: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*inputs, **options)
+
+    def exact(q: Tensor, *kv: Tensor) -> Tensor:
+        k, v = (each.repeat_interleave(32 // groups, 1) for each in kv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    inputs = random(batch, 32, queries, d), random(batch, groups, keys, d), random(batch, groups, keys, d)
+    library = {name: partial(on, backend) for name, backend in _BACKENDS.items()}
+    return compare(partial(ops.scaled_dot_product_attention, **options), library, *inputs, backward=backward, exact=exact)
+
+
+def cross_entropy(backward: bool) -> Row:
+    target = torch.randint(128256, (4096,), device="cuda")
+    ours, theirs = (partial(module.cross_entropy, target=target) for module in (ops, F))
+    return compare(ours, theirs, random(4096, 128256), backward=backward)
+
+
+def linear_gelu() -> Row:
+    inputs = random(8192, 1600) / 40, random(6400, 1600), random(6400)
+    return compare(partial(ops.linear, activation="gelu_tanh"), lambda *x: F.gelu(F.linear(*x), approximate="tanh"), *inputs)
+
+
+def swiglu() -> Row:
+    return compare(ops.swiglu, lambda gate, up: F.silu(gate) * up, *random(4096, 28672).chunk(2, -1))
+
+
+def rotary() -> Row:
+    def plain(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    return compare(ops.rotary_embedding, plain, random(4, 32, 4096, 128), random(4096, 64), random(4096, 64))
+
+
+def experts() -> Row:
+    tokens, width, hidden, count = 4096, 4096, 14336, 8
+    shares, ids = torch.rand(tokens, count, device="cuda").topk(2)
+
+    def plain(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for expert in range(count):
+            token, choice = torch.where(ids == expert)
+            rows = x[token]
+            result = (F.silu(rows @ gate[expert].T) * (rows @ up[expert].T)) @ down[expert].T
+            out.index_add_(0, token, result * shares[token, choice, None].to(x.dtype))
+        return out
+
+    weights = random(count, hidden, width), random(count, hidden, width), random(count, width, hidden)
+    return compare(lambda *x: ops.mixture_of_experts(*x, ids, shares), plain, random(tokens, width) / 64, *weights)
+
+
+def fft() -> Row:
+    ours, theirs = (lambda x, module=module: torch.view_as_real(module.fft(torch.view_as_complex(x))) for module in (ops, torch.fft))
+    return compare(ours, theirs, random(4096, 4096, 2, dtype=torch.float32))
+
+
+ROWS: dict[str, Callable[[], Row]] = {
+    "gelu": partial(same, "gelu", (8192, 8192)),
+    "swiglu": swiglu,
+    "softmax": partial(same, "softmax", (16384, 4096), dim=-1),
+    "layer_norm": partial(norm, "layer_norm", 2, False),
+    "layer_norm_backward": partial(norm, "layer_norm", 2, True),
+    "rms_norm": partial(norm, "rms_norm", 1, False),
+    "rms_norm_backward": partial(norm, "rms_norm", 1, True),
+    "linear": partial(same, "linear", (4096, 4096), (14336, 4096)),
+    "linear_backward": partial(same, "linear", (4096, 4096), (14336, 4096), backward=True),
+    "linear_gelu": linear_gelu,
+    "linear_decode": partial(same, "linear", (16, 14336), (4096, 14336)),
+    "attention": partial(attention, 4, 8, 4096, 4096, 128, True),
+    "attention_backward": partial(attention, 4, 32, 4096, 4096, 128, True, backward=True),
+    "attention_backward_d64": partial(attention, 8, 32, 2048, 2048, 64, False, backward=True),
+    "attention_decode": partial(attention, 4, 8, 1, 16384, 128, False),
+    "rotary_embedding": rotary,
+    "cross_entropy": partial(cross_entropy, False),
+    "cross_entropy_backward": partial(cross_entropy, True),
+    "mixture_of_experts": experts,
+    "transpose": lambda: compare(ops.transpose, lambda x: x.T.contiguous(), random(8192, 8192)),
+    "fft": fft,
+}
