@@ -91,9 +91,7 @@ def _examples(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[list[Buffer
     """Descriptions of the arrays, without memory."""
 
     def example(like: Any, read_only: bool) -> Buffer:
-        return Buffer(
-            0, dtype_named(like.dtype.name), like.shape, row_major(like.shape), HOST, None, read_only
-        )
+        return Buffer(0, dtype_named(like.dtype.name), like.shape, row_major(like.shape), HOST, None, read_only)
 
     return [[example(each, True) for each in inputs], [example(each, False) for each in outputs]]
 

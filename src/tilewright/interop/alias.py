@@ -86,9 +86,7 @@ class _Finder:
         if not _is_covered(name):
             return None
         if name not in _ALIASES:
-            raise ModuleNotFoundError(
-                f"{name} is internal to NVIDIA's package; Tilewright lacks it", name=name
-            )
+            raise ModuleNotFoundError(f"{name} is internal to NVIDIA's package; Tilewright lacks it", name=name)
         return ModuleSpec(name, cls)  # type: ignore[arg-type]
 
     @staticmethod

@@ -54,9 +54,7 @@ def autotune(
     1000.0
     """
     search = functools.partial(exhaustive_search, quiet=quiet, single_run_timeout_sec=single_run_timeout_sec)
-    return functools.partial(
-        Autotuned, configs=[dict(config) for config in configs], grid=grid, search=search
-    )
+    return functools.partial(Autotuned, configs=[dict(config) for config in configs], grid=grid, search=search)
 
 
 class Autotuned:
@@ -73,24 +71,16 @@ class Autotuned:
         tuned = {name for config in configs for name in config if name in names or name not in _HINTS}
         self._grid_names = list(inspect.signature(grid).parameters)
         if unknown := [name for name in [*sorted(tuned), *self._grid_names] if name not in names]:
-            raise TypeError(
-                f"`{unknown[0]}` is not a parameter of kernel {kernel.__name__}({', '.join(names)})"
-            )
+            raise TypeError(f"`{unknown[0]}` is not a parameter of kernel {kernel.__name__}({', '.join(names)})")
         if lacking := [config for config in configs if not tuned <= config.keys()]:
-            raise ValueError(
-                f"every configuration must set {', '.join(sorted(tuned))}, but {lacking[0]} does not"
-            )
+            raise ValueError(f"every configuration must set {', '.join(sorted(tuned))}, but {lacking[0]} does not")
         declared = zip(names, kernel._parameters.declarations)
         self._given = {name: declaration for name, declaration in declared if name not in tuned}
-        self._kernels = [
-            kernel.replace_hints(**{n: config[n] for n in config.keys() - tuned}) for config in configs
-        ]
+        self._kernels = [kernel.replace_hints(**{n: config[n] for n in config.keys() - tuned}) for config in configs]
         self._winners: dict[tuple, int] = {}
         self._tuning = threading.Lock()
 
-    def launch(
-        self, stream: Any, args: Sequence[Any], /, *, programmatic_dependent_launch: bool = False
-    ) -> None:
+    def launch(self, stream: Any, args: Sequence[Any], /, *, programmatic_dependent_launch: bool = False) -> None:
         """Like `ct.launch`, after a search if arguments of this class have not been seen before."""
         winner = self._winner(stream, args)
         grid, full = self._grid_of(winner, args), self._arguments(winner, args)
@@ -132,9 +122,7 @@ class Autotuned:
         current, numbers = settings.current(), range(len(self.configs))
         choice = choose(bind(self.kernel, self._arguments(0, args)).device, stream is not None, current)
         what = f"{choice.backend.name} {choice.target.name} on {_machine(choice)}"
-        key = key_of(
-            "winner", _FORMAT, what, sorted(current.disabled), self.configs, classes, self._code(args, choice)
-        )
+        key = key_of("winner", _FORMAT, what, sorted(current.disabled), self.configs, classes, self._code(args, choice))
         cache = Cache(current)
         with suppress(ValueError, TypeError, KeyError):
             if (winner := json.loads(cache.get(key) or "")["winner"]) in numbers:

@@ -62,9 +62,7 @@ def _set_up(
         return dataclasses.replace(buffer, address=staging.shifted(buffer, shifts))
 
     binding = Binding((), staging.mapped(arguments, moved), choice.device)
-    _pending.append(
-        (Launch(grid, 0, binding, choice, pipeline.Compiled(executable, usage_of(ir), ir)), rig, stack)
-    )
+    _pending.append((Launch(grid, 0, binding, choice, pipeline.Compiled(executable, usage_of(ir), ir)), rig, stack))
 
 
 def _run() -> None:

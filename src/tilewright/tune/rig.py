@@ -155,9 +155,7 @@ def rig_for(choice: Choice, stream: int, flush_l2: bool = False) -> Iterator[Rig
         return
     with driver.using(choice.device.ordinal):
         if driver.is_capturing(stream):
-            raise RuntimeError(
-                "a kernel cannot be tuned during the capture of a CUDA graph; run it once before"
-            )
+            raise RuntimeError("a kernel cannot be tuned during the capture of a CUDA graph; run it once before")
         plain = GpuRig(stream)
         if choice.backend.on_host:
             yield plain

@@ -79,9 +79,7 @@ def exhaustive_search(
     if not successes:
         listing = "\n".join(describe_failures(failures, 5))
         raise ValueError(f"none of the {len(candidates)} configurations works:\n{listing}")
-    result = TuningResult(
-        best=min(successes, key=lambda m: m.mean_us), successes=successes, failures=failures
-    )
+    result = TuningResult(best=min(successes, key=lambda m: m.mean_us), successes=successes, failures=failures)
     if not quiet:
         print(result.summary())
     return result
@@ -151,9 +149,7 @@ class _Search(Generic[T]):
         if undecided:
             names = ", ".join(f"`{name}`" for name in undecided)
             kernel = self.candidates[0].kernel.__name__
-            warnings.warn(
-                f"the configurations of {kernel} disagree on {names}, with no majority", stacklevel=3
-            )
+            warnings.warn(f"the configurations of {kernel} disagree on {names}, with no majority", stacklevel=3)
 
     def measure(self, flush_l2: bool) -> list[Measurement[T]]:
         found: list[Measurement[T]] = []
@@ -165,9 +161,7 @@ class _Search(Generic[T]):
                     times += rig.time(launch.run, restore, _BATCH - len(times) % _BATCH)
                 mean, margin = _estimate(times)
                 found.append(
-                    Measurement(
-                        config=candidate.config, mean_us=mean, num_samples=len(times), error_margin_us=margin
-                    )
+                    Measurement(config=candidate.config, mean_us=mean, num_samples=len(times), error_margin_us=margin)
                 )
         return found
 
@@ -193,9 +187,7 @@ def _guarded(candidate: _Candidate, launch: Launch, flush_l2: bool) -> Iterator[
         ):
             yield rig, restore
     except driver.DriverError as error:
-        error.add_note(
-            f"This happened while tuning {candidate.config}. single_run_timeout_sec isolates faults."
-        )
+        error.add_note(f"This happened while tuning {candidate.config}. single_run_timeout_sec isolates faults.")
         raise
 
 

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+
+import tilewright as ct
+from tilewright.tune import Measurement, TuningResult, autotune, autotuning, exhaustive_search
+
+SIZE = 512
+
+
+@ct.kernel
+def step(x, out, TILE: ct.Constant[int], shift: float):
+    ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), TILE) + shift)
+
+
+def search(configs, x, out, **options):
+    """A configuration is a tile size, a number of blocks and the number that is added."""
+    return exhaustive_search(
+        configs, None, lambda c: (c[1],), step, lambda c: (x, out, c[0], c[2]), quiet=True, **options
+    )
+
+
+def failed(result):
+    return {config: kind for config, kind, _ in result.failures}
+
+
+def test_the_fastest_wins_and_slow_ones_stop_early():
+    with ct.backend("interp"):
+        result = search([(512, 1, 1.0), (1, 512, 1.0)], np.zeros(SIZE), np.zeros(SIZE))
+    fast, slow = result.successes
+    assert result.best is fast and fast.num_samples > slow.num_samples == 1
+
+
+def test_arrays_that_are_updated_in_place_are_restored():
+    x = np.arange(SIZE, dtype=np.float32)
+    result = search([(512, 1, 1.0), (256, 2, 1.0)], x, x)
+    assert not result.failures and (x == np.arange(SIZE)).all()
+
+
+def test_invalid_and_disagreeing_configurations_fail():
+    x, out = np.zeros(SIZE, np.float32), np.ones(SIZE, np.float32)  # already the right result
+    right = [(512, 1, 1.0), (256, 2, 1.0), (256, 2, 1.0001)]
+    invalid, wrong, partial = (3, 1, 1.0), (512, 1, 1.5), (256, 1, 1.0)
+    result = search([wrong, partial, invalid, *right], x, out)
+    assert failed(result) == {invalid: ct.TileTypeError, wrong: ct.TileCheckError, partial: ct.TileCheckError}
+    assert [each.config for each in result.successes] == right and (out == 1).all()
+
+
+def test_without_a_majority_there_is_a_warning():
+    with pytest.warns(UserWarning, match="disagree on `out`"):
+        result = search([(512, 1, 1.0), (512, 1, 2.0)], np.zeros(SIZE), np.zeros(SIZE))
+    assert len(result.successes) == 2
+
+
+def test_nothing_to_choose_from():
+    with pytest.raises(ValueError, match="empty"):
+        search([], None, None)
+    with pytest.raises(ValueError, match=r"(?s)none of the 1 .*TileTypeError"):
+        search([(3, 1, 1.0)], np.zeros(4), np.zeros(4))
+
+
+def test_hanging_and_failing_runs_are_isolated():
+    @ct.kernel
+    def wait(flag, wanted: int):
+        ct.assert_(wanted >= 0, "negative")
+        while ct.atomic_add(flag, 0, 1) % 2 != wanted:
+            pass
+
+    flag = np.zeros(1, np.int32)
+    with ct.backend("cpu"):
+        result = exhaustive_search(
+            [2, -1, 1], None, lambda _: (1,), wait, lambda c: (flag, c), quiet=True, single_run_timeout_sec=1
+        )
+    assert failed(result) == {2: TimeoutError, -1: ct.TileAssertionError}
+    assert result.best.config == 1 and not flag.any()
+
+
+def test_summary():
+    times = [Measurement(config=n, mean_us=n + 0.5, num_samples=9, error_margin_us=0.1) for n in range(4)]
+    result = TuningResult(best=times[0], successes=times[::-1], failures=[(7, ValueError, "bad\nmore")])
+    assert result.summary(top_k=1, bottom_k=1).splitlines() == [
+        "4 succeeded, 1 failed",
+        "* 0: 0.5±0.1 us (9 samples)",
+        "  ... and 2 more",
+        "  3: 3.5±0.1 us (9 samples)",
+        "! 7: ValueError: bad",
+    ]
+
+
+def test_autotune_searches_once_for_each_shape_class_across_starts(monkeypatch, tmp_path):
+    searches = []
+
+    def counted(*args, **options):
+        searches.append(args)
+        return exhaustive_search(*args, **options)
+
+    def start():
+        configs = [{"TILE": 3}, {"TILE": 512, "occupancy": 2}, {"TILE": 2}]
+        return autotune(configs, grid=lambda out, TILE: (ct.cdiv(len(out), TILE),))(ct.kernel(step._pyfunc))
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TILEWRIGHT_BACKEND", "interp")
+    monkeypatch.setattr(autotuning, "exhaustive_search", counted)
+    for size, expected in ((301, 1), (501, 1), (601, 2)):
+        tuned, x = start(), np.zeros(size)
+        tuned.launch(None, (x, x, 1.0))
+        assert (x == 1).all() and len(searches) == expected
+        assert tuned.best(None, (x, x, 2.0)) == {"TILE": 512, "occupancy": 2}
+
+
+def test_autotune_refuses_unknown_names():
+    with pytest.raises(TypeError, match="`TIEL` is not a parameter"):
+        autotune([{"TIEL": 4}], grid=lambda: (1,))(step)
+    with pytest.raises(ValueError, match="must set TILE"):
+        autotune([{"TILE": 4}, {}], grid=lambda: (1,))(step)
