@@ -42,7 +42,8 @@ BACKENDS = {
         Backend("triton", "triton", on_host=False),
     )
 }
-DEFAULTS = {"cpu": "interp", "cuda": "cuda"}
+TRITON_INTERPRETER = Backend("triton", "triton.interpreted", on_host=True)
+DEFAULTS = {"cpu": "cpu", "cuda": "cuda"}
 """The back end for arrays on each kind of device."""
 
 HOST_ARCH = "sm_90"
@@ -88,6 +89,8 @@ def choose(device: Device | None, has_stream: bool, settings: Settings) -> Choic
     if device.kind not in DEFAULTS:
         raise TileUnsupportedFeatureError(f"no back end takes arrays on {device}")
     chosen = _named(name or DEFAULTS[device.kind])
+    if chosen.name == "triton" and (device == HOST or settings.triton_interprets):
+        chosen = TRITON_INTERPRETER
     if chosen.on_host:
         return Choice(chosen, Target.parse(settings.arch or HOST_ARCH), device)
     if device == HOST:
