@@ -7,7 +7,6 @@ from tilewright.gpu.pipeline import BARRIER_BYTES, PRODUCER_THREADS, Buffers
 from tilewright.gpu.plan import REGISTER_FILE, Crew
 from tilewright.gpu.survey import Survey
 from tilewright.gpu.tiling import Unit
-from tilewright.ir.control import For, Loop
 
 DEEPEST_RING = 8
 RESERVED_BYTES = 1024  # the driver's share of shared memory, for each block
@@ -45,16 +44,13 @@ class Registers:
 def deepen(survey: Survey, rings: list[Buffers], target: Target, used: int, blocks: int, persistent: bool) -> bool:
     """Sets the depth of each ring from the room left. False if the least that works does not fit."""
     room = (target.shared_bytes + RESERVED_BYTES) // blocks - RESERVED_BYTES - -(-used // 1024) * 1024
-    loops = {
-        buffers: sum(isinstance(outer, For | Loop) for outer in survey.enclosing(buffers.ring.first))
-        for buffers in rings
-    }
+    loops = {buffers: survey.loop_depth(buffers.rings[0].first) for buffers in rings}
     innermost = [buffers for buffers in rings if loops[buffers] == max(loops.values()) and loops[buffers]]
     for buffers in rings:
         buffers.depth = 2 if loops[buffers] else 1
 
     def fits() -> bool:
-        return sum(each.depth * (each.ring.offset() + 2 * BARRIER_BYTES) for each in rings) <= room
+        return sum(each.depth * (each.stage_bytes + 2 * BARRIER_BYTES) for each in rings) <= room
 
     def grow(chosen: list[Buffers], limit: int) -> None:
         while chosen and chosen[0].depth < limit and fits():
@@ -65,7 +61,7 @@ def deepen(survey: Survey, rings: list[Buffers], target: Target, used: int, bloc
                     buffers.depth -= 1
                 return
 
-    hints = [stream.op.latency or 0 for buffers in innermost for stream in buffers.ring.streams]
+    hints = [stream.op.latency or 0 for buffers in innermost for ring in buffers.rings for stream in ring.streams]
     grow(innermost, 3)
     grow([buffers for buffers in rings if not loops[buffers]], 2 if persistent else 1)
     grow(innermost, max([4, *hints]) if all(hints) else DEEPEST_RING)

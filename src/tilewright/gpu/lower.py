@@ -9,7 +9,7 @@ from tilewright.gpu.emitter import Emitter, register_type
 from tilewright.gpu.flight import Turns
 from tilewright.gpu.halving import halve
 from tilewright.gpu.lowering import Lowering
-from tilewright.gpu.pipeline import PRODUCER_THREADS, Buffers, Reader, Writer
+from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
 from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, overflows
 from tilewright.gpu.prepare import prepare
 from tilewright.gpu.schedule import Schedule
@@ -72,7 +72,7 @@ class Assembly:
     def __init__(self, survey: Survey, plan: Plan) -> None:
         self.survey, self.plan, function = survey, plan, survey.function
         self.crew = choose_crew(survey, plan)
-        rings = find_rings(survey, plan)
+        self.rings = rings = find_rings(survey, plan)
         self.producer = Survey(producer_function(function, rings)) if rings else None
         self.scalar_producer = self.producer is not None and _is_scalar(self.producer, rings)
         self.schedule = Schedule.choose(survey, plan, rings, self.scalar_producer)
@@ -84,7 +84,7 @@ class Assembly:
         self.memory = SharedMemory(b.value(t.SharedBase(), int32))
         self.thread = b.special("tid.x")
         self.warp = b.shuffle("idx", b.apply("shr", self.thread, 5), b.int32(0))
-        self.rings = [Buffers.unplaced(b, ring) for ring in rings]
+        self.buffers = allot(b, survey, rings)
         cooperative = survey.has(ops.GridBarrier)
         self.kernel = Kernel(function.name, plan.target, b.block, self.crew.threads, cooperative=cooperative)
 
@@ -109,7 +109,7 @@ class Assembly:
     def _consume(self) -> None:
         b, crew = self.b, self.crew
         lw = self._lowering(self.survey, crew.threads, 1 if self.rings else 0, crew.tilings)
-        for buffers in self.rings:
+        for buffers in self.buffers:
             Reader(lw, buffers, self.schedule.cluster)
         if self.rings and crew.threads == 256 and self.plan.allows("pingpong") and rules.control.has_turns(lw):
             lw.turns = Turns(b, b.apply("shr", self.warp, 2))
@@ -127,12 +127,13 @@ class Assembly:
 
         def work(leader: Value | None) -> None:
             lw = self._lowering(survey, PRODUCER_THREADS, 2, {})
-            sends = [op for op in survey.ops if isinstance(op, Send)]
+            every = [op for op in survey.ops if isinstance(op, Send)]
+            sends = {ring: [send for send in every if send.ring == i] for i, ring in enumerate(self.rings)}
             rank = b.special("cluster_ctarank") if paired else None
-            for i, buffers in enumerate(self.rings):
-                Writer(lw, buffers, [send for send in sends if send.ring == i], leader, rank)
+            for buffers in self.buffers:
+                Writer(lw, buffers, sends, leader, rank)
             self.schedule.run(lw, self.grid, lambda: self._run(lw), b.apply("and", self.thread, 1) if paired else None)
-            if any(buffers.ring.uses(Route.COPY) for buffers in self.rings):
+            if any(ring.uses(Route.COPY) for ring in self.rings):
                 b.emit(t.AsyncCommit())
                 b.emit(t.AsyncWait(0))
             lw.team.place_scratch()
@@ -159,13 +160,13 @@ class Assembly:
         kernel.persistent, kernel.cluster = schedule.persistent, schedule.cluster
 
         registers = self._budget()
-        for buffers in self.rings:
+        for buffers in self.buffers:
             buffers.place(self.memory)
-            for stream in buffers.ring.streams:
+            for stream in (stream for ring in buffers.rings for stream in ring.streams):
                 self.plan.explain(stream.op, f"loaded ahead by {stream.route.value}, into a ring of {buffers.depth}")
 
         def initialise() -> None:
-            for buffers in self.rings:
+            for buffers in self.buffers:
                 buffers.initialise(b, self.memory, crew.threads // 32 * schedule.cluster)
             if self.plan.target.has_hopper:
                 b.emit(t.Fence("mbarrier_init.release.cluster"))
@@ -185,7 +186,7 @@ class Assembly:
         wanted = 3 if crew.threads == 128 else min(survey.function.hints.occupancy or 1, 2)
         for blocks in range(wanted, 0, -1):
             registers = Registers.share(crew, target, blocks, self.scalar_producer)
-            fits = deepen(survey, self.rings, target, self.memory.used, blocks, self.schedule.persistent)
+            fits = deepen(survey, self.buffers, target, self.memory.used, blocks, self.schedule.persistent)
             if fits and registers.suffice(crew):
                 break
         self.kernel.min_blocks = blocks

@@ -14,6 +14,7 @@ from tilewright.gpu.emitter import Emitter, fix
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.rules.memory import fetch
 from tilewright.gpu.streams import Ring, Route, Send, Stream
+from tilewright.gpu.survey import Survey
 from tilewright.gpu.team import SharedMemory, SharedTile
 from tilewright.ir.arith import Cast
 from tilewright.ir.nodes import Value
@@ -27,35 +28,57 @@ BARRIER_BYTES = 8
 
 @dataclass(eq=False)
 class Buffers:
-    """A ring's place in shared memory. It is chosen last, from the room that everything else has left."""
+    """The memory of rings that are never in use together. It is placed last, in the room that is left."""
 
-    ring: Ring
+    rings: list[Ring]
     stages: Value
     data: Value
     barriers: Value
     depth: int = field(init=False, default=0)
 
-    @staticmethod
-    def unplaced(b: Emitter, ring: Ring) -> "Buffers":
-        return Buffers(ring, b.int32(0), b.int32(0), b.int32(0))
+    @property
+    def stage_bytes(self) -> int:
+        return max(ring.offset() for ring in self.rings)
 
     def place(self, memory: SharedMemory) -> None:
         fix(self.stages, self.depth)
-        fix(self.data, memory.reserve(self.depth * self.ring.offset(), 1024))
+        fix(self.data, memory.reserve(self.depth * self.stage_bytes, 1024))
 
     def initialise(self, b: Emitter, memory: SharedMemory, readers: int) -> None:
-        start, ring = memory.reserve(2 * BARRIER_BYTES * self.depth), self.ring
+        start = memory.reserve(2 * BARRIER_BYTES * self.depth)
         fix(self.barriers, start)
-        writers = ring.uses(Route.TMA) + PRODUCER_THREADS * (ring.uses(Route.COPY) + ring.uses(Route.REGISTERS))
-        for i, count in enumerate([writers, readers] * self.depth):
+        for i, count in enumerate([_writers(self.rings[0]), readers] * self.depth):
             b.emit(t.MbarrierInit(b.add(memory.base, start + i * BARRIER_BYTES), count))
 
 
+def _writers(ring: Ring) -> int:
+    """How many arrivals make a stage full."""
+    return ring.uses(Route.TMA) + PRODUCER_THREADS * (ring.uses(Route.COPY) + ring.uses(Route.REGISTERS))
+
+
+def allot(b: Emitter, survey: Survey, rings: list[Ring]) -> list[Buffers]:
+    """A loop's ring carries on in the buffers of an earlier loop's, which the producer then fills without a gap."""
+
+    def follows(ring: Ring, earlier: Ring) -> bool:
+        nested = any(one.first in other.block.walk() for one, other in ((ring, earlier), (earlier, ring)))
+        alike = _writers(ring) == _writers(earlier) and survey.loop_depth(ring.first) == survey.loop_depth(earlier.first)
+        return alike and not nested
+
+    allotted: list[Buffers] = []
+    for ring in rings:
+        free = [buffers for buffers in allotted if all(follows(ring, earlier) for earlier in buffers.rings)]
+        if free:
+            min(free, key=lambda buffers: abs(buffers.stage_bytes - ring.offset())).rings.append(ring)
+        else:
+            allotted.append(Buffers([ring], b.int32(0), b.int32(0), b.int32(0)))
+    return allotted
+
+
 class Cursor:
-    """One team's position in a ring."""
+    """One team's position in some buffers."""
 
     def __init__(self, lw: Lowering, buffers: Buffers, parity: int) -> None:
-        self.lw, self.b, self.buffers, self.ring = lw, lw.b, buffers, buffers.ring
+        self.lw, self.b, self.buffers = lw, lw.b, buffers
         self._stage, self._parity = (self.b.variable(self.b.int32(start)) for start in (0, parity))
 
     def _address(self, start: Value, stride: int) -> Value:
@@ -67,8 +90,8 @@ class Cursor:
     def empty(self) -> Value:
         return self.b.add(self.full(), BARRIER_BYTES)
 
-    def tile(self, stream: Stream) -> SharedTile:
-        address = self.b.add(self._address(self.buffers.data, self.ring.offset()), self.ring.offset(stream))
+    def tile(self, ring: Ring, stream: Stream) -> SharedTile:
+        address = self.b.add(self._address(self.buffers.data, self.buffers.stage_bytes), ring.offset(stream))
         return SharedTile(address, stream.layout, (stream.rounding or stream.op).result.dtype)
 
     def wait(self, barrier: Value) -> None:
@@ -83,31 +106,32 @@ class Cursor:
 
 
 class Reader(Cursor):
-    """Takes the place of a ring's loads in the consumer."""
+    """Takes the place of the rings' loads in the consumer."""
 
     def __init__(self, lw: Lowering, buffers: Buffers, cluster: int) -> None:
         super().__init__(lw, buffers, parity=0)
         self.cluster = cluster
         self._owed = self.b.variable(self.b.int32(-1))
-        for stream in self.ring.streams:
-            lw.replaced[stream.op] = partial(self._receive, stream)
-            if stream.rounding:
-                lw.replaced[stream.rounding] = partial(self._rounded, stream.rounding)
-        lw.before[self.ring.first].append(self._acquire)
-        lw.after[self.ring.last].append(self._finish)
-        lw.lenders[self.ring.block].append(self)
+        for ring in buffers.rings:
+            for stream in ring.streams:
+                lw.replaced[stream.op] = partial(self._receive, ring, stream)
+                if stream.rounding:
+                    lw.replaced[stream.rounding] = partial(self._rounded, stream.rounding)
+            lw.before[ring.first].append(partial(self._acquire, ring))
+            lw.after[ring.last].append(self._finish)
+            lw.lenders[ring.block].append(self)
 
-    def _receive(self, stream: Stream) -> None:
-        self.lw.define_shared(stream.op.result, self.tile(stream))
+    def _receive(self, ring: Ring, stream: Stream) -> None:
+        self.lw.define_shared(stream.op.result, self.tile(ring, stream))
 
     def _rounded(self, cast: Cast) -> None:
         tile = self.lw.shared(cast.source)
         assert tile is not None
         self.lw.define_shared(cast.result, tile)
 
-    def _acquire(self) -> None:
+    def _acquire(self, ring: Ring) -> None:
         self.wait(self.full())
-        if self.ring.uses(Route.COPY) and self.lw.plan.target.has_hopper:
+        if ring.uses(Route.COPY) and self.lw.plan.target.has_hopper:
             self.b.emit(t.Fence("proxy.async.shared::cta"))
 
     def _finish(self) -> None:
@@ -129,31 +153,32 @@ class Reader(Cursor):
 
 
 class Writer(Cursor):
-    """Lowers a ring's sends in the producer. Its first wait on each stage passes at once."""
+    """Lowers the rings' sends in the producer. Its first wait on each stage passes at once."""
 
     def __init__(
-        self, lw: Lowering, buffers: Buffers, sends: list[Send], leader: Value | None, rank: Value | None
+        self, lw: Lowering, buffers: Buffers, sends: dict[Ring, list[Send]], leader: Value | None, rank: Value | None
     ) -> None:
         super().__init__(lw, buffers, parity=1)
         self.leader, self.rank = leader, rank
-        for send in sends:
-            assert isinstance(send.tile.op, ops.Load | ops.Gather)
-            lw.replaced[send.tile.op] = lambda: None
-            lw.replaced[send] = partial(self._send, send.tile.op, self.ring.streams[send.stream])
-        lw.before[sends[0]].append(self._acquire)
-        lw.after[sends[-1]].append(self._publish)
+        for ring in buffers.rings:
+            for send in sends[ring]:
+                assert isinstance(send.tile.op, ops.Load | ops.Gather)
+                lw.replaced[send.tile.op] = lambda: None
+                lw.replaced[send] = partial(self._send, send.tile.op, ring, ring.streams[send.stream])
+            lw.before[sends[ring][0]].append(partial(self._acquire, ring))
+            lw.after[sends[ring][-1]].append(partial(self._publish, ring))
 
-    def _acquire(self) -> None:
+    def _acquire(self, ring: Ring) -> None:
         # A thread that the stage does not wait for could fall a whole lap behind, so it does not wait either.
-        if self.leader and all(stream.route is Route.TMA for stream in self.ring.streams):
+        if self.leader and all(stream.route is Route.TMA for stream in ring.streams):
             self.b.if_(self.leader, lambda: self.wait(self.empty()))
         else:
             self.wait(self.empty())
-        if expected := sum(stream.layout.bytes for stream in self.ring.streams if stream.route is Route.TMA):
+        if expected := sum(stream.layout.bytes for stream in ring.streams if stream.route is Route.TMA):
             self.b.emit(t.MbarrierArrive(self.full(), self.leader, expected))
 
-    def _send(self, op: ops.Load | ops.Gather, stream: Stream) -> None:
-        lw, b, team, tile = self.lw, self.b, self.lw.team, self.tile(stream)
+    def _send(self, op: ops.Load | ops.Gather, ring: Ring, stream: Stream) -> None:
+        lw, b, team, tile = self.lw, self.b, self.lw.team, self.tile(ring, stream)
         if stream.route is Route.TMA:
             assert isinstance(op, ops.Load)
             tma.load(lw, op, tile, self.full(), self.leader, self.rank)
@@ -169,10 +194,10 @@ class Writer(Cursor):
         size, owner = footprint.element << stream.width, team.first_of(layout.replicas)
         b.emit(t.AsyncCopy(team.addresses(tile, outer, layout.threads), source, size, valid, owner))
 
-    def _publish(self) -> None:
-        if self.ring.uses(Route.COPY):
+    def _publish(self, ring: Ring) -> None:
+        if ring.uses(Route.COPY):
             self.b.emit(t.AsyncArrive(self.full()))
-        if self.ring.uses(Route.REGISTERS):
+        if ring.uses(Route.REGISTERS):
             if self.lw.plan.target.has_hopper:
                 self.b.emit(t.Fence("proxy.async.shared::cta"))
             self.b.emit(t.MbarrierArrive(self.full()))

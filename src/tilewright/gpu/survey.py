@@ -63,8 +63,11 @@ class Survey:
             op = self.parents[op]
             yield op
 
+    def loop_depth(self, op: Op) -> int:
+        return sum(isinstance(outer, For | Loop) for outer in self.enclosing(op))
+
     def in_loop(self, op: Op) -> bool:
-        return any(isinstance(outer, For | Loop) for outer in self.enclosing(op))
+        return self.loop_depth(op) > 0
 
     def whole_array(self, access: ops.Access) -> ArraySpec | None:
         """The parameter that `access` goes to, if the host knows its whole View at launch."""
