@@ -10,10 +10,10 @@ from driver.launch_kernels import add, matmul, number_blocks, sum_list
 
 import tilewright as ct
 from tilewright.backends import interp
-from tilewright.backends.cuda.flatten import flatten_grid
 from tilewright.core.target import Target
 from tilewright.runtime import fastpath, pipeline
 from tilewright.runtime.arguments import bind
+from tilewright.tile.flatten import flatten_grid
 
 
 def test_a_flattened_grid_numbers_its_blocks_alike():

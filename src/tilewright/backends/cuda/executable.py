@@ -63,7 +63,7 @@ class Executable:
 
     @functools.cached_property
     def _flattened(self) -> "Executable":
-        from tilewright.backends.cuda.flatten import flatten_grid
+        from tilewright.tile.flatten import flatten_grid
 
         return self._variant(flatten_grid(self._function()))
 
