@@ -130,7 +130,7 @@ def converted(x: str, source: DType, target: DType, rounding: RoundingMode | Non
 
 
 def _to_integer(x: str, target: DType, rounding: RoundingMode | None) -> str:
-    whole = {RoundingMode.RM: "tl.floor", RoundingMode.RP: "tl.ceil", RoundingMode.RN: "libdevice.rint"}
+    whole = {RoundingMode.RM: "tl.floor", RoundingMode.RP: "tl.ceil", RoundingMode.RN: "libdevice.nearbyint"}
     whole[RoundingMode.RA] = "libdevice.round"
     x = f"{whole[rounding]}({x})" if rounding in whole else x
     return "to_integer({}, {}, {}, {})".format(x, type_name(target), *target.limits)

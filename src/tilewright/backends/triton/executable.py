@@ -1,7 +1,9 @@
 """Handing source to Triton, and launching what it compiles."""
 
+import functools
 import hashlib
 import linecache
+import math
 import types
 from typing import Any
 
@@ -10,11 +12,16 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
 from tilewright.backends.base import Grid, Slots
-from tilewright.backends.triton.source import Source
-from tilewright.backends.triton.writer import held_as
+from tilewright.backends.triton.source import Source, translate
+from tilewright.backends.triton.writer import held_as, refusal
 from tilewright.core.dtypes import DType, bool_
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
-from tilewright.core.location import Location
+from tilewright.core.target import Target
+from tilewright.tile.flatten import flatten_grid
+from tilewright.tile.function import Function
+
+_MOST_BLOCKS = (1 << 31) - 1
+_TALLEST = 65535
 
 
 def load(source: Source) -> dict[str, Any]:
@@ -36,33 +43,53 @@ def signature_name(dtype: DType) -> str:
 def compile_for(source: Source, target: Any, **options: Any) -> Any:
     """Compiles for one of Triton's `GPUTarget`s, which need not be present."""
     signature = {argument.name: signature_name(argument.passed_as) for argument in source.arguments}
-    facts = {(n,): [["tt.divisibility", 16]] for n, it in enumerate(source.arguments) if it.divisor % 16 == 0}
+    divisors = enumerate(math.gcd(argument.divisor, 16) for argument in source.arguments)
+    facts = {(number,): [["tt.divisibility", divisor]] for number, divisor in divisors if divisor > 1}
     program = ASTSource(load(source)[source.name], signature, attrs=facts)
     return triton.compile(program, target, source.options | options)
 
 
-class Executable:
+class Compiled:
     """Compiles for each device when it is first used."""
 
-    def __init__(self, source: Source, loc: Location | None) -> None:
-        self.source, self.loc = source, loc
+    def __init__(self, function: Function, target: Target) -> None:
+        self._function, self._target = function, target
+        self._source = translate(function, target)
         self._kernels: dict[int, Any] = {}
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
-        device = triton.runtime.driver.active.get_current_device()
+        if math.prod(grid) > _MOST_BLOCKS:
+            raise refusal(f"a grid of more than {_MOST_BLOCKS} blocks, such as {grid}")
+        if max(grid[1:]) > _TALLEST:
+            return self._flattened.launch((math.prod(grid), 1, 1), [*slots, *grid], stream)
+        device = _driver().get_current_device()
         if device not in self._kernels:
             self._kernels[device] = self._compile()
         self._kernels[device][grid](*slots, stream=stream)
 
+    @functools.cached_property
+    def _flattened(self) -> "Compiled":
+        return Compiled(flatten_grid(self._function), self._target)
+
     def _compile(self) -> Any:
-        target = triton.runtime.driver.active.get_current_target()
+        """Pipelines as deeply as the device's shared memory allows."""
+        target, loc = _driver().get_current_target(), self._function.loc
         for stages in (3, 2, 1):
             try:
-                kernel = compile_for(self.source, target, num_stages=stages)
+                kernel = compile_for(self._source, target, num_stages=stages)
                 kernel[1, 1, 1]  # loads it
                 return kernel
             except OutOfResources as error:
-                shortage = f"{error.required} of {error.name}, and the device has {error.limit}"
+                shortage = f"they need {error.required} of {error.name}, and the device has {error.limit}"
             except (triton.TritonError, RuntimeError) as error:
-                raise TileCompilerExecutionError(f"Triton failed to compile the kernel: {error}", self.loc) from error
-        raise TileUnsupportedFeatureError(f"Triton cannot fit these tiles: it needs {shortage}", self.loc)
+                raise TileCompilerExecutionError(f"Triton failed to compile the kernel: {error}", loc) from error
+        raise TileUnsupportedFeatureError(f"Triton cannot express tiles this large: {shortage}", loc)
+
+
+def _driver() -> Any:
+    try:
+        return triton.runtime.driver.active
+    except RuntimeError as error:
+        raise TileUnsupportedFeatureError(
+            f"Triton finds no GPU. It needs a PyTorch that was built for this one. ({error})"
+        ) from error

@@ -1,0 +1,75 @@
+"""Makes Triton's interpreter compute what compiled Triton does.
+
+As it comes, it truncates to bfloat16, multiplies matrices of bfloat16 as integers, lets a NaN win a
+minimum, rounds a fused product twice, and has no libdevice.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+from tilewright.core import dtypes
+from tilewright.core.errors import TileAssertionError
+from tilewright.core.modes import RoundingMode
+from tilewright.ir import numerics
+from tilewright.ir.numerics.formats import to_integral
+
+_FLOATS = {"bf16": dtypes.bfloat16, "fp8e4nv": dtypes.float8_e4m3fn, "fp8e5": dtypes.float8_e5m2}
+_own_cast, _own_dot = interpreter_builder.cast_impl, interpreter_builder.create_dot
+
+
+def _widened(handle: Any) -> Any:
+    if dtype := _FLOATS.get(handle.dtype.scalar.name):
+        return TensorHandle(handle.data.view(numerics.host_dtype(dtype)).astype(np.float32), tl.float32)
+    return handle
+
+
+def _cast(handle: Any, target: Any) -> Any:
+    if target.scalar != tl.bfloat16:
+        return _own_cast(_widened(handle), target)
+    return TensorHandle(handle.data.astype(numerics.host_dtype(dtypes.bfloat16)).view(np.uint16), tl.bfloat16)
+
+
+def _exact(function: str, *handles: Any) -> Any:
+    arrays, dtype = [handle.data for handle in handles], dtypes.named(handles[0].data.dtype.name)
+    return TensorHandle(numerics.elementwise(function, arrays, dtype), handles[0].dtype.scalar)
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise TileAssertionError(f"Assertion failed at {message}")
+
+
+BUILDER_METHODS: dict[str, Callable[..., Any]] = {
+    "cast_impl": _cast,
+    "create_dot": lambda a, b, *rest: _own_dot(_widened(a), _widened(b), *rest),
+    "create_assert": _assert,
+    "create_fma": functools.partial(_exact, "fma"),
+    "create_minnumf": functools.partial(_exact, "min"),
+    "create_maxnumf": functools.partial(_exact, "max"),
+    "create_minimumf": functools.partial(_exact, "nan_min"),
+    "create_maximumf": functools.partial(_exact, "nan_max"),
+}
+
+_NOT_IN_THE_IR: dict[str, Callable[..., Any]] = {
+    "copysign": np.copysign,
+    "fmod": np.fmod,
+    "nearbyint": np.rint,
+    "round": lambda x: to_integral(x, RoundingMode.RA),
+}
+
+
+class Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            handles, model = [arg.handle for arg in args], max(args, key=lambda arg: len(arg.shape))
+            if name not in _NOT_IN_THE_IR:
+                return tl.tensor(_exact(name, *handles), model.type)
+            elements = _NOT_IN_THE_IR[name](*[handle.data for handle in handles])
+            return tl.tensor(TensorHandle(elements, model.dtype), model.type)
+
+        return call
