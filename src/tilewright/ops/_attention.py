@@ -8,7 +8,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tilewright.ops import _flash
-from tilewright.ops._host import FLOATS, cdiv, check, needs_gradient, optional, processors, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._host import (
+    FLOATS,
+    cdiv,
+    check,
+    machine,
+    needs_gradient,
+    optional,
+    refuse_gradient,
+    run,
+    side,
+    wrong_shapes,
+)
 
 _NAME = "scaled_dot_product_attention"
 _MOST_SHARES = 64
@@ -20,20 +31,48 @@ def _features(q: Tensor, v: Tensor) -> tuple[tuple[int, int], bool]:
     return sides, max(sides) * q.element_size() <= 256
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, keep: Tensor | None = None) -> Tensor:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, keep: Tensor | None = None
+) -> Tensor:
     """Fills `keep` with the logarithms of the totals, if the backward pass will need them."""
     batch, heads, queries, _ = q.shape
     features, roomy = _features(q, v)
-    tm, tn = side(queries, 128 if roomy else 64, 64 if q.is_cuda else 1), 128 if roomy else 64
+    tm, tn = side(queries, 128 if roomy else 64, 64 if machine(q).is_gpu else 1), 128 if roomy else 64
     tile, blocks = (tm, tn, *features), cdiv(queries, tm)
     out = q.new_empty((batch, heads, queries, v.shape[3]))
-    shares = min(processors(q.device) // max(blocks * heads * batch, 1), k.shape[2] // (4 * tn), _MOST_SHARES)
+    shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tn), _MOST_SHARES)
     if shares < 2 or causal or keep is not None:
-        run(_flash.attention_forward, (blocks, heads, batch), q, k, v, optional(mask), out, optional(keep), scale, causal, False, tile)
+        run(
+            _flash.attention_forward,
+            (blocks, heads, batch),
+            q,
+            k,
+            v,
+            optional(mask),
+            out,
+            optional(keep),
+            scale,
+            causal,
+            False,
+            tile,
+        )
         return out
     parts = q.new_empty((shares * batch, *out.shape[1:]), dtype=torch.float32)
     totals, rows = parts.new_empty(parts.shape[:3]), batch * heads * queries
-    run(_flash.attention_forward, (blocks, heads, shares * batch), q, k, v, optional(mask), parts, (totals,), scale, False, True, tile)
+    run(
+        _flash.attention_forward,
+        (blocks, heads, shares * batch),
+        q,
+        k,
+        v,
+        optional(mask),
+        parts,
+        (totals,),
+        scale,
+        False,
+        True,
+        tile,
+    )
     merged = parts.view(shares, rows, v.shape[3]), totals.view(shares, rows), out.view(rows, v.shape[3])
     run(_flash.attention_merge, (rows,), *merged, side(shares, _MOST_SHARES, 8), features[1])
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._activations import activate
-from tilewright.ops._host import as_rows, cdiv, check, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._host import as_rows, cdiv, check, machine, refuse_gradient, run, side, wrong_shapes
 from tilewright.ops._tiles import Int, Shape, read, read_matrix, write, write_matrix
 
 _NAME = "mixture_of_experts"
@@ -63,7 +63,9 @@ def _route(choices: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(flat).scatter_(0, order, places).int().view(choices.shape), owners
 
 
-def mixture_of_experts(input: Tensor, gate: Tensor, up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+def mixture_of_experts(
+    input: Tensor, gate: Tensor, up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor
+) -> Tensor:
     """For each token, the weighted sum over its chosen experts of `down(silu(gate(x)) * up(x))`.
 
     `input` is `[..., H]`; `gate` and `up` are `[expert, I, H]`, and `down` is `[expert, H, I]`. The
@@ -78,14 +80,16 @@ def mixture_of_experts(input: Tensor, gate: Tensor, up: Tensor, down: Tensor, to
     check(_NAME, (torch.int64, torch.int32), topk_ids=topk_ids)
     check(_NAME, topk_weights=topk_weights)
     refuse_gradient(_NAME, input, gate, up, down, topk_weights)
-    if not (gate.ndim == down.ndim == 3 and gate.shape == up.shape == down.mT.shape and input.shape[-1:] == gate.shape[2:]):
+    if not (
+        gate.ndim == down.ndim == 3 and gate.shape == up.shape == down.mT.shape and input.shape[-1:] == gate.shape[2:]
+    ):
         rule = "the shapes must be [..., H], [E, I, H], [E, I, H] and [E, H, I]"
         raise wrong_shapes(_NAME, rule, input=input, gate=gate, up=up, down=down)
     if topk_ids.shape != topk_weights.shape or topk_ids.shape[:-1] != input.shape[:-1]:
         rule = "each token must have as many weights as choices"
         raise wrong_shapes(_NAME, rule, input=input, topk_ids=topk_ids, topk_weights=topk_weights)
     x, (experts, hidden, width) = as_rows(input), gate.shape
-    tm, tk = side(topk_ids.numel() // max(experts, 1), 128, 64 if x.is_cuda else 8), 128 // x.element_size()
+    tm, tk = side(topk_ids.numel() // max(experts, 1), 128, 64 if machine(x).is_gpu else 8), 128 // x.element_size()
     slots, owners = _route(as_rows(topk_ids), experts, tm)
     tiles, chunk = len(owners), side(width, 2048)
     spread, activations, out = x.new_zeros(tiles * tm, width), x.new_empty(tiles * tm, hidden), x.new_empty(x.shape)

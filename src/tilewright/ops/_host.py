@@ -1,10 +1,9 @@
 """What the operations share on the host: checks, tile sizes and launches."""
 
-import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,12 +67,21 @@ def side(extent: int, most: int, least: int = 1) -> int:
     return min(max(1 << max(extent - 1, 0).bit_length(), least), most)
 
 
-@functools.cache
-def processors(device: torch.device) -> int:
-    """How many blocks it takes to occupy the device."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count
-    return os.cpu_count() or 1
+class Machine(NamedTuple):
+    """What tile sizes are chosen for."""
+
+    is_gpu: bool
+    processors: int
+
+
+MACHINES: dict[torch.device, Machine] = {}
+
+
+def machine(tensor: Tensor) -> Machine:
+    if (device := tensor.device) not in MACHINES:
+        count = torch.cuda.get_device_properties(device).multi_processor_count if tensor.is_cuda else os.cpu_count()
+        MACHINES[device] = Machine(tensor.is_cuda, count or 1)
+    return MACHINES[device]
 
 
 def row_tiling(matrix: Tensor, widest: int) -> tuple[tuple[int], tuple[int, int], bool]:

@@ -11,7 +11,19 @@ from torch.autograd.function import once_differentiable
 import tilewright as ct
 from tilewright.ops import _activations
 from tilewright.ops._activations import ACTIVATIONS, activate
-from tilewright.ops._host import FLOATS, as_rows, cdiv, check, needs_gradient, optional, processors, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._host import (
+    FLOATS,
+    as_rows,
+    cdiv,
+    check,
+    machine,
+    needs_gradient,
+    optional,
+    refuse_gradient,
+    run,
+    side,
+    wrong_shapes,
+)
 from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, positions, read, read_matrix, write_matrix
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -72,9 +84,9 @@ def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: in
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """`[batch, M, K]` times `[batch, K, N]`."""
-    (batch, m, k), n, on_gpu = a.shape, b.shape[2], a.is_cuda
-    tile, tiles, parts = _plan(batch, m, n, k, a.element_size(), on_gpu, processors(a.device))
-    tf32 = on_gpu and a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
+    (batch, m, k), n = a.shape, b.shape[2]
+    tile, tiles, parts = _plan(batch, m, n, k, a.element_size(), *machine(a))
+    tf32 = a.is_cuda and a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
     out = a.new_empty((batch, m, n))
     if parts == 1:
         run(product, (tiles, batch), a, b, optional(bias), out, activation, tf32, False, tile)
@@ -148,7 +160,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     check("linear", input=input, weight=weight, bias=bias)
     fits = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:]
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
-        raise wrong_shapes("linear", "the shapes must be [..., K], [N, K] and [N]", input=input, weight=weight, bias=bias)
+        raise wrong_shapes(
+            "linear", "the shapes must be [..., K], [N, K] and [N]", input=input, weight=weight, bias=bias
+        )
     return _matmul("linear", input, weight.T, bias, activation)
 
 
@@ -169,7 +183,13 @@ def scaled_product(a, b, a_scale, b_scale, out, COLUMNS_PER_SCALE: Int, TILE: Sh
 
 
 def scaled_matmul(
-    input: Tensor, other: Tensor, input_scale: Tensor, other_scale: Tensor, *, block: int = 128, out_dtype: torch.dtype = torch.bfloat16
+    input: Tensor,
+    other: Tensor,
+    input_scale: Tensor,
+    other_scale: Tensor,
+    *,
+    block: int = 128,
+    out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """The product of 8-bit matrices `[M, K]` and `[K, N]` in which each `block` along K has a scale.
 
@@ -194,5 +214,15 @@ def scaled_matmul(
         raise wrong_shapes(name, rule, input_scale=input_scale, other_scale=other_scale)
     out, tile = input.new_empty((m, n), dtype=out_dtype), (side(m, 128, 64), 128, block)
     sharing = 1 if other_scale.shape[1] == n else block
-    run(scaled_product, (cdiv(m, tile[0]) * cdiv(n, tile[1]),), input, other, input_scale, other_scale, out, sharing, tile)
+    run(
+        scaled_product,
+        (cdiv(m, tile[0]) * cdiv(n, tile[1]),),
+        input,
+        other,
+        input_scale,
+        other_scale,
+        out,
+        sharing,
+        tile,
+    )
     return out

@@ -8,7 +8,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, cdiv, check, needs_gradient, optional, processors, row_tiling, run, side, wrong_shapes
+from tilewright.ops._host import (
+    as_rows,
+    cdiv,
+    check,
+    machine,
+    needs_gradient,
+    optional,
+    row_tiling,
+    run,
+    side,
+    wrong_shapes,
+)
 from tilewright.ops._tiles import Flag, Shape, positions, read, row_reader, row_sums, write
 
 _WIDEST_ROW = 16384
@@ -71,7 +82,9 @@ def norm_backward_parameters(x, means, scales, d_out, d_weights, d_biases, TILE:
     write(d_biases, (share, j), ct.sum(d_bias, axis=0, keepdims=True))
 
 
-def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, saved: tuple = ()) -> Tensor:
+def _forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, saved: tuple = ()
+) -> Tensor:
     out = x.new_empty(x.shape)
     grid, tile, whole = row_tiling(x, _WIDEST_ROW)
     run(norm_forward, grid, x, optional(weight), optional(bias), out, saved, eps, centred, tile, whole)
@@ -98,7 +111,7 @@ class _Norm(torch.autograd.Function):
         if any(ctx.needs_input_grad[1:3]):
             width = side(x.shape[1], 256)
             height, across = 4096 // width, cdiv(x.shape[1], width)
-            shares = min(cdiv(len(x), height), cdiv(8 * processors(x.device), max(across, 1)))
+            shares = min(cdiv(len(x), height), cdiv(8 * machine(x).machine, max(across, 1)))
             partial = x.new_empty((2, shares, x.shape[1]), dtype=torch.float32)
             run(norm_backward_parameters, (across, shares), x, *saved, d_out, *partial.unbind(), (height, width))
             sums = partial.sum(1).to(x.dtype)
@@ -106,7 +119,9 @@ class _Norm(torch.autograd.Function):
         return d_x, d_weight, d_bias, None, None
 
 
-def _normalise(name: str, x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def _normalise(
+    name: str, x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     parameters = optional(weight) + optional(bias)
     if not shape or x.shape[-len(shape) :] != shape or any(each.shape != shape for each in parameters):
@@ -118,7 +133,11 @@ def _normalise(name: str, x: Tensor, shape: int | Sequence[int], weight: Tensor 
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """Gives the last axes a mean of zero and a variance of one, then applies `weight` and `bias`.
 
@@ -129,7 +148,9 @@ def layer_norm(
     return _normalise("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
-def rms_norm(input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def rms_norm(
+    input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     """Divides the last axes by their root mean square, then applies `weight`. `eps` defaults to float32's.
 
     >>> ops.rms_norm(torch.tensor([1.0, 7.0]), (2,))

@@ -26,7 +26,9 @@ def rotate(x, y, cosines, sines, x_out, y_out, BACKWARDS: Flag, TILE: Shape):
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
     (batch, heads, length, features), pairs = x.shape, cos.shape[-1]
     out = torch.empty_like(x) if 2 * pairs == features else x.clone()
-    halves = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    halves = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     width = side(pairs, 1 << 30)
     height = side(length, max(2048 // width, 1))
     angles = cos.expand(batch, length, pairs), sin.expand(batch, length, pairs)

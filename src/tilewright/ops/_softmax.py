@@ -79,12 +79,14 @@ def softmax(input: Tensor, dim: int = -1) -> Tensor:
 
 
 @ct.kernel
-def cross_entropy_forward(logits, targets, losses, log_totals, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag):
+def cross_entropy_forward(
+    logits, targets, losses, log_totals, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag
+):
     block, count, classes = ct.bid(0), ct.num_tiles(logits, 1, TILE), logits.shape[1]
     peak, total = peak_and_total(row_reader(logits, TILE, False, _NEG_INF), count)
     log_total = peak + ct.log(total)
     target = ct.load(targets, (block, 0), (TILE[0], 1), padding_mode=ct.PaddingMode.ZERO)
-    ct.assert_((target == ignored) | ((0 <= target) & (target < classes)), "a target is not one of the classes")
+    ct.assert_((target == ignored) | ((target >= 0) & (target < classes)), "a target is not one of the classes")
     chosen = ct.gather(logits, (positions(block, TILE[0])[:, None], target.astype(ct.int32))).astype(ct.float32)
     if SMOOTH:
         mean = row_sums(row_reader(logits, TILE, False), count) / classes
@@ -94,7 +96,9 @@ def cross_entropy_forward(logits, targets, losses, log_totals, ignored: ct.Scala
 
 
 @ct.kernel
-def cross_entropy_backward(logits, targets, log_totals, d_losses, d_logits, ignored: ct.ScalarInt64, smoothing, TILE: Shape):
+def cross_entropy_backward(
+    logits, targets, log_totals, d_losses, d_logits, ignored: ct.ScalarInt64, smoothing, TILE: Shape
+):
     at, column = (ct.bid(0), 0), (TILE[0], 1)
     target = ct.load(targets, at, column, padding_mode=ct.PaddingMode.ZERO)
     upstream = ct.where(target == ignored, 0.0, read(d_losses, at, column))

@@ -60,7 +60,9 @@ def attention(batch: int, groups: int, queries: int, keys: int, d: int, causal: 
 
     inputs = random(batch, 32, queries, d), random(batch, groups, keys, d), random(batch, groups, keys, d)
     library = {name: partial(on, backend) for name, backend in _BACKENDS.items()}
-    return compare(partial(ops.scaled_dot_product_attention, **options), library, *inputs, backward=backward, exact=exact)
+    return compare(
+        partial(ops.scaled_dot_product_attention, **options), library, *inputs, backward=backward, exact=exact
+    )
 
 
 def cross_entropy(backward: bool) -> Row:
@@ -71,7 +73,9 @@ def cross_entropy(backward: bool) -> Row:
 
 def linear_gelu() -> Row:
     inputs = random(8192, 1600) / 40, random(6400, 1600), random(6400)
-    return compare(partial(ops.linear, activation="gelu_tanh"), lambda *x: F.gelu(F.linear(*x), approximate="tanh"), *inputs)
+    return compare(
+        partial(ops.linear, activation="gelu_tanh"), lambda *x: F.gelu(F.linear(*x), approximate="tanh"), *inputs
+    )
 
 
 def swiglu() -> Row:
@@ -104,7 +108,9 @@ def experts() -> Row:
 
 
 def fft() -> Row:
-    ours, theirs = (lambda x, module=module: torch.view_as_real(module.fft(torch.view_as_complex(x))) for module in (ops, torch.fft))
+    ours, theirs = (
+        lambda x, module=module: torch.view_as_real(module.fft(torch.view_as_complex(x))) for module in (ops, torch.fft)
+    )
     return compare(ours, theirs, random(4096, 4096, 2, dtype=torch.float32))
 
 

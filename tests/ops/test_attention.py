@@ -1,0 +1,70 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ops.reference import BF16, F16, F32, assert_matches, random
+
+from tilewright import ops
+from tilewright.ops._host import MACHINES, Machine
+
+
+def check(device, heads, queries, keys, features, dtype, layout="dense", mask=None, gradients=True, **options):
+    """`heads` and `features` are pairs: of the queries and the keys, and of the keys and the values."""
+    shapes = (heads[0], queries, features[0]), (heads[1], keys, features[0]), (heads[1], keys, features[1])
+    inputs = [random(2, *shape, dtype=dtype, device=device, layout=layout) for shape in shapes]
+    options["enable_gqa"] = heads[0] != heads[1]
+    ours, theirs = (partial(module.scaled_dot_product_attention, **options) for module in (ops, F))
+    if mask is not None:
+        ours = partial(ours, attn_mask=mask.to(device))
+        theirs = partial(theirs, attn_mask=mask.double() if mask.is_floating_point() else mask)
+    assert_matches(ours, theirs, *inputs, gradients=gradients)
+
+
+@pytest.mark.parametrize("queries, keys", [(300, 300), (150, 270), (270, 150)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_grouped_queries(device, queries, keys, causal):
+    check(device, (4, 2), queries, keys, (64, 64), F16, is_causal=causal)
+
+
+def test_wide_heads(device):
+    check(device, (2, 2), 384, 384, (128, 128), BF16, is_causal=True)
+
+
+def test_odd_features_and_strides(device):
+    check(device, (2, 2), 37, 75, (20, 9), F32, "strided", scale=-0.3)
+
+
+@pytest.mark.parametrize("keys", [1, 77, 5000])
+def test_decoding(device, keys):
+    check(device, (4, 1), 1, keys, (64, 64), F16, gradients=False)
+
+
+def test_decoding_splits_the_keys_among_blocks(device, monkeypatch):
+    monkeypatch.setitem(MACHINES, torch.device("cpu"), Machine(is_gpu=False, processors=100))
+    mask = torch.arange(3000) < torch.tensor([2900, 5]).view(2, 1, 1, 1)
+    check(device, (4, 2), 1, 3000, (64, 64), F16, mask=mask, gradients=False)
+
+
+def test_boolean_mask_that_hides_a_whole_row(device):
+    mask = torch.rand(2, 1, 70, 140) < 0.7
+    mask[0, 0, 3] = False
+    check(device, (2, 2), 70, 140, (32, 32), F16, mask=mask)
+
+
+def test_additive_mask(device):
+    mask = random(70, 140)
+    mask[:, :130:2], mask[5, :135] = -math.inf, torch.finfo(F32).min
+    check(device, (2, 2), 70, 140, (32, 32), F32, mask=mask)
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 1, 3)])
+def test_any_number_of_batch_axes(device, batch):
+    inputs = [random(*batch, 37, 20, device=device) for _ in range(3)]
+    assert_matches(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, *inputs, gradients=False)
+
+
+@pytest.mark.parametrize("queries, keys", [(0, 75), (37, 0)])
+def test_no_queries_or_no_keys(device, queries, keys):
+    check(device, (2, 2), queries, keys, (20, 9), F32)
