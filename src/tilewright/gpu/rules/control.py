@@ -60,7 +60,7 @@ def loop(lw: Lowering, op: Loop) -> None:
 
 @statements(For)
 def for_(lw: Lowering, op: For) -> None:
-    """An accumulator that a trip ends with stays in flight into the next, and out of the loop."""
+    """An accumulator that a trip ends with stays in flight into the next."""
     _pause(lw)
     b, lenders = lw.b, lw.lenders[op.body]
     flying = [_stays_in_flight(lw, op, value) for value in op.updated]
@@ -109,13 +109,24 @@ def for_(lw: Lowering, op: For) -> None:
     block = b.region(body, bounds[0].type, *types_of(initial))
     lw.ordering.unsynced = lw.ordering.unsynced | entering
 
-    # The turn is taken last: conversions that the body hoisted have barriers.
-    if turns:
-        turns.take()
-    results = b.emit(For(bounds[0], bounds[1], bounds[2], initial, block), *types_of(initial))
-    if turns:
-        turns.give()
-    receive(op.results, results)
+    def repeat() -> list[Value]:
+        if turns:  # Only now: conversions that the body hoisted have barriers.
+            turns.take()
+        results = b.emit(For(bounds[0], bounds[1], bounds[2], initial, block), *types_of(initial))
+        if turns:
+            turns.give()
+        with lw.nested():
+            receive(op.results, results)
+            lw.flight.settle()
+            return [lw.get(result, layout) for result, layout in zip(op.results, layouts)]
+
+    def skip() -> list[Value]:
+        return [lw.get(value, layout) for value, layout in zip(op.initial, layouts)]
+
+    # ptxas serialises every wgmma if a path that skips the loop reaches the wait after it.
+    results = b.if_(b.apply("lt", bounds[0], bounds[1]), repeat, skip) if any(flying) else repeat()
+    for result, value, layout in zip(op.results, results, layouts):
+        lw.define(result, value, layout)
 
 
 def _is_wgmma(lw: Lowering, op: Op | None) -> bool:
