@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tilewright.core.target import Target
 from tilewright.gpu.survey import Survey, origin
 from tilewright.gpu.tiling import Tiling, Unit, suits_wgmma
-from tilewright.ir.arith import Cast
+from tilewright.ir.arith import Cast, Constant, Elementwise, Select
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Handle
@@ -109,6 +109,8 @@ def _peak_words(survey: Survey, block: Block, after: set[Value]) -> int:
         elif not isinstance(op, ops.Reduce | ops.Scan):
             peak = max([peak, *(_peak_words(survey, region, live) for region in op.regions())])
         live |= needed
+        if survey.mmas and isinstance(op, Elementwise | Cast | Select | ops.Broadcast | Constant):
+            continue  # ptxas works through a chain of these a few elements at a time
         peak = max(peak, sum(tile.size * tile.dtype.bytes for tile in live) // 4)
     return peak
 
