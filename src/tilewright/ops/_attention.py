@@ -1,7 +1,7 @@
 """Scaled dot-product attention: the choice of tiles, and autograd."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,66 +23,59 @@ from tilewright.ops._host import (
 
 _NAME = "scaled_dot_product_attention"
 _MOST_SHARES = 64
+_TALLEST = 128
 
 
-def _features(q: Tensor, v: Tensor) -> tuple[tuple[int, int], bool]:
-    """The tiles' sides along the features, and whether they leave room for large tiles."""
-    sides = side(q.shape[3], 1 << 30, 16), side(v.shape[3], 1 << 30, 16)
-    return sides, max(sides) * q.element_size() <= 256
+class _Tiles(NamedTuple):
+    """For each kernel, a tile's queries, its keys, and the features of the keys and of the values."""
+
+    forward: tuple[int, ...]
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+
+
+def _tiles(q: Tensor, v: Tensor) -> _Tiles:
+    features = side(q.shape[3], least=16), side(v.shape[3], least=16)
+    if not machine(q).is_gpu:
+        sides = (side(q.shape[2], 128), 128), (64, 64), (64, 64)
+    elif q.element_size() == 4 or max(features) > 128:
+        sides = (64, 64), (64, 32), (32, 64)
+    else:
+        sides = (side(q.shape[2], 128, 64), 128), (128, 64), (64, 128)
+    return _Tiles(*(each + features for each in sides))
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, keep: Tensor | None = None
 ) -> Tensor:
     """Fills `keep` with the logarithms of the totals, if the backward pass will need them."""
-    batch, heads, queries, _ = q.shape
-    features, roomy = _features(q, v)
-    tm, tn = side(queries, 128 if roomy else 64, 64 if machine(q).is_gpu else 1), 128 if roomy else 64
-    tile, blocks = (tm, tn, *features), cdiv(queries, tm)
+    (batch, heads, queries, _), tile = q.shape, _tiles(q, v).forward
+    blocks, inputs = cdiv(queries, tile[0]), (q, k, v, optional(mask))
     out = q.new_empty((batch, heads, queries, v.shape[3]))
-    shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tn), _MOST_SHARES)
+    shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tile[1]), _MOST_SHARES)
     if shares < 2 or causal or keep is not None:
-        run(
-            _flash.attention_forward,
-            (blocks, heads, batch),
-            q,
-            k,
-            v,
-            optional(mask),
-            out,
-            optional(keep),
-            scale,
-            causal,
-            False,
-            tile,
-        )
+        run(_flash.attention_forward, (blocks, heads, batch), *inputs, out, optional(keep), scale, causal, False, tile)
         return out
     parts = q.new_empty((shares * batch, *out.shape[1:]), dtype=torch.float32)
     totals, rows = parts.new_empty(parts.shape[:3]), batch * heads * queries
-    run(
-        _flash.attention_forward,
-        (blocks, heads, shares * batch),
-        q,
-        k,
-        v,
-        optional(mask),
-        parts,
-        (totals,),
-        scale,
-        False,
-        True,
-        tile,
-    )
+    run(_flash.attention_forward, (blocks, heads, len(parts)), *inputs, parts, (totals,), scale, False, True, tile)
     merged = parts.view(shares, rows, v.shape[3]), totals.view(shares, rows), out.view(rows, v.shape[3])
-    run(_flash.attention_merge, (rows,), *merged, side(shares, _MOST_SHARES, 8), features[1])
+    run(_flash.attention_merge, (rows,), *merged, side(shares, least=8), tile[3])
     return out
+
+
+def _per_query(q: Tensor) -> Tensor:
+    """A number for each query, and zeros up to a whole tile."""
+    batch, heads, queries, _ = q.shape
+    make = q.new_zeros if queries % _TALLEST else q.new_empty
+    return make((batch, heads, cdiv(queries, _TALLEST) * _TALLEST), dtype=torch.float32)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-        log_totals = q.new_empty(q.shape[:3], dtype=torch.float32)
-        out = _forward(q, k, v, mask, scale, causal, log_totals)
+        log_totals = _per_query(q)
+        out = _forward(q, k, v, mask, scale, causal, log_totals[..., : q.shape[2]])
         ctx.save_for_backward(q, k, v, mask, out, log_totals)
         ctx.options = scale, causal
         return out
@@ -91,14 +84,13 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         q, k, v, mask, out, log_totals = ctx.saved_tensors
-        d_q, d_k, d_v, means = (each.new_empty(each.shape) for each in (q, k, v, log_totals))
-        features, roomy = _features(q, v)
-        own, streamed = (128, 64) if roomy else (64, 32)
-        inputs, shared = (q, k, v, optional(mask)), (log_totals, d_out.contiguous(), means)
-        grid, tile = (cdiv(q.shape[2], own), q.shape[1], len(q)), (own, streamed, *features)
-        run(_flash.attention_backward_queries, grid, *inputs, out, *shared, d_q, *ctx.options, tile)
-        grid, tile = (cdiv(k.shape[2], own), k.shape[1], len(k)), (streamed, own, *features)
-        run(_flash.attention_backward_keys, grid, *inputs, *shared, d_k, d_v, *ctx.options, tile)
+        d_q, d_k, d_v = (each.new_empty(each.shape) for each in (q, k, v))
+        tiles, heads = _tiles(q, v), q.shape[1] // max(k.shape[1], 1)
+        shared = q, k, v, optional(mask), log_totals, d_out.contiguous(), _per_query(q)
+        grid = cdiv(q.shape[2], tiles.queries[0]), q.shape[1], len(q)
+        run(_flash.attention_backward_queries, grid, *shared, out, d_q, *ctx.options, tiles.queries)
+        grid = cdiv(k.shape[2], tiles.keys[1]), k.shape[1], len(k)
+        run(_flash.attention_backward_keys, grid, *shared, d_k, d_v, *ctx.options, heads, tiles.keys)
         return d_q, d_k, d_v, None, None, None
 
 

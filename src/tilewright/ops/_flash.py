@@ -17,6 +17,11 @@ def transposed_tile(array, index, rows, features):
     return ct.transpose(read_matrix(array, index, (rows, features)))
 
 
+def per_query(array, index, shape):
+    """A row or a column from `log_totals` or `means`, which are padded to whole tiles."""
+    return ct.load(array, index, (1, 1, shape[0] * shape[1]), check_bounds=False).reshape(shape)
+
+
 def mask_bias(mask, index, shape):
     """What a tile of the user's mask adds to the exponents."""
     tile = read_matrix(mask, index, shape)
@@ -85,7 +90,7 @@ def attention_merge(parts, log_totals, out, SHARES: Int, DV: Int):
 
 
 @ct.kernel
-def attention_backward_queries(q, k, v, mask, out, log_totals, d_out, means, d_q, scale, CAUSAL: Flag, TILE: Shape):
+def attention_backward_queries(q, k, v, mask, log_totals, d_out, means, out, d_q, scale, CAUSAL: Flag, TILE: Shape):
     """Also fills `means`: for each query, the weighted mean of its weights' gradients."""
     TM, TN, D, DV = TILE
     m, head, batch, length = ct.bid(0), ct.bid(1), ct.bid(2), k.shape[2]
@@ -93,7 +98,7 @@ def attention_backward_queries(q, k, v, mask, out, log_totals, d_out, means, d_q
     query, upstream = read_matrix(q, at, (TM, D)), read_matrix(d_out, at, (TM, DV))
     result = read_matrix(out, at, (TM, DV))
     mean = ct.sum(upstream.astype(ct.float32) * result.astype(ct.float32), axis=1, keepdims=True)
-    log_total = read(log_totals, at[:3], (1, 1, TM)).reshape((TM, 1))
+    log_total = per_query(log_totals, at[:3], (TM, 1))
     zeros, acc = ct.zeros((TM, TN), ct.float32), ct.zeros((TM, D), ct.float32)
     whole, stop = key_tiles(m, length, TM, TN, CAUSAL)
     for n in range(stop):
@@ -112,30 +117,33 @@ def attention_backward_queries(q, k, v, mask, out, log_totals, d_out, means, d_q
 
 
 @ct.kernel
-def attention_backward_keys(q, k, v, mask, log_totals, d_out, means, d_k, d_v, scale, CAUSAL: Flag, TILE: Shape):
-    """Works on transposed scores, so that they are the left operand of each product."""
+def attention_backward_keys(
+    q, k, v, mask, log_totals, d_out, means, d_k, d_v, scale, CAUSAL: Flag, HEADS: Int, TILE: Shape
+):
+    """Works on transposed scores, so that they are the left operand of each product. HEADS share these keys."""
     TM, TN, D, DV = TILE
     n, group, batch = ct.bid(0), ct.bid(1), ct.bid(2)
-    at, heads = (batch, group, n, 0), q.shape[1] // k.shape[1]
+    at = batch, group, n, 0
     key, value = read_matrix(k, at, (TN, D)), read_matrix(v, at, (TN, DV))
     zeros = ct.zeros((TN, TM), ct.float32)
     d_key, d_value = ct.zeros((TN, D), ct.float32), ct.zeros((TN, DV), ct.float32)
     first = n * TN // TM if CAUSAL else 0
-    for step in range(first * heads, ct.cdiv(q.shape[2], TM) * heads):
-        m, head = step // heads, group * heads + step % heads
+    for step in range(first * HEADS, ct.cdiv(q.shape[2], TM) * HEADS):
+        m, head = step // HEADS, group * HEADS + step % HEADS
         query = read_matrix(q, (batch, head, m, 0), (TM, D))
         upstream = read_matrix(d_out, (batch, head, m, 0), (TM, DV))
-        log_total = read(log_totals, (batch, head, m), (1, 1, TM)).reshape((1, TM))
-        mean = read(means, (batch, head, m), (1, 1, TM)).reshape((1, TM))
+        log_total = per_query(log_totals, (batch, head, m), (1, TM))
         scores = ct.mma(key, ct.transpose(query), zeros)
         d_weights = ct.mma(value, ct.transpose(upstream), zeros)
         exponents = scores * (scale * LOG2_E) - log_total
         if len(mask):
             exponents += ct.transpose(mask_bias(mask[0], (batch, head, m, n), (TM, TN)))
-        if CAUSAL and step < ct.cdiv((n + 1) * TN, TM) * heads:
+        if CAUSAL and step < ct.cdiv((n + 1) * TN, TM) * HEADS:
             exponents = ct.where(positions(n, TN)[:, None] <= positions(m, TM)[None, :], exponents, -math.inf)
+        mean = per_query(means, (batch, head, m), (1, TM))
         weights = ct.exp2(exponents, flush_to_zero=True)
-        d_value = ct.mma(weights.astype(v.dtype), upstream, d_value)
-        d_key = ct.mma((weights * (d_weights - mean)).astype(k.dtype), query, d_key)
+        weights, d_scores = weights.astype(v.dtype), (weights * (d_weights - mean)).astype(k.dtype)
+        d_value = ct.mma(weights, upstream, d_value)
+        d_key = ct.mma(d_scores, query, d_key)
     write_matrix(d_k, at, d_key * scale)
     write_matrix(d_v, at, d_value)

@@ -14,8 +14,9 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
-    """Launches on PyTorch's current stream."""
-    ct.launch(None, grid, kernel, args)
+    """Launches on PyTorch's current stream. An empty grid needs no compiling."""
+    if all(grid):
+        ct.launch(None, grid, kernel, args)
 
 
 def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor | None) -> None:
@@ -62,7 +63,7 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def side(extent: int, most: int, least: int = 1) -> int:
+def side(extent: int, most: int = 1 << 30, least: int = 1) -> int:
     """The power of two that covers `extent`, kept between the bounds."""
     return min(max(1 << max(extent - 1, 0).bit_length(), least), most)
 

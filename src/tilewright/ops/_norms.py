@@ -111,7 +111,7 @@ class _Norm(torch.autograd.Function):
         if any(ctx.needs_input_grad[1:3]):
             width = side(x.shape[1], 256)
             height, across = 4096 // width, cdiv(x.shape[1], width)
-            shares = min(cdiv(len(x), height), cdiv(8 * machine(x).machine, max(across, 1)))
+            shares = min(cdiv(len(x), height), cdiv(8 * machine(x).processors, max(across, 1)))
             partial = x.new_empty((2, shares, x.shape[1]), dtype=torch.float32)
             run(norm_backward_parameters, (across, shares), x, *saved, d_out, *partial.unbind(), (height, width))
             sums = partial.sum(1).to(x.dtype)

@@ -29,7 +29,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: b
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
-    width = side(pairs, 1 << 30)
+    width = side(pairs)
     height = side(length, max(2048 // width, 1))
     angles = cos.expand(batch, length, pairs), sin.expand(batch, length, pairs)
     before, after = ([each[..., half] for half in halves] for each in (x, out))
