@@ -1,6 +1,7 @@
 """Which memory each access may touch, and the order that accesses must therefore keep."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 from tilewright.core.modes import MemoryOrder
@@ -66,6 +67,9 @@ class Aliasing:
 
     def origins(self, access: Access) -> Origins:
         return self._origins[access.array.base]
+
+    def classes_of(self, names: Iterable[str]) -> Origins:
+        return frozenset(self._classes[name] for name in names if name in self._classes)
 
     def may_overlap(self, first: Access, second: Access) -> bool:
         return not self.origins(first).isdisjoint(self.origins(second))

@@ -1,6 +1,6 @@
 """From our tile IR to Tile IR bytecode."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilewright.backends.tileir.bytecode import encode
 from tilewright.backends.tileir.bytecode.model import Module, Version
@@ -18,13 +18,14 @@ def write(
     target: Target | None = None,
     *,
     locations: bool = True,
-    views: bool = True,
+    backward: Collection[str] = (),
 ) -> bytes:
     """A module with a kernel for each function, whose parameters are the function's slots.
 
-    Tile IR's views need strides that are not negative. Without `views`, every access uses pointers.
+    Tile IR's views cannot have negative strides, so the parameters named in `backward` are reached by pointers.
     Before 13.3, hints are written only for a `target`.
     """
     audience = "default" if version >= (13, 3) else target and target.name
-    entries = [Translator(legalise(each, version, views), rules, version, audience).entry() for each in functions]
+    legal = [legalise(function, version, backward) for function in functions]
+    entries = [Translator(function, rules, version, audience).entry() for function in legal]
     return encode(Module(version, entries), locations)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilewright.backends.tileir.addressing import positions, run_from, spread
@@ -17,25 +18,30 @@ from tilewright.ir.passes import merge_common, remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
 from tilewright.ir.types import Handle, Type
 from tilewright.tile import ops
+from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.function import Function
 from tilewright.tile.passes.shapes import simplify_shapes
 
 _TO_WHOLE = {RoundingMode.RM: "floor", RoundingMode.RP: "ceil"}
 
 
-def legalise(function: Function, version: Version, views: bool) -> Function:
+def legalise(function: Function, version: Version, backward: Collection[str]) -> Function:
     """A copy in which each Gather, Scatter and Atomic is unchecked, and its one index is an offset."""
     function = function.clone()
-    _Legaliser(function, version, views).run()
+    _Legaliser(function, version, backward).run()
     for tidy in (simplify_shapes, merge_common, remove_dead):
         tidy(function.body)
     return function
 
 
 class _Legaliser(Rewriter):
-    def __init__(self, function: Function, version: Version, views: bool) -> None:
+    def __init__(self, function: Function, version: Version, backward: Collection[str]) -> None:
         super().__init__(function.body)
-        self.version, self.views = version, views
+        self.version = version
+        aliasing = Aliasing(function)
+        reversible = aliasing.classes_of(backward)
+        accesses = (op for op in function.body.walk() if isinstance(op, ops.Access))
+        self.backward = {op for op in accesses if aliasing.origins(op) & reversible}
         self.used_once = {value for value, uses in users(function.body).items() if len(uses) == 1}
 
     @property
@@ -159,7 +165,7 @@ class _Legaliser(Rewriter):
     def has_view(self, op: ops.Load | ops.Store, tile: Value) -> bool:
         partitioned = op.steps == tile.shape or self.version >= (13, 3)
         forward = all((constant_of(stride) or 0) >= 0 for stride in op.array.strides)
-        return self.views and partitioned and forward and bool(tile.shape)
+        return op not in self.backward and partitioned and forward and bool(tile.shape)
 
     def rewrite_Load(self, op: ops.Load) -> Replacement:
         if self.has_view(op, tile := op.result):

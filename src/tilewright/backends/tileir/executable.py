@@ -1,0 +1,62 @@
+"""A kernel that `tileiras` compiled. It is loaded and launched as the CUDA back end's kernels are."""
+
+from dataclasses import replace
+
+from tilewright.backends.cuda import driver, executable
+from tilewright.backends.cuda.binary import Binary
+from tilewright.backends.cuda.launcher import Launcher
+from tilewright.backends.tileir import assembler
+from tilewright.core.errors import TileUnsupportedFeatureError, located
+from tilewright.core.signature import ArraySpec, ListSpec, Parameter, Size
+from tilewright.core.target import Target
+from tilewright.tile.function import Function
+
+_PORTABLE_CLUSTER = 8
+
+
+class Executable(executable.Executable):
+    def _launcher(self) -> Launcher:
+        target, device = self.binary.target, driver.device()
+        if target.capability // 10 != device.target.capability // 10:
+            raise TileUnsupportedFeatureError(
+                f"tileiras's code for {target.name} does not run on {device.name}; unset TILEWRIGHT_ARCH"
+            )
+        return super()._launcher()
+
+    def _variant(self, function: Function, *disabled: str) -> "Executable":
+        return Executable(compile_binary(function, self.binary.target), lambda: function)
+
+
+def compile_binary(function: Function, target: Target) -> Binary:
+    """The cubin fixes its own threads, shared memory and clusters, and is launched as blocks of one thread."""
+    from tilewright.backends.tileir.writer import write  # a start from the disk cache never needs it
+
+    symbol = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name) + "_kernel"
+    hints = replace(function.hints, num_ctas=min(function.hints.num_ctas or 0, _PORTABLE_CLUSTER) or None)
+    backward = [parameter.name for parameter in function.parameters if _may_run_backward(parameter)]
+    with located(function.loc):
+        named = replace(function, name=symbol.lstrip("0123456789"), hints=hints)
+        bytecode = write([named], assembler.bytecode_version(), target, backward=backward)
+        cubin = assembler.assemble(bytecode, target, hints.opt_level)
+    return Binary(
+        name=function.name,
+        symbol=named.name,
+        target=target,
+        toolkit=assembler.release(),
+        disabled=frozenset(),
+        cubin=cubin,
+        ptx=b"",
+        arguments=tuple(arg.dtype for arg in function.body.args),
+        tensor_maps=(),
+        threads=1,
+        shared_bytes=0,
+        cluster=1,
+        persistent=False,
+        cooperative=False,
+    )
+
+
+def _may_run_backward(parameter: Parameter) -> bool:
+    """A launch states nothing about a negative stride."""
+    array = parameter.spec.element if isinstance(parameter.spec, ListSpec) else parameter.spec
+    return isinstance(array, ArraySpec) and Size() in array.strides
