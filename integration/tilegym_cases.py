@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -43,9 +44,7 @@ class Maker:
         distance = self.positions(length)[:, None] - self.positions(length)
         return (distance >= 0) & (distance < window)
 
-    def qkv(
-        self, batch: int, heads: int, groups: int, queries: int, keys: int, d: int, **options: Any
-    ) -> list:
+    def qkv(self, batch: int, heads: int, groups: int, queries: int, keys: int, d: int, **options: Any) -> list:
         shapes = (batch, heads, queries, d), (batch, groups, keys, d), (batch, groups, keys, d)
         return [self.random(*shape, **options) for shape in shapes]
 
@@ -113,9 +112,7 @@ def attention_soft_cap(m: Maker) -> Case:
 def attention_window(m: Maker) -> Case:
     batch, heads, length, window = m.size((2, 32, 4096, 1024), (1, 2, 256, 128))
     q, k, v = m.qkv(batch, heads, heads, length, length, 128, dtype=torch.float16)
-    return Case(
-        lambda: m.ops.swa_attention(q, k, v, window), lambda: attend(q, k, v, m.causal(length, window))
-    )
+    return Case(lambda: m.ops.swa_attention(q, k, v, window), lambda: attend(q, k, v, m.causal(length, window)))
 
 
 def attention_sink(m: Maker) -> Case:
@@ -171,9 +168,7 @@ def mla_decode(m: Maker, split: bool) -> Case:
         queries, keys = torch.cat([q, q_rotary], -1), torch.cat([latent, k_rotary], -1)
         return attend(queries[:, :, None], keys[:, None], latent[:, None])[:, :, 0]
 
-    return Case(
-        lambda: m.ops.mla_decoding_split_kv(*inputs) if split else m.ops.mla_decoding(*inputs)[0], reference
-    )
+    return Case(lambda: m.ops.mla_decoding_split_kv(*inputs) if split else m.ops.mla_decoding(*inputs)[0], reference)
 
 
 # ---- Matrix products
@@ -194,9 +189,7 @@ def bmm(m: Maker) -> Case:
 def group_gemm(m: Maker) -> Case:
     rows, side = m.size(((512, 1024, 2048, 4096), 4096), ((128, 256), 128))
     left, right = [m.random(n, side) for n in rows], [m.random(side, side) for _ in rows]
-    return Case(
-        lambda: m.ops.group_gemm(left, right), lambda: [a.float() @ b.float() for a, b in zip(left, right)]
-    )
+    return Case(lambda: m.ops.group_gemm(left, right), lambda: [a.float() @ b.float() for a, b in zip(left, right)])
 
 
 def matmul_fp8_blocks(m: Maker) -> Case:
@@ -208,9 +201,7 @@ def matmul_fp8_blocks(m: Maker) -> Case:
         wide = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
         return (a.float() * a_scale.repeat_interleave(128, 1)) @ (b.float() * wide).T
 
-    return Case(
-        lambda: m.ops.w8a8_block_fp8_matmul(a, b, a_scale, b_scale, output_dtype=torch.bfloat16), reference
-    )
+    return Case(lambda: m.ops.w8a8_block_fp8_matmul(a, b, a_scale, b_scale, output_dtype=torch.bfloat16), reference)
 
 
 def gated_mlp(m: Maker) -> Case:
@@ -256,17 +247,13 @@ def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 def rms_norm(m: Maker, mode: str) -> Case:
     rows, width = m.size((16384, 4096), (8, 256))
     x, weight = m.random(rows, width), m.random(width)
-    return Case(
-        lambda: m.ops.rms_norm(x, None, weight, 1e-6, mode=mode), in_float32(plain_rms_norm, x, weight)
-    )
+    return Case(lambda: m.ops.rms_norm(x, None, weight, 1e-6, mode=mode), in_float32(plain_rms_norm, x, weight))
 
 
 def rms_norm_backward(m: Maker) -> Case:
     rows, width = m.size((16384, 4096), (8, 256))
     inputs = m.random(rows, width), m.random(width)
-    return trained(
-        lambda x, w: m.ops.rms_norm(x, None, w, 1e-6), plain_rms_norm, inputs, m.random(rows, width)
-    )
+    return trained(lambda x, w: m.ops.rms_norm(x, None, w, 1e-6), plain_rms_norm, inputs, m.random(rows, width))
 
 
 def layer_norm(m: Maker, persistent: bool) -> Case:
@@ -293,9 +280,7 @@ def rope(m: Maker) -> Case:
     def rotated(x: Tensor) -> Tensor:
         return x * cos + torch.cat([-x[..., 64:], x[..., :64]], -1) * sin
 
-    return Case(
-        lambda: m.ops.apply_rope_base(q, k, cos, sin), in_float32(lambda *x: [*map(rotated, x)], q, k)
-    )
+    return Case(lambda: m.ops.apply_rope_base(q, k, cos, sin), in_float32(lambda *x: [*map(rotated, x)], q, k))
 
 
 def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -311,7 +296,7 @@ def swiglu(m: Maker, backward: bool) -> Case:
 
 def unary(m: Maker, name: str, plain: Callable, **options: Any) -> Case:
     x = m.random(*m.size((8192, 8192), (8, 256)))
-    return Case(lambda: getattr(m.ops, name)(x, **options), in_float32(plain, x))
+    return Case(lambda: attrgetter(name)(m.ops)(x, **options), in_float32(plain, x))
 
 
 def plain_geglu(x: Tensor) -> Tensor:
@@ -351,7 +336,7 @@ CASES: dict[str, Callable[[Maker], Case]] = {
     "swiglu": partial(swiglu, backward=False),
     "swiglu_backward": partial(swiglu, backward=True),
     "silu_and_mul": partial(unary, name="silu_and_mul", plain=lambda x: plain_swiglu(*x.chunk(2, -1))),
-    "geglu": partial(unary, name="geglu", plain=plain_geglu, approximate="tanh"),
-    "gelu": partial(unary, name="gelu", plain=partial(F.gelu, approximate="tanh"), approximate="tanh"),
+    "geglu": partial(unary, name="activation.geglu", plain=plain_geglu, approximate="tanh"),
+    "gelu": partial(unary, name="activation.gelu", plain=partial(F.gelu, approximate="tanh"), approximate="tanh"),
     "transpose": partial(unary, name="transpose", plain=torch.t),
 }

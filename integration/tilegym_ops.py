@@ -1,158 +1,65 @@
 #!/usr/bin/env python3
 """Runs operations of NVIDIA's kernel library tilegym, unmodified, checks them against PyTorch and times them.
 
-    tilegym_ops.py --impl tilewright --json ours.json [PREFIX ...]
-    tilegym_ops.py --impl cutile --json theirs.json
-    tilegym_ops.py --compare ours.json theirs.json
-    tilegym_ops.py --host run           tiny shapes on the back end that TILEWRIGHT_BACKEND names; no GPU
-    tilegym_ops.py --host compile       model shapes, compiled for sm_90 and not run; no GPU
+    tilegym_ops.py --json all.json [PREFIX ...]   under Tilewright, and under cuTile if that is installed
+    tilegym_ops.py --reuse all.json               the same, with cuTile's times from an earlier run
+    tilegym_ops.py --host run                     tiny shapes, on the back end that TILEWRIGHT_BACKEND names
+    tilegym_ops.py --host compile                 model shapes, compiled for sm_90 and explained, not run
 
 Of each search that tilegym makes, a few candidates are kept, the same for every implementation.
 First, parallel processes check each of these by itself, which also fills the disk cache. Then one
 process lets `exhaustive_search` choose among the right ones, checks again, and times the operation.
+`tilewright bench --load all.json` shows the results again, and draws them.
 """
 
 import argparse
-import json
 import multiprocessing
 import multiprocessing.connection
 import os
-import statistics
 import sys
 import time
 import traceback
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from tilegym_cases import CASES, Case, Maker
+from tilegym_cases import CASES
+from tilegym_session import Job, Session
+
+from tilewright.cli.bench.report import CALLS, CUTILE, OURS, Report, title
+from tilewright.core import VERSION
 
 
-class Session:
-    """tilegym, loaded over one implementation with its searches intercepted."""
-
-    def __init__(self, options: argparse.Namespace) -> None:
-        os.environ.update(DISABLE_FALLBACK="1", TILEGYM_LOG_LEVEL="ERROR")
-        warnings.filterwarnings("ignore", module="tilegym")
-        sys.modules["transformers"] = None  # type: ignore[assignment]  # optional, and slow to import
-        if options.impl == "tilewright":
-            import tilewright
-
-            tilewright.install()
-        import cuda.tile.tune
-
-        self.ct, self.options = cuda.tile, options
-        if options.host:
-            from tilegym_host import pretend_to_have_a_gpu
-
-            pretend_to_have_a_gpu(self.ct, compile_only=options.host == "compile")
-        self.real_search, cuda.tile.tune.exhaustive_search = cuda.tile.tune.exhaustive_search, self.search
-        import tilegym.ops
-
-        device = "cpu" if options.host else "cuda"
-        self.maker = Maker(tilegym.ops, device, tiny=options.host == "run", blank=options.host == "compile")
-        self.ranks: list[int] = []  # which of the kept candidates take part in a search
-        self.timed = False
-        self.chosen: list[str] = []
-        self.most_candidates = 1
-
-    def search(
-        self, space: Any, stream: Any, grid: Any, kernel: Any, args: Any, hints: Any = None, **_: Any
-    ) -> Any:
-        space, count = list(space), self.options.candidates
-        if len(space) > count:
-            space = [space[round((len(space) - 1) * (n + 1) / count)] for n in range(count)]
-        self.most_candidates = max(self.most_candidates, len(space))
-        space = [space[rank] for rank in sorted({rank % len(space) for rank in self.ranks})]
-        with self.ct.compiler_timeout(self.options.timeout):
-            if self.timed:
-                result = self.real_search(space, stream, grid, kernel, args, hints, quiet=True)
-            else:
-                (config,) = space
-                self.ct.launch(
-                    stream, grid(config), kernel.replace_hints(**hints(config) if hints else {}), args(config)
-                )
-                result = SimpleNamespace(best=SimpleNamespace(config=config, mean_us=0.0))
-        self.chosen.append(" ".join(f"{name}={value}" for name, value in vars(result.best.config).items()))
-        return result
-
-    def run(self, name: str, ranks: list[int], timed: bool) -> dict:
-        self.ranks, self.timed, self.chosen, self.most_candidates = ranks, timed, [], 1
-        forget_searches()
-        torch.manual_seed(0)
-        case = CASES[name](self.maker)
-        if self.options.host == "compile":
-            case.call()
-            result: dict = {}
-        else:
-            expected = case.reference()  # first, since some operations work in place
-            result = {"error": relative_error(case.call(), expected)}
-            if not result["error"] <= case.tolerance:
-                result["fault"] = f"WRONG, relative error {result['error']:.2g}"
-            elif timed:
-                result["us"] = microseconds(case)
-        return result | {"config": "; ".join(self.chosen), "candidates": self.most_candidates}
-
-
-def forget_searches() -> None:
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tilegym."):
-            for attribute, value in vars(module).items():
-                if attribute.lower().endswith("_tune_cache"):
-                    value.clear()
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    if isinstance(expected, torch.Tensor):
-        actual, expected = [actual], [expected]
-    errors = [(a.float() - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)]
-    return torch.stack(errors).max().item()
-
-
-def microseconds(case: Case, repeats: int = 15) -> float:
-    """The median time on the GPU, with L2 flushed, and a pause first in which the host queues the work."""
-    flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats)]
-    for start, stop in events:
-        flush.zero_()
-        torch.cuda._sleep(3_000_000)
-        start.record()
-        case.call()
-        stop.record()
-    torch.cuda.synchronize()
-    return statistics.median(1e3 * start.elapsed_time(stop) for start, stop in events)
-
-
-def serve(connection: Any, options: argparse.Namespace) -> None:
+def serve(connection: Any, implementation: str, options: argparse.Namespace) -> None:
     """A worker. It ends at its first exception, which may have spoiled its CUDA context."""
     torch.set_num_threads(1)
     try:
-        session = Session(options)
+        session = Session(implementation, options.host, options.candidates)
         while job := connection.recv():
-            connection.send(session.run(*job))
+            result = session.run(job)
+            if not job.timed:
+                torch.cuda.empty_cache()  # the other workers need the memory
+            connection.send(result)
     except Exception as error:
-        text = (
-            traceback.format_exc()
-            if options.verbose
-            else f"{type(error).__name__}: {str(error).strip()[:400]}"
-        )
-        connection.send({"fault": text, "fatal": True})
+        brief = f"{type(error).__name__}: {str(error).strip()[:400]}"
+        connection.send({"fault": traceback.format_exc() if options.verbose else brief, "fatal": True})
 
 
-def run_jobs(queue: deque, processes: int, options: argparse.Namespace) -> Iterator[tuple[Any, dict]]:
+def run_jobs(
+    queue: deque[Job], processes: int, implementation: str, options: argparse.Namespace
+) -> Iterator[tuple[Job, dict]]:
     """Gives each job with its result. A worker that faults or hangs is replaced; the queue may grow."""
     context = multiprocessing.get_context("fork")  # this process never starts CUDA
     idle: list[tuple[Any, Any]] = []
-    busy: dict[Any, tuple[Any, Any, float]] = {}
+    busy: dict[Any, tuple[Any, Job, float]] = {}
     while queue or busy:
         while queue and len(busy) < processes:
             if not idle:
                 ours, theirs = context.Pipe()
-                (process := context.Process(target=serve, args=(theirs, options))).start()
+                (process := context.Process(target=serve, args=(theirs, implementation, options), daemon=True)).start()
                 theirs.close()
                 idle.append((ours, process))
             connection, process = idle.pop()
@@ -171,96 +78,112 @@ def run_jobs(queue: deque, processes: int, options: argparse.Namespace) -> Itera
                 process.kill()
             else:
                 idle.append((connection, process))
-            yield job, result | {"seconds": round(time.monotonic() - started, 2)}
+            yield job, result | {"seconds": time.monotonic() - started}
     for _, process in idle:
         process.kill()
+    for _, process in idle:
         process.join()
 
 
-def measure(options: argparse.Namespace, save: Callable[[dict], object]) -> dict[str, dict]:
-    names = [name for name in CASES if name.startswith(tuple(options.cases) or "")]
-    rows: dict[str, dict] = {name: {"faults": []} for name in names}
+def note_fault(report: Report, name: str, implementation: str, text: str) -> None:
+    report.rows[name]["faults"].setdefault(implementation, []).append(text)
+    print(f"{name:22} {text}", flush=True)
+
+
+def check(report: Report, names: list[str], implementation: str, options: argparse.Namespace) -> dict[str, list[int]]:
+    """The candidates of each case that give the right result."""
     right: dict[str, list[int]] = {name: [] for name in names}
-    started, queue = time.monotonic(), deque((name, [0], False) for name in names)
-    for (name, (rank,), _), result in run_jobs(queue, options.jobs, options):
-        if rank == 0:  # if it failed, the number of candidates is not known
-            queue.extendleft(
-                (name, [n], False) for n in range(1, result.get("candidates", options.retries + 1))
+    queue = deque(Job(name, (0,)) for name in names)
+    for job, result in run_jobs(queue, options.jobs, implementation, options):
+        (rank,) = job.ranks
+        if rank == 0:  # If it failed, the number of candidates is not known, and one more is tried.
+            queue.extendleft(Job(job.name, (n,)) for n in range(1, result.get("candidates", 2)))
+        if "fault" in result:
+            note_fault(
+                report, job.name, implementation, f"candidate {rank} {result.get('config', '')}: {result['fault']}"
             )
+            continue
+        right[job.name].append(rank)
+        report.device = result["device"]
+        if options.host:
+            error = f"error {result['error']:.1e}" if "error" in result else "compiled"
+            print(f"{job.name:22} {error} {result['seconds']:5.1f} s  {result['config']}", flush=True)
+    return right
+
+
+def reuse(report: Report, earlier: Report) -> None:
+    """Takes cuTile's times from an earlier run on the same kind of device."""
+    if earlier.device != report.device:
+        print(f"not reusing times from {earlier.device} on {report.device}", flush=True)
+        return
+    for name in report.rows.keys() & earlier.rows.keys():
+        for field, entries in earlier.rows[name].items():
+            if isinstance(entries, dict) and CUTILE in entries:
+                report.rows[name][field][CUTILE] = entries[CUTILE]
+    report.versions = earlier.versions | report.versions
+
+
+def measure(report: Report, names: list[str], implementation: str, options: argparse.Namespace) -> None:
+    started = time.monotonic()
+    right = check(report, names, implementation, options)
+    count, seconds = sum(map(bool, right.values())), time.monotonic() - started
+    print(f"{title(implementation)}: {count} of {len(names)} operations pass, after {seconds:.0f} s", flush=True)
+    if options.host:
+        return
+    if options.reuse and implementation == OURS:
+        reuse(report, options.reuse)
+    queue = deque(Job(name, tuple(ranks), timed=True) for name, ranks in right.items() if ranks)
+    for job, result in run_jobs(queue, 1, implementation, options):
+        row = report.rows[job.name]
         if "fault" in result:
-            rows[name]["faults"].append(f"candidate {rank}: {result.get('config', '')} {result['fault']}")
-            print(f"{name}: {rows[name]['faults'][-1]}", flush=True)
+            note_fault(report, job.name, implementation, result["fault"])
         else:
-            right[name].append(rank)
-            if options.host:
-                print(
-                    f"{name:22} ok {result.get('error', 0):.1e} {result['seconds']:5.1f} s {result['config']}",
-                    flush=True,
-                )
-        save(rows)
-    print(
-        f"{sum(map(bool, right.values()))} of {len(names)} right after {time.monotonic() - started:.0f} s",
-        flush=True,
-    )
-    queue = deque((name, ranks, True) for name, ranks in right.items() if ranks and not options.host)
-    for (name, *_), result in run_jobs(queue, 1, options):
-        if "fault" in result:
-            rows[name]["faults"].append(result["fault"])
-        rows[name] |= result
-        print(
-            f"{name:22}",
-            result.get("fault") or f"{result['us']:8.1f} us  {result['config']}"[:110],
-            flush=True,
-        )
-        save(rows)
-    return rows
+            row["rate"][implementation] = 1e6 / result["us"]
+            row["config"][implementation], row["kernels"][implementation] = result["config"], result["kernels"]
+            speed = report.speedups(CUTILE).get(job.name)
+            figures = f"{result['us']:8.1f} µs {f'{speed:.2f}×' if speed else '':6} ({result['seconds']:.1f} s)"
+            print(f"{job.name:22}{figures} {result['config']}"[:120], flush=True)
+        if options.json:
+            report.save(options.json)
 
 
-def compare(ours: dict, theirs: dict) -> None:
-    ratios = {}
-    print(
-        f"| Operation | {ours['impl']} (µs) | {theirs['impl']} (µs) | Speed |\n| --- | ---: | ---: | ---: |"
-    )
-    for name, row in ours["rows"].items():
-        times = row.get("us"), theirs["rows"].get(name, {}).get("us")
-        if all(times):
-            ratios[name] = times[1] / times[0]
-        cells = [f"{each:.1f}" if each else "failed" for each in times]
-        print(f"| {name} | {' | '.join(cells)} | {f'{ratios[name]:.2f}' if name in ratios else ''} |")
-    if ratios:
-        worst = min(ratios, key=ratios.__getitem__)
-        mean = statistics.geometric_mean(ratios.values())
-        print(
-            f"\nGeometric mean {mean:.2f} over {len(ratios)} operations; lowest {ratios[worst]:.2f} ({worst})."
-        )
+def installed(distribution: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", help=f"prefixes of: {', '.join(CASES)}")
-    parser.add_argument("--impl", choices=("tilewright", "cutile"), default="tilewright")
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--compare", type=Path, nargs=2, metavar=("OURS", "THEIRS"))
-    parser.add_argument("--host", choices=("run", "compile"))
-    parser.add_argument("--candidates", type=int, default=3, help="how many to keep of each search")
-    parser.add_argument(
-        "--retries", type=int, default=2, help="other candidates to try if the first one fails"
-    )
-    parser.add_argument("--jobs", type=int, default=max(1, (os.cpu_count() or 1) - 2))
-    parser.add_argument("--timeout", type=int, default=60, help="seconds for one candidate of one operation")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="PREFIX", help=f"of: {', '.join(CASES)}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--reuse", type=Path, metavar="FILE", help="take cuTile's times from saved results")
+    parser.add_argument("--host", choices=("run", "compile"), help="do without a GPU")
+    parser.add_argument("--candidates", type=int, default=4, help="how many to keep of each search")
+    parser.add_argument("--jobs", type=int, default=max(1, (os.cpu_count() or 1) - 2), help="processes that check")
+    parser.add_argument("--timeout", type=int, default=40, help="seconds for one candidate of one operation")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     options = parser.parse_args()
-    if options.compare:
-        compare(*(json.loads(path.read_text()) for path in options.compare))
-        return 0
+    if not (names := [name for name in CASES if name.startswith(tuple(options.cases) or "")]):
+        parser.error(f"no case starts with {' or '.join(options.cases)}")
+    if not (tilegym := installed("tilegym")):
+        parser.error("tilegym is not installed: pip install --no-deps tilegym")
+    if options.reuse:
+        try:
+            options.reuse = Report.load(options.reuse)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
 
-    def save(rows: dict) -> None:
-        if options.json:
-            options.json.write_text(json.dumps({"version": 1, "impl": options.impl, "rows": rows}, indent=1))
-
-    return any(row["faults"] for row in measure(options, save).values())
+    report = Report("", versions={"Tilewright": VERSION, "tilegym": tilegym, "PyTorch": str(torch.__version__)})
+    report.rows = {name: {"unit": CALLS, "rate": {}, "config": {}, "kernels": {}, "faults": {}} for name in names}
+    measure(report, names, OURS, options)
+    if not options.host:
+        missing = [name for name, row in report.rows.items() if CUTILE not in row["rate"] | row["faults"]]
+        if missing and (cutile := installed("cuda-tile")):
+            report.versions["cuTile"] = cutile
+            measure(report, missing, CUTILE, options)
+        print(report.markdown())
+    if options.json:
+        report.save(options.json)
+    return any(OURS in row["faults"] for row in report.rows.values())
 
 
 if __name__ == "__main__":

@@ -21,7 +21,11 @@ def matmul(a, b, out):
 
 @ct.kernel
 def number_blocks(out):
-    ct.store(out, (ct.bid(2), ct.bid(1), ct.bid(0)), (ct.bid(2) * ct.num_blocks(1) + ct.bid(1)) * ct.num_blocks(0) + ct.bid(0))
+    ct.store(
+        out,
+        (ct.bid(2), ct.bid(1), ct.bid(0)),
+        (ct.bid(2) * ct.num_blocks(1) + ct.bid(1)) * ct.num_blocks(0) + ct.bid(0),
+    )
 
 
 @ct.kernel

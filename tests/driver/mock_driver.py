@@ -79,7 +79,12 @@ class Foreign:
     """An array of any geometry, through the CUDA Array Interface. It has no memory."""
 
     def __init__(self, address, shape, strides, typestr="<f4"):
-        self.__cuda_array_interface__ = {"data": (address, False), "shape": shape, "strides": strides, "typestr": typestr}
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+        }
 
 
 class Mock:
@@ -90,9 +95,7 @@ class Mock:
         self.images, self.launches = [], []
         self.hooks = {
             "on_load": ctypes.CFUNCTYPE(c_int, c_void_p)(self.on_load),
-            "on_launch": ctypes.CFUNCTYPE(None, POINTER(Config), c_int, c_int, POINTER(c_void_p))(
-                self.on_launch
-            ),
+            "on_launch": ctypes.CFUNCTYPE(None, POINTER(Config), c_int, c_int, POINTER(c_void_p))(self.on_launch),
         }
 
     def reset(self):

@@ -23,9 +23,7 @@ def executable(arguments="", maps=(), **changes):
     arguments = tuple(map(dtypes.named, arguments.split()))
     sizes = [dtype.bytes for dtype in arguments] + [128] * len(maps)
     image = (".entry k(" + ", ".join(f".param .b8 k_param_0[{size}]" for size in sizes) + ")").encode()
-    binary = Binary(
-        "k", "k", Target(90), (13, 0), frozenset(), image, image, arguments, maps, 128, 0, 1, False, False
-    )
+    binary = Binary("k", "k", Target(90), (13, 0), frozenset(), image, image, arguments, maps, 128, 0, 1, False, False)
     return Executable(replace(binary, **changes), None)
 
 

@@ -76,7 +76,12 @@ def runtime(monkeypatch, mock):
         state.slow += 1
         key = function, specs, chosen, target, settings.disabled
         if key not in state.built:
-            state.built.setdefault(key, SimpleNamespace(executable=declare(specs, target, state.traits), usage=SimpleNamespace(stores={}), is_debugged=False))
+            state.built.setdefault(
+                key,
+                SimpleNamespace(
+                    executable=declare(specs, target, state.traits), usage=SimpleNamespace(stores={}), is_debugged=False
+                ),
+            )
         return state.built[key]
 
     monkeypatch.setattr(pipeline, "compiled", compiled)
@@ -100,9 +105,7 @@ def random_view(rng, storage, rank):
 
 def test_keys_are_neither_coarser_nor_much_finer_than_the_specialisation(mock, runtime):
     rng = random.Random(0)
-    storages = [
-        torch.zeros(1 << 14, dtype=t) for t in (torch.uint8, torch.half, torch.bfloat16, torch.double)
-    ]
+    storages = [torch.zeros(1 << 14, dtype=t) for t in (torch.uint8, torch.half, torch.bfloat16, torch.double)]
     plain = kernel(lambda x: None)
 
     @kernel

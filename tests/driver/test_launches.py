@@ -76,7 +76,11 @@ def test_new_threads_dependent_launch_and_cupy(torch):
     x, outs, stream = cupy.ones(64), [cupy.zeros(64) for _ in range(8)], cupy.cuda.Stream()
     torch.cuda.synchronize()
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda out: ct.launch(stream, (1,), add, (x, x, out, 64), programmatic_dependent_launch=True), outs))
+        list(
+            pool.map(
+                lambda out: ct.launch(stream, (1,), add, (x, x, out, 64), programmatic_dependent_launch=True), outs
+            )
+        )
     stream.synchronize()
     assert [out.tolist() for out in outs] == [[2] * 64] * 8
 

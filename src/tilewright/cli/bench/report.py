@@ -9,6 +9,7 @@ from pathlib import Path
 
 FORMAT = 1
 OURS, CUTILE = "tilewright", "cuda.tile"
+CALLS = "calls/s"  # a unit that tables show as the time of one call
 _TITLES = {OURS: "Tilewright", CUTILE: "cuTile", "triton": "Triton", "library": "Library"}
 
 
@@ -62,7 +63,8 @@ class Report:
         lines = [["Workload", "Unit", *map(title, self.entrants), *ratios]]
         for name, row in self.rows.items():
             speeds = [f"{column[name]:.2f}" if name in column else "" for column in ratios.values()]
-            lines.append([name, row["unit"], *(_rate(row, who) for who in self.entrants), *speeds])
+            unit = "µs" if row["unit"] == CALLS else row["unit"]
+            lines.append([name, unit, *(_rate(row, who) for who in self.entrants), *speeds])
         means = [f"{statistics.geometric_mean(each.values()):.2f}" if each else "" for each in ratios.values()]
         return [*lines, ["geometric mean", "", *[""] * len(self.entrants), *means]]
 
@@ -139,7 +141,10 @@ def title(entrant: str) -> str:
 def _rate(row: dict, entrant: str) -> str:
     if entrant not in row["rate"]:
         return "failed" if entrant in row["faults"] else ""
-    return _figure(row["rate"][entrant]) + (f" ({row['config'][entrant]})" if entrant == "library" else "")
+    rate = row["rate"][entrant]
+    return _figure(1e6 / rate if row["unit"] == CALLS else rate) + (
+        f" ({row['config'][entrant]})" if entrant == "library" else ""
+    )
 
 
 def _figure(value: float) -> str:
