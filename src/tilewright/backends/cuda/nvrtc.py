@@ -11,6 +11,7 @@ from tilewright.core.target import Target
 
 _OPTIONS = ("-std=c++17", "-w", "-lineinfo", "-Xptxas=-v")
 _MINIMAL_SINCE = (12, 4)
+_CACHE_SINCE = (12, 9)  # Its own cache starts the driver, which a fork does not survive, and a hit has no ptxas log.
 _INSTALL = "install it with `pip install 'tilewright[cu13]'`, or `[cu12]` for a CUDA 12 driver"
 
 
@@ -102,6 +103,8 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
     flags = [f"-arch={architecture(target)}", *_OPTIONS, *options]
     if minimal and version() >= _MINIMAL_SINCE:
         flags.append("--minimal")
+    if version() >= _CACHE_SINCE:
+        flags.append("--no-cache")
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = _library().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
