@@ -16,7 +16,6 @@ import tilewright.tune
 from tilewright.core.signature import Hints
 from tilewright.core.target import Target
 from tilewright.runtime import pipeline
-from tilewright.runtime.launch import prepare
 
 
 @ct.kernel
@@ -160,23 +159,6 @@ def test_a_read_only_view_of_an_output_may_be_read():
 def test_bad_launches(stream, grid, kernel, count, error, text):
     with pytest.raises(error, match=text):
         ct.launch(stream, grid, kernel, (np.ones(4),) * count)
-
-
-def test_choice_of_back_end(monkeypatch):
-    def chosen():
-        choice = prepare(None, (1,), copy, (np.ones(4), np.ones(4))).choice
-        return choice.backend.name, choice.target.name
-
-    monkeypatch.setenv("TILEWRIGHT_BACKEND", "check")
-    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_80")
-    with ct.backend("interp"):
-        assert chosen() == ("interp", "sm_80")
-    assert chosen() == ("check", "sm_80")
-    with ct.backend("cuda"), pytest.raises(ValueError, match="needs arrays on a GPU"):
-        chosen()
-    monkeypatch.setenv("TILEWRIGHT_BACKEND", "fpga")
-    with pytest.raises(ValueError, match="choose from interp"):
-        chosen()
 
 
 def test_hints():

@@ -18,9 +18,9 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
     if isinstance(value, np.ndarray):
         buffer = _strided(value.ctypes.data, value.dtype, value.shape, value.strides, HOST, value)
         buffer.read_only = not value.flags.writeable
-    elif _is_a(value, "torch", "Tensor"):
+    elif is_a(value, "torch", "Tensor"):
         buffer = _from_torch(value)
-    elif _is_a(value, "cupy", "ndarray"):
+    elif is_a(value, "cupy", "ndarray"):
         device = Device("cuda", value.device.id)
         buffer = _strided(value.data.ptr, value.dtype, value.shape, value.strides, device, value)
     elif isinstance(value, Buffer):
@@ -31,6 +31,8 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
         buffer = _from_cuda_array_interface(value, stream)
     else:
         return None
+    if not buffer.address and buffer.size:
+        raise TypeError(f"this {type(value).__name__} has no memory of its own; pass the array that holds its data")
     if buffer.address % buffer.dtype.bytes and buffer.size:
         raise ValueError(f"the array's address is not a multiple of its item size, {buffer.dtype.bytes}")
     return buffer
@@ -38,7 +40,7 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
 
 def foreign_dtype(value: Any) -> DType | None:
     """The element type that a NumPy, PyTorch or JAX dtype stands for, or None if `value` is not one."""
-    if _is_a(value, "torch", "dtype"):
+    if is_a(value, "torch", "dtype"):
         return _torch_dtype(value)
     is_scalar_type = isinstance(value, type) and (
         issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
@@ -46,7 +48,13 @@ def foreign_dtype(value: Any) -> DType | None:
     return _numpy_dtype(np.dtype(value)) if is_scalar_type or isinstance(value, np.dtype) else None
 
 
-def _is_a(value: Any, library: str, name: str) -> bool:
+def torch_device(tensor: Any) -> Device:
+    """Where a tensor on a GPU lives. PyTorch's build for AMD calls its devices "cuda"."""
+    kind = "rocm" if tensor.is_cuda and sys.modules["torch"].version.hip else tensor.device.type
+    return Device(kind, tensor.device.index)
+
+
+def is_a(value: Any, library: str, name: str) -> bool:
     """An isinstance that does not import the library."""
     return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
@@ -83,12 +91,14 @@ def _from_torch(tensor: Any) -> Buffer:
     dtype = _torch_dtype(tensor.dtype)
     if tensor.is_neg():
         raise ValueError("the tensor is a lazily negated view; call .resolve_neg() on it")
-    device = HOST if tensor.is_cpu else Device(tensor.device.type, tensor.device.index)
+    device = HOST if tensor.is_cpu else torch_device(tensor)
     return Buffer(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
 
 
 def _from_cuda_array_interface(array: Any, stream: int) -> Buffer:
     interface = array.__cuda_array_interface__
+    if interface.get("stream") == 0:
+        raise ValueError("the CUDA Array Interface forbids stream 0; 1 is the default stream, and None is no stream")
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
     (address, read_only), shape, kind = interface["data"], interface["shape"], np.dtype(interface["typestr"])

@@ -1,7 +1,8 @@
 """Which back end runs a launch, and for which GPU it compiles."""
 
+import functools
 import importlib
-import importlib.util
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.settings import Settings
 from tilewright.core.target import Target
 from tilewright.runtime.buffers import HOST, Device
+from tilewright.runtime.probes import obstacle
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +26,7 @@ class Backend:
 
     @property
     def module(self) -> Any:
-        path = f"tilewright.backends.{self.package}"
-        if importlib.util.find_spec(path) is None:
-            raise TileUnsupportedFeatureError(f"this version of Tilewright has no {self.name} back end")
-        return importlib.import_module(path)
+        return importlib.import_module(f"tilewright.backends.{self.package}")
 
 
 BACKENDS = {
@@ -43,10 +42,11 @@ BACKENDS = {
     )
 }
 TRITON_INTERPRETER = Backend("triton", "triton.interpreted", on_host=True)
-DEFAULTS = {"cpu": "cpu", "cuda": "cuda"}
-"""The back end for arrays on each kind of device."""
+PREFERENCES = {"cpu": ("cpu", "interp"), "cuda": ("cuda", "tileir", "triton"), "rocm": ("triton",), "xpu": ("triton",)}
+"""The back ends for arrays on each kind of device, the best first. None takes a GPU's work to the CPU."""
 
 HOST_ARCH = "sm_90"
+_OTHER_GPUS = Target(80)  # what `ByTarget` hints are resolved for on a GPU that only Triton knows
 
 override: ContextVar[str | None] = ContextVar("tilewright.backend", default=None)
 
@@ -86,16 +86,37 @@ def choose(device: Device | None, has_stream: bool, settings: Settings) -> Choic
     if device is None:
         wants_gpu = not _named(name).on_host if name else has_stream and driver.available()
         device = Device("cuda", driver.device().ordinal) if wants_gpu else HOST
-    if device.kind not in DEFAULTS:
+    if device.kind not in PREFERENCES:
         raise TileUnsupportedFeatureError(f"no back end takes arrays on {device}")
-    chosen = _named(name or DEFAULTS[device.kind])
+    chosen = _named(name) if name else best_for(device)
     if chosen.name == "triton" and (device == HOST or settings.triton_interprets):
         chosen = TRITON_INTERPRETER
+    if device.kind not in ("cpu", "cuda") and chosen is not BACKENDS["triton"]:
+        raise TileUnsupportedFeatureError(f"the {chosen.name} back end cannot take arrays on {device}; triton can")
     if chosen.on_host:
         return Choice(chosen, Target.parse(settings.arch or HOST_ARCH), device)
     if device == HOST:
         raise ValueError(f"the {chosen.name} back end needs arrays on a GPU, but these are in host memory")
+    if chosen.name == "triton" and not _is_ours_to_drive(device):
+        return Choice(chosen, _OTHER_GPUS, device)
     return Choice(chosen, driver.device(device.ordinal).code_path(settings.arch), device)
+
+
+@functools.cache
+def best_for(device: Device) -> Backend:
+    """The first of the device's `PREFERENCES` that can run. Passing over one draws a warning, once."""
+    reasons = ""
+    for name in PREFERENCES[device.kind]:
+        if (reason := obstacle(name, device)) is None:
+            if reasons:
+                warnings.warn(f"arrays on {device} run on the {name} back end{reasons}", RuntimeWarning, stacklevel=2)
+            return BACKENDS[name]
+        reasons += f"\n  not {name}: {reason}"
+    raise TileUnsupportedFeatureError(f"no back end can run on {device}{reasons}")
+
+
+def _is_ours_to_drive(device: Device) -> bool:
+    return device.kind == "cuda" and driver.available() and driver.device(device.ordinal).target.capability >= 75
 
 
 def _named(name: str) -> Backend:

@@ -36,7 +36,8 @@ class _VersionedTensor(ctypes.Structure):
 
 _READ_ONLY, _COPIED = 1, 2
 _LEGACY_STREAM = 1
-_DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, 13 is managed
+# 3 and 11 are pinned host memory, and 13 is managed memory.
+_DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 11: "cpu", 13: "cuda", 14: "xpu"}
 _SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
@@ -50,9 +51,10 @@ def describe(array: Any, stream: int) -> Buffer:
     The capsule is borrowed, not consumed: it is the buffer's owner, and releases the array when it goes.
     """
     device = device_of(array)
-    options = {} if device == HOST else {"stream": stream or _LEGACY_STREAM}
+    streams = {"cuda": stream or _LEGACY_STREAM, "rocm": stream}  # the protocol numbers no other device's
+    options = {"stream": streams[device.kind]} if device.kind in streams else {}
     try:
-        capsule = array.__dlpack__(max_version=(1, 1), **options)
+        capsule = array.__dlpack__(max_version=(1, 1), copy=False, **options)
     except TypeError:
         capsule = array.__dlpack__(**options)
     tensor, flags = _open(capsule)
@@ -65,8 +67,8 @@ def describe(array: Any, stream: int) -> Buffer:
 def device_of(array: Any) -> Device:
     device_type, ordinal = array.__dlpack_device__()
     if device_type not in _DEVICE_KINDS:
-        raise TypeError(f"DLPack device type {int(device_type)} is neither the CPU nor a CUDA GPU")
-    return HOST if _DEVICE_KINDS[device_type] == "cpu" else Device("cuda", ordinal)
+        raise TypeError(f"DLPack device type {int(device_type)} is neither the CPU nor a CUDA, ROCm or oneAPI GPU")
+    return HOST if (kind := _DEVICE_KINDS[device_type]) == "cpu" else Device(kind, ordinal)
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:

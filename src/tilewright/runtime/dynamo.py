@@ -20,7 +20,7 @@ from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named
 from tilewright.runtime.kernel import DEFINED, kernel
-from tilewright.runtime.launch import current_stream, launch
+from tilewright.runtime.launch import launch
 from tilewright.runtime.tracing import substituted
 
 _classes: dict[str, Any] = {}
@@ -148,5 +148,4 @@ def _launch_operator(written: list[torch.Tensor], read: list[torch.Tensor], inte
     tensors = [next(sources[flag]) for flag in mask]
     token, hints, grid, args, dependent = _read(spelled, {"tensor": tensors, "integer": integers})
     function = DEFINED[token].replace_hints(**dict(hints)) if hints else DEFINED[token]
-    stream = current_stream(tensors[0].device.index) if tensors and tensors[0].is_cuda else None
-    launch(stream, grid, function, args, programmatic_dependent_launch=dependent)
+    launch(None, grid, function, args, programmatic_dependent_launch=dependent)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, cast
 from tilewright.core.signature import Hints
 from tilewright.core.target import Target
 from tilewright.lang.annotations import ByTarget
+from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import under_torch_compile
 
@@ -64,6 +65,7 @@ class kernel:
         self._hints = _checked(hints)
         self._token = f"{function.__name__}#{next(_serials)}"
         DEFINED[self._token] = self
+        self._captures: tuple[Capture, ...] = ()
         self._compiled: dict[Any, Any] = {}
         self._fastpath: Any = None
         self._variants: dict[frozenset, kernel] = {}
@@ -87,6 +89,15 @@ class kernel:
             variant._define(self._pyfunc, self._hints | hints)
             self._variants.setdefault(key, variant)
         return self._variants[key]
+
+    def _current_code(self) -> dict[Any, Any]:
+        """What has been compiled, which is forgotten if a name that the kernel uses has been rebound."""
+        if not all(capture.is_current for capture in self._captures):
+            captures = captures_of(self._pyfunc)
+            if not mean_the_same(self._captures, captures):
+                self._compiled, self._fastpath = {}, None
+            self._captures = captures
+        return self._compiled
 
     def _hints_for(self, target: Target) -> Hints:
         values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}

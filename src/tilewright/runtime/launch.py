@@ -1,7 +1,6 @@
 """`launch`: checks the arguments, finds or compiles the code, and starts it."""
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.base import Grid, Slots
-from tilewright.backends.cuda import driver, memory
 from tilewright.core import settings
 from tilewright.core.errors import TileValueError
-from tilewright.runtime import fastpath, pipeline, staging
+from tilewright.runtime import devices, fastpath, pipeline, staging
 from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import BACKENDS, Choice, choose
@@ -36,7 +34,7 @@ def launch(
     """Runs `kernel` once for each block of `grid`, a tuple of up to three sizes.
 
     With arrays on a GPU, the work is queued on `stream`: a stream from PyTorch, CuPy, Numba or
-    cuda.core, or a handle. None stands for PyTorch's current stream, or else the default one.
+    cuda.core, or a handle. None stands for PyTorch's or CuPy's current stream, or else the default one.
     With arrays in host memory, the work is finished on return.
 
     Under `programmatic_dependent_launch` the kernel may start before the previous one on the stream
@@ -83,7 +81,7 @@ class Launch:
         arguments, on_host = self.binding.arguments, self.choice.backend.on_host
         with ExitStack() as stack:
             if self.choice.device != HOST:
-                stack.enter_context(driver.using(self.choice.device.ordinal))
+                stack.enter_context(devices.using(self.choice.device))
                 if on_host:
                     arguments = stack.enter_context(staging.on_host(arguments, self.written, self.stream))
 
@@ -91,18 +89,20 @@ class Launch:
                 if on_host:
                     stack.enter_context(table.data)  # which keeps it alive
                     return table.ctypes.data
-                return stack.enter_context(memory.table(table.tobytes(), self.stream))
+                return stack.enter_context(devices.table(self.choice.device, table.tobytes(), self.stream))
 
             self.compiled.executable.launch(self.grid, _slots(arguments, place), self.stream, dependent)
 
 
 def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
     """Does all of a launch but start it."""
-    blocks, handle, current = checked_grid(grid), driver.stream_handle(stream), settings.current()
+    blocks, handle, current = checked_grid(grid), devices.stream_handle(stream), settings.current()
     binding = bind(function, args, handle)
     choice = choose(binding.device, stream is not None, current)
-    if stream is None and choice.device != HOST and (handle := current_stream(choice.device.ordinal)):
-        binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
+    if stream is None and choice.device != HOST:
+        first = next((buffer.owner for argument in binding.arguments for buffer in argument.buffers), None)
+        if handle := devices.current_stream(choice.device, first):
+            binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
     compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
     check_stores(binding, compiled.usage)
     if compiled.is_debugged:
@@ -128,11 +128,6 @@ def check_stores(binding: Binding, usage: Usage) -> None:
             if buffer.read_only or buffer.is_broadcast:
                 fault = "read-only" if buffer.read_only else "broadcast, so that its elements share memory"
                 raise TileValueError(f"the kernel stores to `{argument.name}`, but that array is {fault}", loc)
-
-
-def current_stream(ordinal: int) -> int:
-    torch = sys.modules.get("torch")
-    return torch.cuda.current_stream(ordinal).cuda_stream if torch and torch.cuda.is_initialized() else 0
 
 
 def _slots(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) -> Slots:

@@ -19,6 +19,7 @@ from tilewright.core.signature import Spec
 from tilewright.core.target import Target
 from tilewright.runtime import workers
 from tilewright.runtime.cache import Cache, key_of
+from tilewright.runtime.captures import captures_of
 from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
 from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
@@ -61,35 +62,40 @@ def compiled(
 ) -> Compiled:
     """Threads that ask for the same code wait for the one that compiles it."""
     key = (specs, backend, target, settings.disabled, settings.watchdog)
-    if found := function._compiled.get(key):
+    known = function._current_code()
+    if found := known.get(key):
         return found
     with _compiling.setdefault((function, key), threading.Lock()):
         try:
-            if key not in function._compiled:
+            if key not in known:
                 deadline = Deadline(function.__name__, settings)
                 ir = deadline.run(translate, function, specs, target, backend.name == "check")
                 if (is_debugged := has_breakpoint(ir)) and backend.package != "interp":
                     backend = BACKENDS["interp"]
                 executable = build(ir, backend, target, settings, deadline)
-                function._compiled[key] = Compiled(executable, usage_of(ir), ir, is_debugged)
+                known[key] = Compiled(executable, usage_of(ir), ir, is_debugged)
                 for recording in _recordings:
                     recording.append((function, specs, target))
         finally:
             _compiling.pop((function, key), None)
-    return function._compiled[key]
+    return known[key]
 
 
 def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
     from tilewright.lang.translate import to_ir
 
-    return to_ir(function._pyfunc, specs, function._hints_for(target), target, checked)
+    function._current_code()
+    ir = to_ir(function._pyfunc, specs, function._hints_for(target), target, checked)
+    function._captures = captures_of(function._pyfunc)  # afterwards, as `static_eval` may rebind some
+    return ir
 
 
 def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     """What a launch would read and write, found without compiling it for any device."""
-    if specs not in function._compiled:
-        function._compiled[specs] = usage_of(translate(function, specs, Target.parse(HOST_ARCH)))
-    return function._compiled[specs]
+    known = function._current_code()
+    if specs not in known:
+        known[specs] = usage_of(translate(function, specs, Target.parse(HOST_ARCH)))
+    return known[specs]
 
 
 def optimized(ir: Function, settings: Settings) -> Function:

@@ -1,11 +1,11 @@
-"""AMD and Intel GPUs, which are reached through PyTorch, as Triton itself reaches them."""
+"""GPUs without NVIDIA's bindings, such as AMD's and Intel's: they are reached through PyTorch, as Triton does."""
 
 import importlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-_TORCH_NAMES = {"rocm": "cuda", "xpu": "xpu"}
+_TORCH_NAMES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu"}
 
 
 def using(kind: str, ordinal: int) -> AbstractContextManager[Any]:

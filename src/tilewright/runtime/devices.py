@@ -1,0 +1,39 @@
+"""What a launch needs of a GPU. NVIDIA's driver serves if it can be loaded, and PyTorch otherwise."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tilewright.backends.cuda import driver, memory
+from tilewright.backends.triton import devices as through_torch
+from tilewright.runtime.arrays import is_a
+from tilewright.runtime.buffers import Device
+
+
+def using(device: Device) -> AbstractContextManager[Any]:
+    """Makes the device this thread's current one."""
+    return driver.using(device.ordinal) if _has_driver(device) else through_torch.using(*device)
+
+
+def table(device: Device, data: bytes, stream: int) -> AbstractContextManager[int]:
+    """The address of a copy of `data`, for the kernels that are launched on `stream` inside the block."""
+    return memory.table(data, stream) if _has_driver(device) else through_torch.table(device.kind, data)
+
+
+def current_stream(device: Device, array: Any = None) -> int:
+    """CuPy's current stream if `array` is CuPy's, else PyTorch's if that is in use, else the default one."""
+    if not _has_driver(device):
+        return through_torch.current_stream(*device)
+    if is_a(array, "cupy", "ndarray"):
+        return sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_stream(device.ordinal).cuda_stream if torch and torch.cuda.is_initialized() else 0
+
+
+def stream_handle(stream: Any) -> int:
+    queue = getattr(stream, "sycl_queue", None)
+    return driver.stream_handle(stream) if queue is None else queue
+
+
+def _has_driver(device: Device) -> bool:
+    return device.kind == "cuda" and driver.available()
