@@ -1,5 +1,6 @@
 """A generated kernel as a tree of statements, and as the text of a case."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Program:
     """By parameter. Those that the body does not name are left out of the case."""
     annotations: dict[str, str]
     body: Body
+    """It runs once for each value of `b`, the number of a block."""
+    blocks: int | None = None
+    """If given, `b` counts this far, and the grid's blocks take its values in turn."""
 
     def statements(self) -> list[Statement]:
         return [inner for statement in self.body for inner in statement.walk()]
@@ -66,13 +70,15 @@ class Program:
         """A case: Python that defines `kernel`, GRID and ARGS."""
         arguments = self.used_arguments()
         annotated = [f"{name}: {self.annotations[name]}" if name in self.annotations else name for name in arguments]
-        lines = [
-            "import tilewright as ct",
-            "from fuzz.arrays import Array",
-            "",
-            f"GRID = {self.grid}",
-            "ARGS = [",
-        ]
+        lines = ["import tilewright as ct", "from fuzz.arrays import Array", "", f"GRID = {self.grid}", "ARGS = ["]
         lines += [f"    {argument!r},  # {name}" for name, argument in arguments.items()]
         lines += ["]", "", "", "@ct.kernel" + (self.hints and f"({self.hints})")]
-        return "\n".join([*lines, f"def kernel({', '.join(annotated)}):", *suite(self.body, "    "), ""])
+        return "\n".join([*lines, f"def kernel({', '.join(annotated)}):", *suite(self._numbered(), "    "), ""])
+
+    def _numbered(self) -> Body:
+        terms = [f"{math.prod(self.grid[:axis])} * ct.bid({axis})" for axis in range(1, len(self.grid))]
+        first = " + ".join(["ct.bid(0)", *terms])
+        if self.blocks is None:
+            return Statement(f"b = {first}"), *self.body
+        step = " * ".join(f"ct.num_blocks({axis})" for axis in range(len(self.grid)))
+        return (Statement(f"for b in range({first}, {self.blocks}, {step}):", body=self.body),)

@@ -30,7 +30,7 @@ def _simpler(program: Program) -> Iterator[Program]:
     def edited(target: Statement, *replacement: Statement) -> Program:
         return replace(program, body=_without_orphans(_replaced(program.body, target, replacement), program))
 
-    for position, statement in enumerate(program.body[:-2]):
+    for position, statement in enumerate(program.body[:-1]):
         probe = (Statement(statement.probe),) if statement.probe else ()
         yield replace(program, body=program.body[: position + 1] + probe)
     for statement in reversed(statements):
@@ -49,6 +49,8 @@ def _simpler(program: Program) -> Iterator[Program]:
     yield replace(program, hints="")
     yield replace(program, annotations={})
     yield replace(program, grid=(1,))
+    if program.blocks:
+        yield replace(program, grid=(program.blocks,), blocks=None)
     arrays = {name: it for name, it in program.used_arguments().items() if isinstance(it, Array)}
     for name, array in arrays.items():
         if sum(other.buffer == array.buffer for other in arrays.values()) == 1:

@@ -17,7 +17,6 @@ from tilewright.core.dtypes import DType
 T = TypeVar("T")
 Move = Callable[["Writer"], Tile | None]
 
-LARGEST_TILE = 1 << 14
 MOVES: dict[Move, float] = {}
 """Each way to go on, with its weight. A move writes statements, and may return a tile to be named."""
 
@@ -47,25 +46,23 @@ class Memory:
 class Writer(random.Random):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
-        self.grid = self.choice([(1,), (1,), (2,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2)])
-        self.blocks = math.prod(self.grid)
-        self.largest = self.choice([16, 64, 256, 256, 1024, 1024, 4096, LARGEST_TILE])
+        self.grid = self.choice([(1,), (1,), (2,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2), (7,)])
+        self.strides_the_grid = self.chance(0.12)  # each block of the grid then does the work of several
+        self.blocks = self.randint(1, 6) if self.strides_the_grid else math.prod(self.grid)
+        self.largest = self.choice([16, 64, 256, 256, 1024, 1024, 4096, 1 << 14])
+        self.is_tidy = self.chance(0.4)  # its arrays are aligned, as the fastest paths need
         self.favourite = self.choice([dt.float32, dt.float32, dt.float16, dt.bfloat16, dt.int32, *INTEGERS[::3]])
         # Each kernel leaves some moves out, so that the others meet each other more often.
         self.weights = [weight * self.choice([0.02, 1, 1, 3]) for weight in MOVES.values()]
         self.arguments: dict[str, Argument] = {}
         self.annotations: dict[str, str] = {}
         self.statements: list[Statement] = []
-        self.visible: list[Tile] = []
+        self.visible = [Tile("b", dt.int32, (), 0, self.blocks - 1)]
         self.scratches: list[list[Memory]] = []  # groups of arrays that alias, private to a block
         self.depth = 0
         self.repeats = 1  # the most times that a statement here runs in one block
         self._numbers = itertools.count(1)
         self._mentioned: set[str] = set()
-
-        terms = [f"{math.prod(self.grid[:axis])} * ct.bid({axis})" for axis in range(1, len(self.grid))]
-        self.write(f"b = {' + '.join(['ct.bid(0)', *terms])}", defines="b")
-        self.visible.append(Tile("b", dt.int32, (), 0, self.blocks - 1))
 
     # ---- Choices
 
@@ -93,7 +90,7 @@ class Writer(random.Random):
 
     def extent(self, side: int, tiles: int) -> int:
         """A length that takes so many tiles, the last of them often in part."""
-        missing = self.choice([0, 0, self.randrange(side), self.randrange(0, side, 8)])
+        missing = self.choice([0, 0, self.randrange(0, side, 16 if self.is_tidy else 1), self.randrange(0, side, 8)])
         return side * tiles - missing
 
     def tile(self) -> Tile:
@@ -153,14 +150,14 @@ class Writer(random.Random):
 
     def layout(self, dtype: DType, shape: Shape, values: tuple[int, int] | None, read_only: bool = False) -> Array:
         """An array in a buffer of its own: dense, or padded, permuted, stepped, reversed or misaligned."""
-        is_plain = self.chance(0.4)
+        is_plain = self.is_tidy or self.chance(0.15)
         inner_first = self.permutation(len(shape)) if not is_plain and self.chance(0.3) else range(len(shape))[::-1]
         strides, offset = [0] * len(shape), 0 if is_plain else self.mostly(0, 1, 2, 3, 8)
         stride = 1 if is_plain or self.chance(0.85) else self.choice([2, 3])
         for axis in inner_first:
             strides[axis] = stride
             stride *= max(shape[axis], 1)
-            stride += 0 if is_plain else self.choice([0, 1, -stride % 16, -stride % 16])
+            stride += -stride % 8 * self.is_tidy if is_plain else self.choice([0, 1, -stride % 16, -stride % 16])
             if not is_plain and self.chance(0.08):
                 offset += strides[axis] * max(shape[axis] - 1, 0)
                 strides[axis] *= 0 if read_only and self.chance(0.5) else -1
@@ -205,10 +202,7 @@ class Writer(random.Random):
         """A line that stores `tile` in an array of its own, beside the other blocks' tiles."""
         if not tile.shape:
             return f"ct.store({self.output(tile.dtype, (self.blocks,), tolerance)}, (b,), {tile})"
-        axis, order = (
-            self.randrange(tile.rank),
-            self.mostly(tuple(range(tile.rank)), self.permutation(tile.rank)),
-        )
+        axis, order = self.randrange(tile.rank), self.mostly(tuple(range(tile.rank)), self.permutation(tile.rank))
         extents = [self.extent(side, self.blocks if at == axis else 1) for at, side in enumerate(tile.shape)]
         array = self.output(tile.dtype, tuple(extents[order.index(at)] for at in range(tile.rank)), tolerance)
         index = tuple_text(["b" if at == axis else "0" for at in range(tile.rank)])

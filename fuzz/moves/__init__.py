@@ -7,7 +7,7 @@ from fuzz.writer import Writer
 __all__ = ["arithmetic", "control", "generate", "memory", "products", "shapes"]
 
 _HINTS = {
-    "num_ctas": [1, 2, 4],
+    "num_ctas": [1, 2, 2, 4],
     "occupancy": [1, 2, 4, 16],
     "num_worker_warps": [1, 2, 4, 8, 16],
     "opt_level": [0, 2],
@@ -17,7 +17,19 @@ _HINTS = {
 def generate(seed: int) -> Program:
     """A kernel that is free of races and of undefined behaviour."""
     w = Writer(seed)
-    w.go_on(w.randint(2, 12))
+    if w.chance(0.25):  # little but products, since most other things keep a kernel off the fastest paths
+        w.is_tidy = w.chance(0.8)
+        for _ in range(w.mostly(1, 2)):
+            w.go_on(w.mostly(0, 1))
+            w.choice([products.product_loop, products.chained_products])(w)
+        w.go_on(w.mostly(0, 1, 2))
+    elif w.chance(0.04):  # a tile that overflows the registers
+        w.largest = w.choice([1 << 15, 1 << 16, 1 << 17])
+        w.define(w.fresh(w.shape(w.largest), w.dtype()))
+        w.go_on(w.randint(1, 3))
+    else:
+        w.go_on(w.randint(2, 12))
     w.store_unused()
-    hints = ", ".join(f"{name}={w.choice(values)}" for name, values in _HINTS.items() if w.chance(0.12))
-    return Program(w.grid, hints, w.arguments, w.annotations, tuple(w.statements))
+    hints = ", ".join(f"{name}={w.choice(values)}" for name, values in _HINTS.items() if w.chance(0.15))
+    blocks = w.blocks if w.strides_the_grid else None
+    return Program(w.grid, hints, w.arguments, w.annotations, tuple(w.statements), blocks)

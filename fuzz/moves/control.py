@@ -83,7 +83,7 @@ def while_loop(w: Writer) -> None:
 
 @move(0.5)
 def early_return(w: Writer) -> None:
-    if not w.depth:
+    if not w.depth and not w.strides_the_grid:
         w.write(f"if {w.condition()}:\n    return")
 
 

@@ -225,7 +225,7 @@ def critical_section(w: Writer) -> None:
 @move(0.4)
 def from_the_next_block(w: Writer) -> Tile | None:
     """Only where every block is sure to arrive."""
-    if w.depth or any("return" in statement.text for statement in w.statements):
+    if w.depth or w.strides_the_grid or any("return" in statement.text for statement in w.statements):
         return None
     tile = w.tile().numeric()
     tile = tile.within(*small_range(tile.dtype))

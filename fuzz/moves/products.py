@@ -63,12 +63,16 @@ def _operand(w: Writer, dtype: DType, reach: int, shape: Shape, axis: int, depth
     return text if stored is dtype else f"{text}.astype(ct.{dtype})"
 
 
-@move(5)
+def _trip_count(w: Writer, most: int) -> str:
+    return w.mostly(w.argument("n", most), str(most), w.index(most + 1), f"min(b + 1, {most})")
+
+
+@move(4)
 def product_loop(w: Writer) -> None:
     if w.depth > 1:
         return
     operand, result = w.choice(_TYPES)
-    rows, columns = (w.choice([w.side(32), 16, 32, 64, 64, 64, 128]) for _ in "mn")
+    rows, columns = (w.choice([w.side(32), 16, 32, 64, 64, 64, 128, w.mostly(128, 256)]) for _ in "mn")
     step, trips, k = w.choice([w.side(16), 16, 32, 32, 64, 64]), w.choice([1, 2, 3, 4, 5, 7]), w.name("k")
     depth, reach = w.extent(step, trips), _operand_reach(operand, result, 2 * step * trips)
     bound, shape = _START + 2 * step * trips * reach**2, (rows, columns)
@@ -85,7 +89,7 @@ def product_loop(w: Writer) -> None:
 
     invariant = w.chance(0.15) and operand is not dt.tfloat32
     left = w.define(w.fresh((rows, step), operand, small_range(operand, reach))) if invariant else None
-    count = w.mostly(w.argument("n", trips), str(trips), w.index(trips + 1))
+    count = _trip_count(w, trips)
     with w.suite(Tile(k, dt.int32, (), 0, trips - 1), repeats=trips) as body:
         left = left or loaded((rows, step), 1)
         for total in totals + w.mostly([], [], totals[:1]):
@@ -99,3 +103,44 @@ def product_loop(w: Writer) -> None:
             w.write(w.storing(total.to(w.mostly(result, dt.float32))))
         else:
             w.define(total.reshaped(w.shape(total.size)))
+
+
+@move(1)
+def chained_products(w: Writer) -> None:
+    """Attention's shape in whole numbers: a product, a running maximum along its rows, and a product of the result."""
+    if w.depth > 1:
+        return
+    operand = w.mostly(w.choice([dt.float16, dt.bfloat16]), dt.tfloat32, dt.float8_e4m3fn, dt.float32)
+    rows, keys = w.choice([16, 64, 64, 128, 128]), w.choice([16, 32, 64, 64, 128])
+    depth, width = (w.choice([16, 32, 64, 64, 128]) for _ in "kn")
+    trips, k, bound = w.randint(1, 5), w.name("k"), depth + 2
+
+    def variable(text: str, shape: Shape, reach: int) -> Tile:
+        return w.define(Tile(text, dt.float32, shape, -reach, reach), stand_ins=False)
+
+    def zeros(shape: Shape) -> str:
+        return f"ct.zeros({shape}, ct.float32)"
+
+    w.write(f"{(left := w.name('q'))} = {_operand(w, operand, 1, (rows, depth), 1, depth, '0')}", defines=left)
+    peak = variable(f"ct.full({(rows, 1)}, {-bound}, ct.float32)", (rows, 1), bound)
+    total, result = (variable(zeros((rows, side)), (rows, side), 2 * keys * trips) for side in (1, width))
+    length, count = w.extent(keys, trips), _trip_count(w, trips)
+    with w.suite(Tile(k, dt.int32, (), 0, trips - 1), repeats=trips) as body:
+        right = _operand(w, operand, 1, (depth, keys), 1, length, k)
+        scores = variable(f"ct.mma({left}, {right}, {zeros((rows, keys))})", (rows, keys), bound)
+        if w.chance(0.6):
+            row, column = (f"ct.arange({side}, dtype=ct.int32)" for side in (rows, keys))
+            edge = w.choice([f"b * {rows} + {row}[:, None]", str(length - 1)])
+            masking = f"{scores} = ct.where({k} * {keys} + {column} <= {edge}, {scores}, {-bound})"
+            when = w.mostly(f"{k} >= {w.index(trips)}", f"{k} < {w.index(trips)}", w.condition(), "True")
+            w.write(f"if {when}:\n    {masking}")
+        higher = variable(f"ct.maximum({peak}, ct.max({scores}, 1, keepdims=True))", peak.shape, bound)
+        weights = variable(f"ct.maximum({scores} - {higher} + 2, 0)", scores.shape, 2)
+        decay = variable(f"ct.where({higher} > {peak}, -1.0, 1.0)", peak.shape, 1)
+        w.write(f"{total} = {total} * {decay} + ct.sum({weights}, 1, keepdims=True)")
+        values = _operand(w, operand, 1, (keys, width), 0, length, k)
+        start = w.mostly(f"{result} * {decay}", result.text)
+        w.write(f"{result} = ct.mma({weights}.astype(ct.{operand}), {values}, {start})\n{peak} = {higher}")
+        w.go_on(w.chance(0.1))
+    w.write(f"for {k} in range({count}):", body=tuple(body))
+    w.write(w.storing(result.moved(f"({result} + {total})", result.shape)))
