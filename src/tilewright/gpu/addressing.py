@@ -65,16 +65,20 @@ def _within(lw: Lowering, op: Tiled, axis: int, extent: Value, layout: Layout) -
     """Compares each register's constant coordinate with the room that this thread has."""
     b, shape = lw.b, tile_of(op).shape
     along, side = linear.coordinate(shape, axis), shape[axis]
-    first = b.apply("mul", b.cast(lw.get(op.index[axis]), int64), op.steps[axis])
+    index, step, natural = lw.get(op.index[axis]), op.steps[axis], unsigned(extent.dtype.bitwidth)
+    if step == side == 1:
+        return b.apply("lt", b.cast(index, natural), b.cast(extent, natural))
     own = lw.team.position(linear.compose(along, layout.threads))
     coordinates = b.linear(linear.compose(along, layout.registers))
+    if side <= step <= extent.dtype.limits[1]:  # A tile that starts before the array also ends before it.
+        starts = b.apply("le", b.cast(index, natural), b.apply("div", b.cast(extent, natural), step))
+        room = b.cast(b.apply("min", b.apply("sub", extent, b.apply("mul", index, step)), side), int32)
+        return b.apply("lt", coordinates, b.apply("sub", b.select(starts, room, b.int32(0)), own))
 
     def clamped(distance: Value) -> Value:
         return b.cast(b.apply("max", b.apply("min", distance, side), 0), int32)
 
+    first = b.apply("mul", b.cast(index, int64), step)
     room = clamped(b.apply("sub", b.cast(extent, int64), first))
-    if op.steps[axis] >= side:  # a tile that starts before the array also ends before it
-        room = b.select(b.apply("lt", first, 0), b.int32(0), room)
-        return b.apply("lt", coordinates, b.apply("sub", room, own))
     started = b.apply("le", b.apply("sub", clamped(b.apply("neg", first)), own), coordinates)
     return b.apply("and", started, b.apply("lt", coordinates, b.apply("sub", room, own)))

@@ -25,7 +25,7 @@ class Registers:
         threads = crew.threads + PRODUCER_THREADS
         launch = min(REGISTER_FILE // (threads * blocks), 255) // 8 * 8
         producer = 40 if scalar_producer else 88
-        if scalar_producer and (blocks > 1 or crew.registers > 232):
+        if scalar_producer and (blocks > 1 or crew.registers > 216):
             producer = 24
         if not target.has_hopper or launch > 232 or launch <= producer:
             return Registers(launch, launch, launch)

@@ -78,9 +78,16 @@ class Flight:
     def settle(self, wanted: Callable[[Group], bool] = lambda group: True) -> None:
         """Waits for the last group that is `wanted`, and so for all before it."""
         count = max((i + 1 for i, group in enumerate(self.groups) if wanted(group)), default=0)
-        if not count:
-            return
-        self.give_turn()
+        if count:
+            self.give_turn()
+            self._retire(count)
+
+    def make_room(self) -> None:
+        """Frees the registers of all groups but the newest, which keeps the tensor cores busy meanwhile."""
+        if len(self.groups) > 1:
+            self._retire(len(self.groups) - 1)
+
+    def _retire(self, count: int) -> None:
         finished, self.groups = self.groups[:count], self.groups[count:]
         tiles = {tile: parts for group in finished for tile, parts in group.accumulators.items()}
         registers = tuple(part for parts in tiles.values() for part in parts)

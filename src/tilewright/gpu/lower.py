@@ -8,6 +8,7 @@ from tilewright.gpu.budget import Registers, deepen
 from tilewright.gpu.emitter import Emitter, register_type
 from tilewright.gpu.flight import Turns
 from tilewright.gpu.halving import halve
+from tilewright.gpu.lookahead import look_ahead
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
 from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, overflows
@@ -29,6 +30,7 @@ from tilewright.tile.function import Function
 OPTIMISATIONS = {
     "vectors": "accesses of up to 16 bytes",
     "halving": "a block whose tiles overflow the registers, run in parts",
+    "prefetch": "asking L2 for the tile that the next trip or a later block will load",
     "wgmma": "products by warpgroups, instead of mma.sync",
     "pipeline": "a producer warpgroup that loads ahead, into rings in shared memory",
     "tma": "loads and stores by TMA",
@@ -51,8 +53,14 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
     parts = 1
     while "halving" not in disabled and overflows(survey) and (halved := halve(survey)):
         survey, parts = Survey(halved), 2 * parts
+    prefetched = []
+    if "prefetch" not in disabled and not survey.mmas:
+        prefetched = look_ahead(survey, Plan(target, disabled).knob("pf", 1 if overflows(survey) else 0))
+        survey = Survey(survey.function) if prefetched else survey
     for retreat in RETREATS:
         plan = Plan(target, disabled.union(retreat))
+        for op in prefetched:
+            plan.explain(op, "L2 is asked early for the next tile")
         if parts > 1:
             plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
         if retreat:
@@ -95,9 +103,7 @@ class Assembly:
         else:
             self._consume()
             affordable = REGISTER_FILE // (self.crew.threads * self.crew.registers)
-            kernel.min_blocks = max(
-                min(self.survey.function.hints.occupancy or 1, affordable, 1024 // kernel.threads), 1
-            )
+            kernel.min_blocks = min(self.survey.function.hints.occupancy or 0, affordable, 1024 // kernel.threads)
         self.b.emit(Yield())
         kernel.shared_bytes, kernel.tensor_maps, kernel.decisions = (self.memory.used, plan.tensor_maps, plan.decisions)
         return kernel

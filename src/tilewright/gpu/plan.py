@@ -29,6 +29,9 @@ class Plan:
     def allows(self, optimisation: str) -> bool:
         return optimisation not in self.disabled
 
+    def knob(self, name: str, default: int) -> int:
+        return next((int(d.partition("=")[2]) for d in self.disabled if d.startswith(name + "=")), default)
+
     def explain(self, op: Op | None, text: str) -> None:
         decision = Decision(op.loc if op else None, text)
         if decision not in self.decisions:
@@ -55,7 +58,15 @@ class Crew:
 
 def overflows(survey: Survey) -> bool:
     """Whether the tiles leave too few registers for anything else, or without products, for a second block."""
-    return _peak_words(survey, survey.function.body, set()) > (256 * 200 if survey.mmas else REGISTER_FILE // 4)
+    blocks = 1 if survey.mmas else _resident(survey) or 4
+    return _peak_words(survey, survey.function.body, set()) > min(REGISTER_FILE // blocks, 256 * 200)
+
+
+def _resident(survey: Survey) -> int | None:
+    """How many blocks share a multiprocessor, in a kernel that strides over its work by the size of its grid."""
+    sized = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.NumBlocks)})
+    strides = any(isinstance(op, For) and op.step in sized for op in survey.ops)
+    return survey.function.hints.occupancy or 1 if strides else None
 
 
 def choose_crew(survey: Survey, plan: Plan) -> Crew:
@@ -67,7 +78,7 @@ def choose_crew(survey: Survey, plan: Plan) -> Crew:
         if live > 256 * 240:  # more than the registers hold: it spills whatever we do
             threads, wgmma = 512, False
     else:
-        threads = _streaming_threads(survey, live)
+        threads = plan.knob("t", _streaming_threads(survey, live))
 
     fed_by_products = survey.downstream({op.result for op in survey.mmas})
     by_rows = survey.has(ops.Reduce) or any(op.a in fed_by_products for op in survey.mmas)
@@ -86,7 +97,8 @@ def _streaming_threads(survey: Survey, live: int) -> int:
         return min(32 << log2(warps), 1024)
     tiles = [result for op in survey.ops for result in op.results if not isinstance(result.type, Handle)]
     largest = max((tile.size for tile in tiles), default=1)
-    wanted = max(min(largest // 8, 128), largest // 32, live // 96, 32)
+    least = max(512 // (_resident(survey) or 4), 128)
+    wanted = max(min(largest // 8, least), largest // 32, live // 96, 32)
     return min(1 << log2(wanted), 1024)
 
 

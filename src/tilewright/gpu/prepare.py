@@ -1,12 +1,13 @@
-"""Rewrites products into the forms that the target's instructions have."""
+"""Rewrites a function into the forms that suit the target's instructions and registers."""
 
 from dataclasses import replace
 
 from tilewright.core import dtypes
 from tilewright.core.target import Target
 from tilewright.gpu.tiling import warp_instruction
+from tilewright.ir.arith import Cast
 from tilewright.ir.builder import Builder
-from tilewright.ir.nodes import Block, Value
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
@@ -16,7 +17,29 @@ LARGEST_OPERANDS = 32 * 1024  # bytes, for a product that is done by ordinary ar
 def prepare(function: Function, target: Target) -> Function:
     twin = function.clone()
     _rewrite(twin.body, target, {})
+    _widen_late(twin.body)
     return twin
+
+
+def _widen_late(block: Block) -> None:
+    """Moves each widening cast down to its first use, so that the tile waits in fewer registers."""
+    waiting: dict[Value, Op] = {}
+    original, block.ops = block.ops, []
+
+    def place(op: Op) -> None:
+        for operand in (operand for inner in op.walk() for operand in inner.operands()):
+            if operand in waiting:
+                place(waiting.pop(operand))
+        block.ops.append(op)
+
+    for op in original:
+        for region in op.regions():
+            _widen_late(region)
+        widens = isinstance(op, Cast) and op.result.size > 1 and op.result.dtype.bytes > op.source.dtype.bytes
+        if widens or (isinstance(op, ops.Reshape | ops.Broadcast) and op.source in waiting):
+            waiting[op.result] = op
+        else:
+            place(op)
 
 
 def _rewrite(block: Block, target: Target, replaced: dict[Value, Value]) -> None:

@@ -54,7 +54,7 @@ class Kernel:
     body: Block
     threads: int
     shared_bytes: int = 0
-    min_blocks: int = 1  # per multiprocessor; it caps the registers of a thread
+    min_blocks: int = 0  # per multiprocessor; it caps the registers of a thread. At 0, ptxas chooses.
     cluster: int = 1  # blocks, along x; more than 1 only if persistent
     persistent: bool = False
     cooperative: bool = False

@@ -57,7 +57,7 @@ class Program:
         self.scatter_sites: dict[Location | None, int | None] = dict.fromkeys(scatters)
         self.granule = 16  # the smallest access to shared memory
         self.mbarriers = 0
-        self.registers = min(REGISTER_FILE // (-(-kernel.threads // 32) * 32 * kernel.min_blocks), 255) & -8
+        self.registers = min(REGISTER_FILE // (-(-kernel.threads // 32) * 32 * (kernel.min_blocks or 1)), 255) & -8
         self.slots: dict[Value | None, int] = {None: 0}
         self.arguments = self.slots_of(kernel.body.args)
         self.invariant: set[Value] = set(kernel.body.args)

@@ -9,6 +9,7 @@ from tilewright.gpu.assign import coalescing
 from tilewright.gpu.convert import convert, exchange
 from tilewright.gpu.emitter import register_type, vector
 from tilewright.gpu.footprint import tile_of
+from tilewright.gpu.lookahead import PrefetchGather, PrefetchLoad
 from tilewright.gpu.lowering import Lowering, statements
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout import linear, shared
@@ -88,6 +89,18 @@ def load(lw: Lowering, op: ops.Load | ops.Gather) -> None:
         owner = None if order is MemoryOrder.WEAK else team.first_of(layout.replicas)
         value = fetch(lw, op, layout, order, owner)
     lw.define(op.result, exchange(team, value, layout, layout) if owner else value, layout)
+
+
+@statements(PrefetchLoad, PrefetchGather)
+def prefetch(lw: Lowering, op: PrefetchLoad | PrefetchGather) -> None:
+    """Each thread names lines of its own."""
+    b, footprint = lw.b, lw.survey.footprints[op]
+    size = lw.plan.knob("line", 128)
+    spread = Layout.blocked(footprint.order[linear.log2(size // footprint.element) :], 0, lw.team.bits)
+    layout = Layout.around(spread.threads, footprint.order)
+    lines = b.apply("and", addresses(lw, op, layout, spread.registers), -16)
+    when = b.all(validity(lw, op, layout, spread.registers), lw.team.first_of(layout.replicas))
+    b.emit(t.Prefetch(lines, b.int32(size), when))
 
 
 @statements(ops.Store, ops.Scatter)

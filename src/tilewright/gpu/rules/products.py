@@ -185,6 +185,8 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     chained = len(lw.survey.users[op.acc]) == 1 and lw.layouts.get(op.acc) == layout
     sums = (lw.flight.claim(op.acc) if chained else None) or tuple(b.split(lw.get(op.acc, layout), count))
 
+    if fresh:
+        lw.flight.make_room()
     lw.flight.take_turn()
     read = (() if fresh else sums) + (() if left else tuple(lefts.values()))
     pinned = dict(zip(read, b.emit(t.WgmmaFence(read), *types_of(read))))

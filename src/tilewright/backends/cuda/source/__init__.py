@@ -49,7 +49,7 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True) -> str
     parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
     out.block(kernel.body)
 
-    attributes = f"__launch_bounds__({kernel.threads}, {kernel.min_blocks})"
+    attributes = f"__launch_bounds__({kernel.threads}{f', {kernel.min_blocks}' if kernel.min_blocks else ''})"
     if kernel.cluster > 1:
         attributes += f" __cluster_dims__({kernel.cluster}, 1, 1)"
     listed = ",".join(f"\n    {parameter}" for parameter in parameters)

@@ -20,6 +20,7 @@ from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import DType, bfloat16, bool_, float32, uint8, uint32, unsigned
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir.control import For, If, Loop
+from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
 from tilewright.ir.rules import Rules
 from tilewright.thread import ops
@@ -123,7 +124,9 @@ def _prefetch(out: Writer, op: ops.Prefetch) -> None:
             out.register(op.bytes, i),
             out.condition(op.when, i),
         )
-        if out.target.capability >= 90:
+        if constant_of(op.bytes) in (32, 64, 128):
+            out.line(asm("prefetch.global.L2 [$0]", address, when=when))
+        elif out.target.capability >= 90:
             out.line(asm("cp.async.bulk.prefetch.L2.global [$0], $1", address, size, when=when))
         else:
             line = Register("u64", f"{address.text} + at")
