@@ -92,9 +92,7 @@ class Gpu(Host):
         torch = pytest.importorskip("torch")
         copy = torch.from_numpy(buffer.view(np.uint8)).cuda()
         self.buffers.append((copy, buffer.dtype))
-        *strides, offset = (
-            n // view.itemsize for n in (*view.strides, view.ctypes.data - buffer.ctypes.data)
-        )
+        *strides, offset = (n // view.itemsize for n in (*view.strides, view.ctypes.data - buffer.ctypes.data))
         return copy.view(getattr(torch, buffer.dtype.name)).as_strided(view.shape, strides, offset)
 
     def results(self):
@@ -110,9 +108,7 @@ def compare(got, expected, case):
         np.testing.assert_array_equal(got[: head.size], head)
     if "digest" in expected:
         digest = hashlib.sha256((got.astype(np.float64) + 0.0).tobytes()).hexdigest()
-        assert digest.startswith(expected["digest"]), (
-            f"the array differs after its first {head.size} elements"
-        )
+        assert digest.startswith(expected["digest"]), f"the array differs after its first {head.size} elements"
 
 
 @pytest.fixture

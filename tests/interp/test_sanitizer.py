@@ -4,7 +4,9 @@ One kernel is both: its last parameter chooses. `# here` marks the lines that th
 """
 
 import inspect
+import runpy
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +41,14 @@ def twins(kernel, blocks, *args, finds):
     check(kernel, blocks, *args, True)
 
 
+@pytest.mark.parametrize("name", ["vector_add", "fused_gelu", "softmax", "matmul", "flash_attention"])
+def test_nothing_is_found_in_the_examples(name, monkeypatch, capsys):
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "nan,unwritten")
+    with ct.backend("check"), warnings.catch_warnings(action="error"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
+    assert "matches NumPy" in capsys.readouterr().out
+
+
 # ---- Races
 
 
@@ -48,9 +58,7 @@ def test_two_blocks_write_one_element():
         at = ct.bid(0) * (4 if MENDED else 3) + ct.arange(4, dtype=ct.int32)
         ct.scatter(out, at, ct.bid(0))  # here
 
-    twins(
-        kernel, 2, ints(8), finds=r"(?s)Race on out\[3\].*Block \(0, 0, 0\) writes.*Block \(1, 0, 0\) writes"
-    )
+    twins(kernel, 2, ints(8), finds=r"(?s)Race on out\[3\].*Block \(0, 0, 0\) writes.*Block \(1, 0, 0\) writes")
 
 
 @pytest.mark.parametrize("neighbour", [-1, 1])
@@ -101,9 +109,7 @@ def test_a_flag_needs_a_release_an_acquire_and_a_wide_scope(release, acquire, sc
             ct.store(out, 0, ct.load(data, 0, 4))
 
     out = ints(4)
-    with pytest.raises(
-        ct.TileCheckError, match=r"Race on flag\[0\]" if scope is Scope.BLOCK else r"on data\[0\]"
-    ):
+    with pytest.raises(ct.TileCheckError, match=r"Race on flag\[0\]" if scope is Scope.BLOCK else r"on data\[0\]"):
         check(kernel, 2, ints(4), ints(1), out, False)
     check(kernel, 2, ints(4), ints(1), out, True)
     assert out.tolist() == [0, 1, 2, 3]
@@ -193,9 +199,7 @@ def test_padding_that_is_masked_away():
         inside = ct.bid(0) * 8 + ct.arange(8, dtype=ct.int32) < x.shape[0] + (0 if MENDED else 1)
         ct.store(out, ct.bid(0), ct.where(inside & (tile > 0), tile, 0))  # here
 
-    twins(
-        kernel, 2, ramp(13), ints(16), finds=r"reaches out\[13\] in block \(1, 0, 0\) at tile element \[5\]"
-    )
+    twins(kernel, 2, ramp(13), ints(16), finds=r"reaches out\[13\] in block \(1, 0, 0\) at tile element \[5\]")
 
 
 def test_padding_is_followed_through_shapes_scans_and_loops():

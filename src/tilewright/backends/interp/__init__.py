@@ -7,6 +7,7 @@ from tilewright.backends.interp.execution import Program
 from tilewright.backends.interp.scheduler import run_grid
 from tilewright.backends.interp.state import Launch
 from tilewright.core import settings
+from tilewright.core.errors import TileError
 from tilewright.core.target import Target
 from tilewright.tile.function import Function
 from tilewright.tile.notes import has_breakpoint
@@ -27,7 +28,10 @@ class Interpreter:
         launch.observers += trace.observers(launch)
         if self.has_breakpoint:
             launch.observers.insert(0, Debugger(launch))
-        run_grid(self.program, launch)
+        try:
+            run_grid(self.program, launch)
+        except TileError as error:  # It shows the kernel's lines, and the interpreter's would bury them.
+            raise error.with_traceback(None) from None
 
 
 def build(function: Function, target: Target, check: bool = False) -> Interpreter:

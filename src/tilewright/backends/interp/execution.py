@@ -50,9 +50,7 @@ class Program:
         for op in block.ops[:-1]:
             if isinstance(op, Constant):
                 number = numerics.constant(op.value, op.result.dtype)
-                self.constants[op.result] = (
-                    np.broadcast_to(number, op.result.shape) if op.result.shape else number
-                )
+                self.constants[op.result] = np.broadcast_to(number, op.result.shape) if op.result.shape else number
                 continue
             may_pause = type(op) in control.table
             self.steps[block].append((op, (control if may_pause else accesses.rules)[op], may_pause))

@@ -41,9 +41,7 @@ class Window:
         """The addresses from its first byte to its last."""
         if not self.size:
             return range(self.address, self.address)
-        reaches = [
-            (extent - 1) * stride * self.dtype.bytes for extent, stride in zip(self.extents, self.strides)
-        ]
+        reaches = [(extent - 1) * stride * self.dtype.bytes for extent, stride in zip(self.extents, self.strides)]
         below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return range(self.address + below, self.address + above + self.dtype.bytes)
 

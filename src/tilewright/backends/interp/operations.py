@@ -118,9 +118,7 @@ def _take(op: ops.Take, frame: Frame) -> Array:
 # ---- Combining elements
 
 
-def _combine(
-    op: ops.Reduce | ops.Scan, frame: Frame, earlier: list[Array], later: list[Array]
-) -> list[Array]:
+def _combine(op: ops.Reduce | ops.Scan, frame: Frame, earlier: list[Array], later: list[Array]) -> list[Array]:
     """Runs the body on every pair of elements at once."""
     frame.update(zip(op.body.args, earlier + later))
     for inner in op.body.ops[:-1]:
@@ -146,9 +144,7 @@ def _scan(op: ops.Scan, frame: Frame) -> list[Array]:
     tiles = [frame[source].swapaxes(0, op.axis)[::direction] for source in op.sources]
     distance = 1
     while distance < len(tiles[0]):
-        folded = _combine(
-            op, frame, [tile[:-distance] for tile in tiles], [tile[distance:] for tile in tiles]
-        )
+        folded = _combine(op, frame, [tile[:-distance] for tile in tiles], [tile[distance:] for tile in tiles])
         tiles = [np.concatenate([tile[:distance], rest]) for tile, rest in zip(tiles, folded)]
         distance *= 2
     return [tile[::direction].swapaxes(0, op.axis) for tile in tiles]

@@ -25,9 +25,7 @@ class _Task:
 
     @property
     def waits(self) -> bool:
-        return self.at_barrier or (
-            self.pause is not None and self.pause.stuck_at == self.frame.launch.changes
-        )
+        return self.at_barrier or (self.pause is not None and self.pause.stuck_at == self.frame.launch.changes)
 
     def finishes(self) -> bool:
         """Takes a turn, if that can lead anywhere."""
@@ -77,11 +75,7 @@ def _pass_barrier(alive: list[_Task], launch: Launch) -> None:
 def _deadlock(alive: list[_Task], total: int) -> TileCheckError:
     culprit = min(alive, key=lambda task: task.at_barrier)
     assert culprit.pause is not None
-    awaited = (
-        "at a grid barrier that not every block reaches"
-        if culprit.at_barrier
-        else "in a loop that cannot end"
-    )
+    awaited = "at a grid barrier that not every block reaches" if culprit.at_barrier else "in a loop that cannot end"
     message = f"Deadlock: {culprit.frame} waits {awaited}"
     if total > 1:
         message += f"; of the {total} blocks, {len(alive)} wait and {total - len(alive)} have finished"

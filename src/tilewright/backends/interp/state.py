@@ -43,9 +43,7 @@ class Launch:
     def __init__(self, function: Function, grid: Grid, slots: Slots) -> None:
         self.function = function
         self.grid = grid
-        self.slots = {
-            arg: constant(slot, arg.dtype) for arg, slot in zip(function.body.args, slots, strict=True)
-        }
+        self.slots = {arg: constant(slot, arg.dtype) for arg, slot in zip(function.body.args, slots, strict=True)}
         self.changes = 0  # counts the operations that may have changed memory
         self.observers: list[Observer] = []
 
@@ -72,13 +70,7 @@ class Launch:
     def describe(self, window: Window) -> str:
         """Words for an array in a message."""
         owner = self.owner(window)
-        name = (
-            "a foreign array"
-            if not owner
-            else owner.name
-            if owner.window == window
-            else f"a view of {owner.name}"
-        )
+        name = "a foreign array" if not owner else owner.name if owner.window == window else f"a view of {owner.name}"
         return f"{name}, whose shape is {window.extents}"
 
     def element_name(self, address: int, window: Window) -> str:

@@ -57,9 +57,7 @@ def _to_float(array: Array, source: DType, target: DType, mode: RoundingMode) ->
     if source.is_float or source.bitwidth < 64:
         wide = array.astype(np.float64)
         return wide if target is float64 else round_to(wide, target, mode)
-    nearest, lost = two_sum(
-        (array >> 32).astype(np.float64) * 2.0**32, (array & 0xFFFFFFFF).astype(np.float64)
-    )
+    nearest, lost = two_sum((array >> 32).astype(np.float64) * 2.0**32, (array & 0xFFFFFFFF).astype(np.float64))
     return step(nearest, lost, mode) if target is float64 else round_to(to_odd(nearest, lost), target, mode)
 
 

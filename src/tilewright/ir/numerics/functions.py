@@ -39,9 +39,7 @@ def _extremum(host: np.ufunc, greatest: bool, keeps_nan: bool) -> Implementation
 
 
 def _erf(values: Array) -> Array:
-    return np.fromiter(map(math.erf, values.ravel().tolist()), values.dtype, values.size).reshape(
-        values.shape
-    )
+    return np.fromiter(map(math.erf, values.ravel().tolist()), values.dtype, values.size).reshape(values.shape)
 
 
 _COMMON: dict[str, Implementation] = {

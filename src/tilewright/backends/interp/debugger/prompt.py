@@ -64,9 +64,7 @@ class Prompt(cmd.Cmd):
     def do_until(self, argument: str) -> bool:
         """unt(il) [LINE]: run to a later line of this function, or to LINE."""
         depth, line = self.depth, int(argument or self.call.loc.line + 1)
-        return self._run_until(
-            lambda stack: len(stack) < depth or (len(stack) == depth and stack[-1].loc.line >= line)
-        )
+        return self._run_until(lambda stack: len(stack) < depth or (len(stack) == depth and stack[-1].loc.line >= line))
 
     def do_return(self, argument: str) -> bool:
         """r(eturn): run until this function has returned."""
@@ -151,9 +149,7 @@ class Prompt(cmd.Cmd):
 
     def do_list(self, argument: str) -> None:
         """l(ist) [LINE | FIRST, LAST]: show the source around the current line, or around LINE."""
-        lines = (
-            [int(number) for number in argument.split(",")] if argument.strip(".") else [self.call.loc.line]
-        )
+        lines = [int(number) for number in argument.split(",")] if argument.strip(".") else [self.call.loc.line]
         self._list(*(lines if len(lines) > 1 else (lines[0] - 5, lines[0] + 5)))
 
     def do_longlist(self, argument: str) -> None:

@@ -36,9 +36,7 @@ class Promises(Observer):
                 )
         elif isinstance(op, ops.Assume) and (value := int(frame[op.source])) % op.divisor:
             what = f"the address {value:#x}" if op.source.dtype.is_pointer else value
-            raise TileCheckError(
-                f"False assumption in {frame}: {what} is not divisible by {op.divisor}", op.loc
-            )
+            raise TileCheckError(f"False assumption in {frame}: {what} is not divisible by {op.divisor}", op.loc)
 
     def _check_tile(self, frame: Frame, op: Tiled) -> None:
         window, shape, (part, _) = frame[op.view], shape_of(op), covered(op, frame)
@@ -71,9 +69,7 @@ class Promises(Observer):
             self.elements[owner] = np.sort(owner.window.addresses(), axis=None)
         starts = self.elements[owner]
         stray = np.zeros_like(active)
-        stray[active] = (
-            addresses - starts[starts.searchsorted(addresses, "right") - 1] >= owner.window.dtype.bytes
-        )
+        stray[active] = addresses - starts[starts.searchsorted(addresses, "right") - 1] >= owner.window.dtype.bytes
         if stray.any():
             position = first_position(stray)
             offset = frame[op.indices[0]][position]

@@ -86,9 +86,7 @@ class Races(Observer):
             writes = bits_of(frame[op.result][active]) == bits_of(frame[op.expected][active])
 
         if strong and op.order.acquires:
-            for past in {
-                id(past): past for past in map(self.published.get, addresses.tolist()) if past
-            }.values():
+            for past in {id(past): past for past in map(self.published.get, addresses.tolist()) if past}.values():
                 segment.past |= past
         self._record(frame, op, _Kind(False, strong), addresses[~writes])
         self._record(frame, op, _Kind(True, strong), addresses[writes])
@@ -119,9 +117,7 @@ class Races(Observer):
                 self.pages[number] = np.zeros(1 << _PAGE_BITS, np.int32)
             page = self.pages[number]
             distinct, first, which = np.unique(page[slots], return_index=True, return_inverse=True)
-            for history, slot in zip(
-                map(self.histories.__getitem__, distinct.tolist()), slots[first].tolist()
-            ):
+            for history, slot in zip(map(self.histories.__getitem__, distinct.tolist()), slots[first].tolist()):
                 if rival := _rival(history, kind, segment, searched):
                     raise _race(frame, op, rival, ((number << _PAGE_BITS) + slot) * self.grain)
                 kept = {} if kind.writes and not kind.strong else history
@@ -163,13 +159,7 @@ def _race(frame: Frame, op: ops.Access, rival: _Record, address: int) -> TileChe
 
 
 def _deed(op: ops.Access) -> str:
-    verb = (
-        "updates it"
-        if isinstance(op, ops.Atomic)
-        else "writes it"
-        if Effect.WRITE in op.effect
-        else "reads it"
-    )
+    verb = "updates it" if isinstance(op, ops.Atomic) else "writes it" if Effect.WRITE in op.effect else "reads it"
     if op.order is MemoryOrder.WEAK:
         return verb
     return f"{verb} with order {op.order.name} and scope {op.scope.name}"

@@ -105,11 +105,7 @@ class Taint(Observer):
     def _forbid(self, frame: Frame, op: Op, use: str, values: Values, used: Array | bool = True) -> None:
         marks = self.blocks[frame.block]
         for value in values:
-            if (
-                use not in self.matters_in
-                or value not in marks.of
-                or not (found := marks[value] * used).any()
-            ):
+            if use not in self.matters_in or value not in marks.of or not (found := marks[value] * used).any():
                 continue
             position = first_position(found)
             origin, introduction = marks.origins[found[position] - 1]
@@ -223,10 +219,7 @@ class NewNans(Taint):
     matters_in = frozenset({"memory"})
 
     def arises(self, frame: Frame, op: Op) -> tuple[Array, str] | None:
-        if (
-            not isinstance(op, Elementwise | ops.Reduce | ops.Scan | ops.Mma)
-            or not op.results[0].dtype.is_float
-        ):
+        if not isinstance(op, Elementwise | ops.Reduce | ops.Scan | ops.Mma) or not op.results[0].dtype.is_float:
             return None
         if not (made := _is_nan(frame, op.results[0])).any():
             return None

@@ -60,10 +60,6 @@ def _listing(places: list[Location | None]) -> list[dict[str, Any]]:
         functions.setdefault((place.file, place.function), []).append(place.line)
     shown: dict[tuple[str, int], None] = {}
     for (file, name), lines in functions.items():
-        headers = (
-            line for line in range(min(lines), 0, -1) if f"def {name}(" in linecache.getline(file, line)
-        )
+        headers = (line for line in range(min(lines), 0, -1) if f"def {name}(" in linecache.getline(file, line))
         shown |= dict.fromkeys((file, line) for line in range(next(headers, min(lines)), max(lines) + 1))
-    return [
-        {"file": file, "line": line, "text": linecache.getline(file, line).rstrip()} for file, line in shown
-    ]
+    return [{"file": file, "line": line, "text": linecache.getline(file, line).rstrip()} for file, line in shown]

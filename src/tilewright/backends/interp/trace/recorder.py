@@ -35,17 +35,11 @@ class Recorder(Observer):
         self.room = MOST_RECTANGLES
 
     def after(self, frame: Frame, op: Op) -> None:
-        if (
-            self.room > 0
-            and isinstance(op, Tiled | Indexed)
-            and (array := frame.launch.owner(frame[op.view]))
-        ):
+        if self.room > 0 and isinstance(op, Tiled | Indexed) and (array := frame.launch.owner(frame[op.view])):
             index, is_element = array.indices_at(footprint(op, frame)[1])
             if is_element.any():
                 shape = array.window.extents or (1,)
-                numbers = np.ravel_multi_index(
-                    [each[is_element] for each in index or [is_element * 0]], shape
-                )
+                numbers = np.ravel_multi_index([each[is_element] for each in index or [is_element * 0]], shape)
                 self.touches.append(Touch(frame.block, op, array, _rectangles(np.unique(numbers), shape[-1])))
                 self.room -= len(self.touches[-1].rectangles)
 
