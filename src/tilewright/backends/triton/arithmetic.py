@@ -32,8 +32,8 @@ INTEGER = {
     "neg": "-{}",
     "abs": "tl.abs",
     "mulhi": "high_product",
-    "div": "{} // {}",
-    "rem": "{} % {}",
+    "div": "divide",
+    "rem": "remainder",
     "mod": "modulo",
     "floordiv": "floor_divide",
     "cdiv": "ceil_divide",
@@ -65,12 +65,14 @@ def _constant(op: Constant, w: Writer) -> str:
 
 @rules(Elementwise)
 def _elementwise(op: Elementwise, w: Writer) -> str:
-    dtype, args = op.args[0].dtype, [w[arg] for arg in op.args]
+    dtype, args = op.args[0].dtype, w.operands(op.args)
     if dtype.is_float and op.rounding in _DIRECTED:
         raise refusal(f"`{op.function}` with the rounding mode {op.rounding.name}")
     form = (FLOAT if dtype.is_float else INTEGER)[op.function]
     if dtype.is_float and dtype is not float64 and op.rounding not in (RoundingMode.APPROX, RoundingMode.FULL):
         form = _ROUNDED.get(op.function, form)
+    if not form.startswith(("{} ", "tl.m")):  # Only these broadcast their operands.
+        args = [w[arg] for arg in op.args]
 
     narrow, flushed = dtype.is_float and dtype.bitwidth < 32, op.flush and dtype is float32
     if narrow or (dtype is bool_ and op.function in ("lt", "le")):
@@ -80,7 +82,7 @@ def _elementwise(op: Elementwise, w: Writer) -> str:
     elif form.startswith("{} ") and len(args) == 2:
         for side, number in reversed(list(enumerate(map(constant_of, op.args)))):
             if number is not None and (text := literal(number, dtype)):
-                args[side] = text
+                args[side], args[1 - side] = text, w[op.args[1 - side]]
                 break
 
     text = form.format(*map(operand, args)) if "{" in form else f"{form}({', '.join(args)})"
@@ -91,7 +93,7 @@ def _elementwise(op: Elementwise, w: Writer) -> str:
 
 @rules(Select)
 def _select(op: Select, w: Writer) -> str:
-    return f"tl.where({w[op.condition]}, {w[op.if_true]}, {w[op.if_false]})"
+    return f"tl.where({', '.join(w.operands(tuple(op.operands())))})"
 
 
 @rules(Cast)

@@ -1,6 +1,6 @@
 """Rules for control flow, the grid, and talking to the user."""
 
-from tilewright.backends.triton.writer import Writer, cast, constant, refusal, rules, type_name
+from tilewright.backends.triton.writer import Writer, cast, constant, refusal, rules
 from tilewright.core.dtypes import bool_, int32, int64
 from tilewright.ir.arith import constant_of
 from tilewright.ir.control import For, If, Loop
@@ -32,14 +32,13 @@ def _for(op: For, w: Writer) -> list[str]:
     names, dtype = _carry(op, w), op.index.dtype
     index = w.texts[op.index] = w.fresh(op.index.name or "i")
     if constant_of(op.step) == 1 and dtype in (int32, int64):
-        trip = w.fresh("trip")
-        heading, position = f"for {trip} in range({w[op.start]}, {w[op.stop]}):", f"tl.cast({trip}, {type_name(dtype)})"
+        first = "" if constant_of(op.start) == 0 else f"{w[op.start]}, "
+        heading, position = f"for {index} in range({first}{w[op.stop]}):", index
     else:  # Counting trips keeps the index from wrapping around.
         start, stop, step = (w.named(value) for value in (op.start, op.stop, op.step))
-        span = f"({stop}.to(tl.uint64) - {start}.to(tl.uint64) - 1)"
-        count = w.let("trips", f"tl.where({start} < {stop}, {span} // {step}.to(tl.uint64) + 1, 0).to(tl.int64)")
         trip = w.fresh("trip")
-        heading, position = f"for {trip} in range({count}):", f"{start} + tl.cast({trip}, {type_name(dtype)}) * {step}"
+        heading = f"for {trip} in range(trips({start}, {stop}, {step})):"
+        position = f"{start} + {cast(trip, dtype)} * {step}"
     with w.indented(heading):
         w.assign([index], [position])
         w.run(op.body)

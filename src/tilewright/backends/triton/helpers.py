@@ -12,19 +12,31 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
+def divide(a, b):
+    """Truncates. It divides magnitudes, since Triton optimises `//` and `%` as if nothing were negative."""
+    word: tl.constexpr = tl.core.get_int_dtype(a.dtype.primitive_bitwidth, False)
+    quotient = (tl.abs(a).to(word) // tl.maximum(tl.abs(b).to(word), 1).to(word)).to(a.dtype)
+    return tl.where((a < 0) != (b < 0), -quotient, quotient)
+
+
+@triton.jit
+def remainder(a, b):
+    return a - divide(a, b) * b
+
+
+@triton.jit
 def floor_divide(a, b):
-    return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)
+    return divide(a, b) - ((remainder(a, b) != 0) & ((a < 0) != (b < 0))).to(a.dtype)
 
 
 @triton.jit
 def ceil_divide(a, b):
-    return a // b + ((a % b != 0) & ((a < 0) == (b < 0))).to(a.dtype)
+    return divide(a, b) + ((remainder(a, b) != 0) & ((a < 0) == (b < 0))).to(a.dtype)
 
 
 @triton.jit
 def modulo(a, b):
-    rest = a % b
-    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return a - floor_divide(a, b) * b
 
 
 @triton.jit
@@ -44,6 +56,17 @@ def high_product(a, b):
         return ((a.to(tl.uint32) * b.to(tl.uint32)) >> a.dtype.primitive_bitwidth).to(a.dtype)
     else:
         return tl.umulhi(a, b)
+
+
+@triton.jit
+def trips(start, stop, step):
+    count = (stop.to(tl.uint64) - start.to(tl.uint64) - 1) // step.to(tl.uint64) + 1
+    return tl.where((start < stop) & (step > 0), count, 0).to(tl.int64)
+
+
+@triton.jit
+def inside(at, size):
+    return (at >= 0) & (at < size)
 
 
 # ---- Floats

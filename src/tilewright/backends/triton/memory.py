@@ -1,5 +1,6 @@
 """Rules for operations on memory."""
 
+import math
 from collections.abc import Sequence
 
 from tilewright.backends.triton.writer import (
@@ -51,8 +52,11 @@ class _Elements:
             at = w.let("at", coordinate)
             size, step = (w[it] if constant_of(it) is None else constant_of(it) for it in (extent, stride))
             terms.append(at if step == 1 else f"{at} * {step}")
-            tests += [f"({at} >= 0)", f"({at} < {size})"] if checked else []
-        self.pointers = w.let("pointers", " + ".join(terms))
+            tests += [f"inside({at}, {size})"] if checked else []
+        address = " + ".join(terms)
+        self.pointers = w.let(
+            "pointers", f"tl.broadcast_to({address}, {shape})" if math.prod(shape) == 1 and shape else address
+        )
         self.mask = w.let("mask", " & ".join(tests)) if tests else None
         # The threads of a program run freely, so program order has to be asked for.
         if any(isinstance(earlier, ops.Access) for earlier in w.aliasing.tokens[op]):
@@ -64,7 +68,7 @@ class _Elements:
     def read(self, fill: str) -> str:
         if self.op.order is not MemoryOrder.WEAK:
             return self.update("or", constant(0, self.op.view.dtype, self.shape), fill)
-        return f"tl.load({self.pointers}, {self.mask}, {fill})" if self.mask else f"tl.load({self.pointers})"
+        return f"tl.load({self.pointers}, mask={self.mask}, other={fill})" if self.mask else f"tl.load({self.pointers})"
 
     def write(self, tile: str) -> None:
         if self.op.order is MemoryOrder.WEAK:
@@ -109,8 +113,14 @@ class _Elements:
 
 
 def _tiled(op: ops.Load | ops.Store, w: Writer, shape: Shape) -> _Elements:
-    starts = [cast(w[index], int64) + (f" * {step}" if step != 1 else "") for index, step in zip(op.index, op.steps)]
-    coordinates = [f"{start} + {counting(shape, axis)}" for axis, start in enumerate(starts)]
+    """Coordinates have 64 bits, so that a tile far outside the array does not wrap around into it."""
+    coordinates = []
+    for axis, (index, step) in enumerate(zip(op.index, op.steps)):
+        if constant_of(index) == 0:
+            coordinates.append(cast(counting(shape, axis), int64) if shape[axis] > 1 else constant(0, int64))
+        else:
+            start = cast(w[index], int64) + (f" * {step}" if step != 1 else "")
+            coordinates.append(f"{start} + {counting(shape, axis)}" if shape[axis] > 1 else start)
     return _Elements(op, w, shape, coordinates, op.checked, None)
 
 
@@ -123,7 +133,7 @@ def _indexed(op: ops.Gather | ops.Scatter | ops.Atomic, w: Writer, shape: Shape)
 
 @rules(ops.Load)
 def _load(op: ops.Load, w: Writer) -> str:
-    return _tiled(op, w, op.result.shape).read(constant(op.padding.fill, op.result.dtype, op.result.shape))
+    return _tiled(op, w, op.result.shape).read(constant(op.padding.fill, op.result.dtype))
 
 
 @rules(ops.Store)

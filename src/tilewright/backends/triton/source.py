@@ -43,11 +43,13 @@ class Source:
 
 def translate(function: Function, target: Target) -> Source:
     w = Writer(function, target, reserved=list(_helpers()))
-    name, arguments = w.fresh(function.name), []
-    for parameter, values in function.slots():
-        for value, (hint, divisor) in zip(values, _slots(parameter), strict=True):
-            arguments.append(Argument(w.fresh(hint), value.dtype, divisor))
-    with w.function(name, [argument.name for argument in arguments]):
+    name = w.fresh(function.name)
+    groups = [
+        [Argument(w.fresh(hint), value.dtype, divisor) for value, (hint, divisor) in zip(values, _slots(parameter))]
+        for parameter, values in function.slots()
+    ]
+    arguments = [argument for group in groups for argument in group]
+    with w.function(name, [", ".join(argument.name for argument in group) for group in groups]):
         for value, argument in zip(function.body.args, arguments):
             received = arithmetic.converted(argument.name, argument.passed_as, argument.dtype)
             w.texts[value] = w.let(argument.name, received)
@@ -93,4 +95,9 @@ def _helpers() -> dict[str, str]:
 
 
 def _needed_by(body: str) -> list[str]:
-    return [text for name, text in _helpers().items() if re.search(rf"(?<![\w.]){name}\(", body)]
+    """The helpers that `body` calls, and those that they call, which stand before them."""
+    needed: list[str] = []
+    for name, text in reversed(_helpers().items()):
+        if any(re.search(rf"^[^#\n]*(?<![\w.]){name}\(", caller, re.MULTILINE) for caller in (body, *needed)):
+            needed.insert(0, text)
+    return needed

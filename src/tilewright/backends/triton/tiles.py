@@ -20,6 +20,7 @@ from tilewright.ir.nodes import Value
 from tilewright.ir.types import Shape
 from tilewright.tile import ops
 
+_FEW_PRODUCTS = 1 << 14
 _FP8 = {dtypes.float8_e4m3fn: "tl.float8e4nv", dtypes.float8_e5m2: "tl.float8e5"}
 
 
@@ -58,6 +59,9 @@ def _reshape(op: ops.Reshape, w: Writer) -> str:
 
 @rules(ops.Broadcast)
 def _broadcast(op: ops.Broadcast, w: Writer) -> str:
+    """It is written where it is used, and often left to an operator there."""
+    if not isinstance(op.source.op, Constant | ops.Broadcast):
+        w.texts[op.source] = w.named(op.source)
     return f"tl.broadcast_to({w[op.source]}, {op.result.shape})" if op.result.shape else w[op.source]
 
 
@@ -196,7 +200,7 @@ def _mma(op: ops.Mma, w: Writer) -> str:
     wide = dtype if dtype is float64 or dtype.is_integer else float32
     acc, axis = converted(w[op.acc], dtype, wide), len(batch) + 1
 
-    if min(m, n) < 16 or k < (32 if op.a.dtype.bytes == 1 else 16):
+    if k < (32 if op.a.dtype.bytes == 1 else 16) or (min(m, n) < 16 and op.acc.size * k <= _FEW_PRODUCTS):
         if op.acc.size * k > MOST_ELEMENTS:
             raise refusal(f"an mma of {op.a.shape} by {op.b.shape}, which is both large and too thin for tl.dot")
         a, b = (converted(w[value], value.dtype, wide) for value in (op.a, op.b))

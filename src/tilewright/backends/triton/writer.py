@@ -15,17 +15,20 @@ from tilewright.core.errors import TileUnsupportedFeatureError, located
 from tilewright.core.location import Location
 from tilewright.core.target import Target
 from tilewright.ir import numerics
-from tilewright.ir.nodes import Block, Op, Value, users
+from tilewright.ir.arith import Constant
+from tilewright.ir.nodes import Block, Op, Value, Values, users
 from tilewright.ir.rules import Rules
 from tilewright.ir.types import Handle, Shape
 from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.function import Function
+from tilewright.tile.ops import Broadcast
 
 rules = Rules("the triton back end")
 """A rule takes the operation and the Writer, and gives an expression, one for each result, or None."""
 
 MOST_ELEMENTS = 1 << 20
 _INLINE_LENGTH = 60
+_LINE_LENGTH = 100
 
 
 def refusal(what: str) -> TileUnsupportedFeatureError:
@@ -116,7 +119,7 @@ class Writer:
 
     def fresh(self, hint: str) -> str:
         stem = re.sub(r"\W+", "_", hint, flags=re.ASCII).strip("_")
-        name = stem = stem if stem[:1].isalpha() else f"v{stem}"
+        name = stem = stem if stem[:1].isalpha() else f"t{stem}"
         serial = 1
         while name in self._taken:
             serial += 1
@@ -137,6 +140,12 @@ class Writer:
     def named(self, value: Value) -> str:
         return self.let(value.name, self[value])
 
+    def operands(self, values: Values) -> list[str]:
+        """For an operator that broadcasts: what one operand's shape implies is left out of the others."""
+        if all(isinstance(value.op, Broadcast) for value in values):
+            return [self[value] for value in values]
+        return [self[value.op.source if isinstance(value.op, Broadcast) else value] for value in values]
+
     def assign(self, names: Sequence[str], expressions: Sequence[str]) -> None:
         """All at once, since an expression may use another's name."""
         if pairs := [pair for pair in zip(names, expressions) if pair[0] != pair[1]]:
@@ -154,9 +163,13 @@ class Writer:
 
     @contextmanager
     def function(self, name: str, parameters: Sequence[str]) -> Iterator[None]:
+        """A long list of parameters gets a line for each item, which may hold several."""
+        heading = f"def {name}({', '.join(parameters)}):"
+        if len(heading) > _LINE_LENGTH:
+            heading = "\n".join([f"def {name}(", *[f"    {item}," for item in parameters], "):"])
         outer = self.lines, self._depth
         self.lines, self._depth = ["@triton.jit"], 0
-        with self.indented(f"def {name}({', '.join(parameters)}):"):
+        with self.indented(heading):
             yield
         self.functions.append("\n".join(self.lines))
         self.lines, self._depth = outer
@@ -173,7 +186,7 @@ class Writer:
             for result, text in zip(op.results, [made] if isinstance(made, str) else made or ()):
                 nearby = [user in members and _same_line(op, user) for user in self._users.get(result, ())]
                 short = nearby == [True] and not result.name and len(text) <= _INLINE_LENGTH
-                inline = not op.effect and (short or op.mnemonic == "constant")
+                inline = not op.effect and (short or isinstance(op, Constant | Broadcast))
                 self.texts[result] = text if inline else self.let(result.name, text)
 
     def _comment(self, loc: Location | None) -> None:

@@ -4,8 +4,10 @@ Triton chooses between compiling and interpreting once, as it is imported. Here 
 switched on for the length of a launch, so that the same process can also compile.
 """
 
+import functools
 import itertools
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,6 +28,7 @@ from tilewright.ir import numerics
 
 _SPINS = 64
 """The atomic operations after which a block may be waiting for one that has not started."""
+_NAP = 1e-4
 
 _lock = threading.Lock()
 
@@ -35,7 +38,7 @@ class Interpreted:
         self.source = source
         module = load(source)
         module["libdevice"] = mends.Libdevice()
-        module["range"] = lambda *bounds: range(*[bound.handle.data.item() for bound in bounds])
+        module["range"] = mends.tensor_range
         self._kernel = module[source.name]
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
@@ -63,7 +66,9 @@ def _interpreting(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
         stack.callback(interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
         stack.enter_context(mock.patch.object(InterpretedFunction, "__call__", call))
-        stack.enter_context(mock.patch.multiple(interpreter_builder, options=options, **mends.BUILDER_METHODS, **methods))
+        stack.enter_context(
+            mock.patch.multiple(interpreter_builder, options=options, **mends.BUILDER_METHODS, **methods)
+        )
         yield
 
 
@@ -78,6 +83,7 @@ class _Blocks:
         self._block = block
         self._remaining = itertools.product(*map(range, reversed(grid)))
         self._current = threading.local()
+        self._atomic_lock = threading.Lock()
         self._helpers: list[threading.Thread] = []
         self._errors: list[BaseException] = []
 
@@ -96,8 +102,11 @@ class _Blocks:
         def program_id(axis: int) -> Any:
             return TensorHandle(np.array([self._current.index[2 - axis]], np.int32), tl.int32)
 
-        atomics = {name: self._counted(name) for name in ("create_atomic_cas", "create_atomic_rmw")}
-        return {"create_get_program_id": program_id, **atomics}
+        return {
+            "create_get_program_id": program_id,
+            "create_atomic_cas": functools.partial(self._atomic, interpreter_builder.create_atomic_cas),
+            "create_atomic_rmw": functools.partial(self._atomic, mends.atomic),
+        }
 
     def _work(self) -> None:
         try:
@@ -108,15 +117,15 @@ class _Blocks:
         except BaseException as error:
             self._errors.append(error)
 
-    def _counted(self, name: str) -> Callable[..., Any]:
-        def atomic(*args: Any) -> Any:
-            if self._errors:
-                raise _Cancelled
-            self._current.atomics += 1
-            if self._current.atomics == _SPINS:
-                helper = threading.Thread(target=self._work, name="tilewright", daemon=True)
-                helper.start()
-                self._helpers.append(helper)
-            return getattr(type(interpreter_builder), name)(interpreter_builder, *args)
-
-        return atomic
+    def _atomic(self, operation: Callable[..., Any], *args: Any) -> Any:
+        if self._errors:
+            raise _Cancelled
+        self._current.atomics += 1
+        if self._current.atomics == _SPINS:
+            helper = threading.Thread(target=self._work, name="tilewright", daemon=True)
+            helper.start()
+            self._helpers.append(helper)
+        elif self._current.atomics > _SPINS:
+            time.sleep(_NAP * len(self._helpers))
+        with self._atomic_lock:
+            return operation(*args)

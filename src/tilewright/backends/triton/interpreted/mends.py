@@ -1,11 +1,12 @@
 """Makes Triton's interpreter compute what compiled Triton does.
 
 As it comes, it truncates to bfloat16, multiplies matrices of bfloat16 as integers, lets a NaN win a
-minimum, rounds a fused product twice, and has no libdevice.
+minimum, rounds a fused product twice, cannot invert unsigned integers, and has no libdevice.
 """
 
+import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tilewright.ir.numerics.formats import to_integral
 
 _FLOATS = {"bf16": dtypes.bfloat16, "fp8e4nv": dtypes.float8_e4m3fn, "fp8e5": dtypes.float8_e5m2}
 _own_cast, _own_dot = interpreter_builder.cast_impl, interpreter_builder.create_dot
+_own_atomic = interpreter_builder.create_atomic_rmw
 
 
 def _widened(handle: Any) -> Any:
@@ -44,9 +46,34 @@ def _assert(condition: Any, message: str) -> None:
         raise TileAssertionError(f"Assertion failed at {message}")
 
 
+def _all_ones(type: Any) -> Any:
+    return TensorHandle(~interpreter_builder.get_null_value(type).data, type.scalar)
+
+
+def atomic(operation: Any, pointers: Any, operand: Any, mask: Any, *terms: Any) -> Any:
+    """Adds bfloat16 one element after another. The caller keeps other threads out."""
+    if operand.dtype.scalar != tl.bfloat16:
+        return _own_atomic(operation, pointers, operand, mask, *terms)
+    old = np.zeros_like(operand.data)
+    for at in map(tuple, np.argwhere(mask.data)):
+        cell = np.ctypeslib.as_array((ctypes.c_uint16 * 1).from_address(int(pointers.data[at])))
+        old[at] = cell[0]
+        floats = cell.view(numerics.host_dtype(dtypes.bfloat16))
+        floats += operand.data[at].view(floats.dtype)
+    return TensorHandle(old, tl.bfloat16)
+
+
+def tensor_range(*bounds: Any) -> Iterator[Any]:
+    """A loop's index is a tensor, as in compiled code."""
+    model = bounds[-1]
+    for index in range(*[bound.handle.data.item() for bound in bounds]):
+        yield tl.tensor(TensorHandle(np.array([index], model.handle.data.dtype), model.dtype), model.type)
+
+
 BUILDER_METHODS: dict[str, Callable[..., Any]] = {
     "cast_impl": _cast,
     "create_dot": lambda a, b, *rest: _own_dot(_widened(a), _widened(b), *rest),
+    "get_all_ones_value": _all_ones,
     "create_assert": _assert,
     "create_fma": functools.partial(_exact, "fma"),
     "create_minnumf": functools.partial(_exact, "min"),
