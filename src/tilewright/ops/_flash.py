@@ -132,15 +132,15 @@ def attention_backward_keys(
         m, head = step // HEADS, group * HEADS + step % HEADS
         query = read_matrix(q, (batch, head, m, 0), (TM, D))
         upstream = read_matrix(d_out, (batch, head, m, 0), (TM, DV))
-        log_total = per_query(log_totals, (batch, head, m), (1, TM))
         scores = ct.mma(key, ct.transpose(query), zeros)
         d_weights = ct.mma(value, ct.transpose(upstream), zeros)
+        log_total = per_query(log_totals, (batch, head, m), (1, TM))
+        mean = per_query(means, (batch, head, m), (1, TM))
         exponents = scores * (scale * LOG2_E) - log_total
         if len(mask):
             exponents += ct.transpose(mask_bias(mask[0], (batch, head, m, n), (TM, TN)))
         if CAUSAL and step < ct.cdiv((n + 1) * TN, TM) * HEADS:
             exponents = ct.where(positions(n, TN)[:, None] <= positions(m, TM)[None, :], exponents, -math.inf)
-        mean = per_query(means, (batch, head, m), (1, TM))
         weights = ct.exp2(exponents, flush_to_zero=True)
         weights, d_scores = weights.astype(v.dtype), (weights * (d_weights - mean)).astype(k.dtype)
         d_value = ct.mma(weights, upstream, d_value)

@@ -1,0 +1,33 @@
+"""The code that an H100 would get: its results in the simulator."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ops.reference import BF16, F16, assert_matches, random
+
+import tilewright as ct
+from tilewright import ops
+from tilewright.ops._host import MACHINES, Machine
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch):
+    monkeypatch.setitem(MACHINES, torch.device("cpu"), Machine(is_gpu=True, processors=4))
+    with ct.backend("sim"):
+        yield
+
+
+def test_attention_and_its_gradients():
+    ours, theirs = (partial(each.scaled_dot_product_attention, is_causal=True) for each in (ops, F))
+    assert_matches(ours, theirs, *(random(1, 1, 200, 128, dtype=BF16) for _ in range(3)))
+
+
+def test_linear_and_its_gradients():
+    assert_matches(ops.linear, F.linear, random(130, 72, dtype=F16), random(136, 72, dtype=F16), random(136, dtype=F16))
+
+
+def test_layer_norm_and_its_gradients():
+    ours, theirs = (lambda x, *rest, each=each: each.layer_norm(x, (200,), *rest) for each in (ops, F))
+    assert_matches(ours, theirs, random(9, 200), random(200), random(200))
