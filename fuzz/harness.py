@@ -25,7 +25,8 @@ from tilewright.runtime.launch import prepare
 from tilewright.tile.passes import PASSES
 from tilewright.tile.verifier import verify
 
-SUBJECTS = ["passes", *(name for name in BACKENDS if name != "interp")]
+SUBJECTS = ["passes", "nvrtc", *(name for name in BACKENDS if name != "interp")]
+"""Back ends; the interpreter after each pass; and compiling for a GPU, with nothing to compare."""
 INVALID = "the interpreter refuses it"
 
 Buffers = dict[str, np.ndarray]
@@ -61,7 +62,16 @@ class Case:
             ct.launch(None, self.grid, self.kernel, self.bound(view))
         return buffers
 
-    def after_each_pass(self) -> Iterator[tuple[str, Buffers]]:
+    def results(self, subject: str) -> Iterator[tuple[str, Buffers]]:
+        if subject == "passes":
+            yield from self._after_each_pass()
+        elif subject == "nvrtc":
+            with _on_host(allocate(self.arrays)) as view:
+                ct.explain(self.kernel, self.bound(view))
+        else:
+            yield subject, self.run(subject)
+
+    def _after_each_pass(self) -> Iterator[tuple[str, Buffers]]:
         fresh, buffers = allocate(self.arrays), allocate(self.arrays)
         with ct.backend("interp"), _on_host(buffers) as view:
             launch = prepare(None, self.grid, self.kernel, self.bound(view))
@@ -127,7 +137,7 @@ def examine(text: str, subject: str) -> Failure | None:
         return Failure(INVALID, _raised(error).detail)
     try:
         with warnings.catch_warnings(action="ignore", category=TileCheckWarning):
-            for name, got in case.after_each_pass() if subject == "passes" else [(subject, case.run(subject))]:
+            for name, got in case.results(subject):
                 if found := case.difference(got, expected):
                     return Failure(f"wrong result from {name}", found)
     except Exception as error:
