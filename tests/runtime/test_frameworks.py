@@ -68,6 +68,22 @@ def test_torch_compile_mutates_only_what_the_kernel_stores_to(torch):
     assert right.all() and not left.any() and left._version == 0
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_torch_compile_of_an_autotuned_kernel_and_in_cuda_graphs(torch, device):
+    configs = [{"TILE": 3}, {"TILE": 16}, {"TILE": 64, "occupancy": 2}]
+    tuned = ct.tune.autotune(configs, grid=lambda x, TILE: (ct.cdiv(len(x), TILE),))(scale)
+
+    @torch.compile(fullgraph=True, backend="cudagraphs" if device == "cuda" else "aot_eager")
+    def model(x):
+        out = torch.empty_like(x)
+        tuned.launch(None, (x + 1, out, 3.0))
+        return out
+
+    for _ in range(4):
+        x = torch.randn(100, device=device)
+        torch.testing.assert_close(model(x), 3 * (x + 1))
+
+
 def test_torch_compile_through_an_autograd_function(torch):
     def tripled(x):
         out = torch.empty_like(x)
@@ -101,3 +117,13 @@ def test_jax_refuses_a_store_to_an_input_while_tracing(jax):
     x = jax.numpy.ones(4)
     with pytest.raises(ct.TileValueError, match="read-only"):
         jax.jit(lambda x: cutile_call((1,), scale, (OutputPlaceholder((4,), x.dtype), x, 2, 4))).trace(x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_jax_without_jit_and_under_vmap_and_scan(jax, device):
+    def double(x):
+        return cutile_call((1,), scale, (x, OutputPlaceholder(x.shape, x.dtype), 2, 4))
+
+    x = jax.device_put(np.arange(12, dtype=np.float32).reshape(3, 4), jax.devices(device)[0])
+    assert double(x[1]).tolist() == [8, 10, 12, 14] and (jax.vmap(double)(x) == 2 * x).all()
+    assert (jax.lax.fori_loop(0, 3, lambda _, row: double(row), x[0]) == 8 * x[0]).all()

@@ -2,6 +2,7 @@ import dataclasses
 import doctest
 import gc
 import multiprocessing
+import pickle
 import subprocess
 import sys
 import time
@@ -173,6 +174,11 @@ def test_hints():
         ct.kernel(num_warps=4)
     with pytest.raises(TypeError, match=r"use ct\.launch"):
         kernel()
+
+
+def test_kernels_pickle_by_name():
+    assert pickle.loads(pickle.dumps(copy)) is copy
+    assert pickle.loads(pickle.dumps(copy.replace_hints(occupancy=2))) is copy.replace_hints(occupancy=2)
 
 
 def test_importing_loads_nothing_heavy():

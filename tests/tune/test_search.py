@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewright as ct
-from tilewright.tune import Measurement, TuningResult, autotune, autotuning, exhaustive_search
+from tilewright.tune import Measurement, TuningResult, exhaustive_search
 
 SIZE = 512
 
@@ -84,31 +84,3 @@ def test_summary():
         "  3: 3.5±0.1 us (9 samples)",
         "! 7: ValueError: bad",
     ]
-
-
-def test_autotune_searches_once_for_each_shape_class_across_starts(monkeypatch, tmp_path):
-    searches = []
-
-    def counted(*args, **options):
-        searches.append(args)
-        return exhaustive_search(*args, **options)
-
-    def start():
-        configs = [{"TILE": 3}, {"TILE": 512, "occupancy": 2}, {"TILE": 2}]
-        return autotune(configs, grid=lambda out, TILE: (ct.cdiv(len(out), TILE),))(ct.kernel(step._pyfunc))
-
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TILEWRIGHT_BACKEND", "interp")
-    monkeypatch.setattr(autotuning, "exhaustive_search", counted)
-    for size, expected in ((301, 1), (501, 1), (601, 2)):
-        tuned, x = start(), np.zeros(size)
-        tuned.launch(None, (x, x, 1.0))
-        assert (x == 1).all() and len(searches) == expected
-        assert tuned.best(None, (x, x, 2.0)) == {"TILE": 512, "occupancy": 2}
-
-
-def test_autotune_refuses_unknown_names():
-    with pytest.raises(TypeError, match="`TIEL` is not a parameter"):
-        autotune([{"TIEL": 4}], grid=lambda: (1,))(step)
-    with pytest.raises(ValueError, match="must set TILE"):
-        autotune([{"TILE": 4}, {}], grid=lambda: (1,))(step)

@@ -44,7 +44,9 @@ class Binding:
 def bind(function: kernel, values: Sequence[Any], stream: int = 0) -> Binding:
     """Checks and describes the arguments of one launch."""
     if not isinstance(function, kernel):
-        raise TypeError(f"{function!r} is not a kernel; decorate the function with @ct.kernel")
+        is_tuned = hasattr(function, "configs")
+        advice = "call its own launch(stream, args)" if is_tuned else "decorate the function with @ct.kernel"
+        raise TypeError(f"{function!r} is not a plain kernel; {advice}")
     if not isinstance(values, tuple | list):
         raise TypeError(f"a kernel's arguments come in a tuple, not in a {type(values).__name__}")
     parameters = function._parameters
@@ -81,7 +83,7 @@ class _Binder:
             names = [f"{name}[{number}]" for number in range(len(value))]
             spec = TupleSpec(tuple(map(self.bind, names, value, declared.of_items(len(value)))))
             return _folded(spec) if declared.constant else spec
-        if _is_record(value):
+        if is_record(value):
             return self.record(name, value, declared)
         if declared.constant:
             return ConstantSpec(_constant(value))
@@ -140,7 +142,7 @@ class _Binder:
         return ListSpec(common)
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     if not dataclasses.is_dataclass(value) or isinstance(value, type | DType | Buffer):
         return False
     return not any(hasattr(type(value), name) for name in ("__dlpack__", "__cuda_array_interface__"))

@@ -14,14 +14,15 @@ from typing import Any
 import torch
 
 from tilewright.core import dtypes
+from tilewright.core.errors import TileError
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named
-from tilewright.runtime.kernel import DEFINED, kernel
+from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch
-from tilewright.runtime.tracing import substituted
+from tilewright.runtime.tracing import DEFINED, substituted
 
 _classes: dict[str, Any] = {}
 _parse = functools.lru_cache(1024)(json.loads)
@@ -37,7 +38,8 @@ class Hinted:
         return Hinted(self.token, {**self.hints, **hints})
 
 
-def traced_launch(grid: Sequence[int], function: Any, args: Sequence[Any], dependent: bool) -> None:
+def traced_launch(grid: Sequence[int] | None, function: Any, args: Sequence[Any], dependent: bool) -> None:
+    """`function` is a kernel, or an autotuned one, which has its own grid."""
     hinted = function if isinstance(function, Hinted) else Hinted(function._token, {})
     _launch_in_graph(_spell((hinted.token, tuple(hinted.hints.items()), grid, args, dependent)))
 
@@ -102,7 +104,7 @@ def _launch_in_graph(spelled: tuple) -> None:
     recipe = substituted(spelled, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool, operand)
     token, _, _, args, _ = _read(json.loads(json.dumps(recipe)), {"tensor": tensors, "integer": integers})
     # A view of something that is written has to see the writes, so it counts as written too.
-    bases = {id(_base(tensor)) for tensor in _written(DEFINED[token], args)}
+    bases = {id(_base(tensor)) for tensor in _written_by_any(DEFINED[token], args)}
     mask = [id(_base(tensor)) in bases for tensor in tensors]
     written, read = ([t for t, flag in zip(tensors, mask) if flag is wanted] for wanted in (True, False))
     with torch.no_grad():
@@ -111,6 +113,21 @@ def _launch_in_graph(spelled: tuple) -> None:
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def _written_by_any(function: Any, args: Sequence[Any]) -> list[torch.Tensor]:
+    """Which configuration of an autotuned kernel wins is not known yet."""
+    if isinstance(function, kernel):
+        return _written(function, args)
+    written, errors = [], []
+    for call in function._calls(args):
+        try:
+            written += _written(*call)
+        except TileError as error:
+            errors.append(error)
+    if len(errors) == len(function.configs):
+        raise errors[0]
+    return written
 
 
 def _written(function: kernel, args: Sequence[Any]) -> list[torch.Tensor]:
@@ -148,4 +165,7 @@ def _launch_operator(written: list[torch.Tensor], read: list[torch.Tensor], inte
     tensors = [next(sources[flag]) for flag in mask]
     token, hints, grid, args, dependent = _read(spelled, {"tensor": tensors, "integer": integers})
     function = DEFINED[token].replace_hints(**dict(hints)) if hints else DEFINED[token]
-    launch(None, grid, function, args, programmatic_dependent_launch=dependent)
+    if isinstance(function, kernel):
+        launch(None, grid, function, args, programmatic_dependent_launch=dependent)
+    else:
+        function.launch(None, args, programmatic_dependent_launch=dependent)

@@ -1,8 +1,6 @@
 """The `kernel` decorator."""
 
 import functools
-import itertools
-import weakref
 from types import FunctionType
 from typing import Any, NoReturn, cast
 
@@ -11,7 +9,7 @@ from tilewright.core.target import Target
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
-from tilewright.runtime.tracing import under_torch_compile
+from tilewright.runtime.tracing import token_for, under_torch_compile
 
 _HINTS = {
     "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
@@ -19,11 +17,6 @@ _HINTS = {
     "opt_level": (range(4), "from 0 to 3"),
     "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
 }
-
-DEFINED: "weakref.WeakValueDictionary[str, kernel]" = weakref.WeakValueDictionary()
-"""Every kernel by its `_token`, which is how a traced graph refers to it."""
-
-_serials = itertools.count()
 
 
 class kernel:
@@ -47,6 +40,7 @@ class kernel:
     """
 
     __name__: str
+    _origin: "kernel | None" = None
 
     def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
         if function is None:
@@ -63,8 +57,7 @@ class kernel:
         functools.update_wrapper(self, function, updated=())
         self._pyfunc = function
         self._hints = _checked(hints)
-        self._token = f"{function.__name__}#{next(_serials)}"
-        DEFINED[self._token] = self
+        self._token = token_for(self, function.__name__)
         self._captures: tuple[Capture, ...] = ()
         self._compiled: dict[Any, Any] = {}
         self._fastpath: Any = None
@@ -85,7 +78,7 @@ class kernel:
         key = frozenset(_checked(hints).items())
         if key not in self._variants:
             variant = object.__new__(type(self))
-            variant._parameters = self._parameters
+            variant._parameters, variant._origin = self._parameters, self
             variant._define(self._pyfunc, self._hints | hints)
             self._variants.setdefault(key, variant)
         return self._variants[key]
@@ -109,9 +102,11 @@ class kernel:
     def __deepcopy__(self, memo: dict) -> "kernel":
         return self
 
-    def __reduce__(self) -> str:
-        """Like a function, a kernel is pickled by name."""
-        return self._pyfunc.__qualname__
+    def __reduce__(self) -> str | tuple:
+        """Like a function, a kernel is pickled by name; and one with replaced hints, as its origin and those."""
+        if self._origin is None:
+            return self._pyfunc.__qualname__
+        return functools.partial(self._origin.replace_hints, **self._hints), ()
 
     def __repr__(self) -> str:
         return f"<kernel {', '.join([self.__name__, *(f'{name}={h}' for name, h in self._hints.items())])}>"

@@ -2,11 +2,23 @@
 
 import copy
 import dataclasses
+import itertools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from tilewright.core.dtypes import DType
+
+DEFINED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""Every kernel, autotuned or not, by the token with which a traced graph refers to it."""
+
+_serials = itertools.count()
+
+
+def token_for(kernel: object, name: str) -> str:
+    DEFINED[token := f"{name}#{next(_serials)}"] = kernel
+    return token
 
 
 def under_torch_compile() -> bool:

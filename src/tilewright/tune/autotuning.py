@@ -3,32 +3,28 @@
 import dataclasses
 import functools
 import inspect
-import json
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
-from tilewright.core.errors import TileError
 from tilewright.core.signature import Hints
-from tilewright.runtime import arrays, pipeline
+from tilewright.runtime import devices
 from tilewright.runtime.arguments import bind
-from tilewright.runtime.cache import Cache, key_of
 from tilewright.runtime.choice import Choice, choose, override
 from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.runtime.launch import launch
-from tilewright.tile.text import format_function
+from tilewright.runtime.tracing import token_for, under_torch_compile
 from tilewright.tune.search import exhaustive_search
+from tilewright.tune.store import Question, Store, class_of, code_of, spelled
 
 Config = Mapping[str, Any]
 
-_FORMAT = 1
 _HINTS = frozenset(field.name for field in dataclasses.fields(Hints))
 
 
@@ -36,13 +32,15 @@ def autotune(
     configs: Iterable[Config],
     *,
     grid: Callable[..., Sequence[int]],
+    directory: str | os.PathLike[str] | None = None,
     quiet: bool = True,
     single_run_timeout_sec: float | None = None,
 ) -> Callable[[Kernel], "Autotuned"]:
     """Decorates a kernel, so that it runs in the fastest of `configs`.
 
     A configuration maps the names of parameters, and of hints, to their values. `grid` is called with
-    the parameters that it names. The other keywords are those of `exhaustive_search`.
+    the parameters that it names. Winners are kept in `directory`, by default beside the disk cache.
+    The other keywords are those of `exhaustive_search`.
 
     >>> @ct.tune.autotune([{"TILE": 256}, {"TILE": 512}], grid=lambda x, TILE: (ct.cdiv(len(x), TILE),))
     ... @ct.kernel
@@ -54,19 +52,23 @@ def autotune(
     1000.0
     """
     search = functools.partial(exhaustive_search, quiet=quiet, single_run_timeout_sec=single_run_timeout_sec)
-    return functools.partial(Autotuned, configs=[dict(config) for config in configs], grid=grid, search=search)
+    store = None if directory is None else Store(Path(directory))
+    listed = [dict(config) for config in configs]
+    return lambda kernel: Autotuned(kernel, listed, grid, search, store)
 
 
 class Autotuned:
     """What `autotune` makes of a kernel. Its arguments are the kernel's, less those that are tuned."""
 
-    def __init__(self, kernel: Kernel, configs: Sequence[Config], grid: Callable, search: Callable) -> None:
+    def __init__(
+        self, kernel: Kernel, configs: Sequence[Config], grid: Callable, search: Callable, store: Store | None
+    ) -> None:
         if not isinstance(kernel, Kernel) or kernel._parameters.variadic:
             raise TypeError("autotune goes above @ct.kernel, on a kernel without *args")
         if not configs:
             raise ValueError("autotune needs at least one configuration")
         self.kernel, self.configs = kernel, configs
-        self._grid, self._search = grid, search
+        self._grid, self._search, self._store = grid, search, store
         self._names = names = kernel._parameters.names
         tuned = {name for config in configs for name in config if name in names or name not in _HINTS}
         self._grid_names = list(inspect.signature(grid).parameters)
@@ -79,39 +81,50 @@ class Autotuned:
         self._kernels = [kernel.replace_hints(**{n: config[n] for n in config.keys() - tuned}) for config in configs]
         self._winners: dict[tuple, int] = {}
         self._tuning = threading.Lock()
+        self._token = token_for(self, kernel.__name__)
 
     def launch(self, stream: Any, args: Sequence[Any], /, *, programmatic_dependent_launch: bool = False) -> None:
         """Like `ct.launch`, after a search if arguments of this class have not been seen before."""
-        winner = self._winner(stream, args)
-        grid, full = self._grid_of(winner, args), self._arguments(winner, args)
-        launch(
-            stream,
-            grid,
-            self._kernels[winner],
-            full,
-            programmatic_dependent_launch=programmatic_dependent_launch,
-        )
+        dependent = programmatic_dependent_launch
+        if under_torch_compile():
+            from tilewright.runtime.dynamo import traced_launch
+
+            return traced_launch(None, self, args, dependent)
+        kernel, full = self._call(self._winner(stream, args), args)
+        launch(stream, self._grid_of(full), kernel, full, programmatic_dependent_launch=dependent)
 
     def best(self, stream: Any, args: Sequence[Any], /) -> Config:
         """The configuration that `launch` would use."""
         return self.configs[self._winner(stream, args)]
 
-    def _arguments(self, number: int, args: Sequence[Any]) -> tuple:
-        values = {**self.configs[number], **dict(zip(self._given, args))}
-        return tuple(values[name] for name in self._names)
+    def __repr__(self) -> str:
+        return f"<autotuned kernel {self.kernel.__name__}>"
 
-    def _grid_of(self, number: int, args: Sequence[Any]) -> Sequence[int]:
-        values = dict(zip(self._names, self._arguments(number, args)))
+    def _call(self, number: int, args: Sequence[Any]) -> tuple[Kernel, tuple]:
+        """One configuration's kernel, and all its arguments."""
+        values = {**self.configs[number], **dict(zip(self._given, args))}
+        return self._kernels[number], tuple(values[name] for name in self._names)
+
+    def _calls(self, args: Sequence[Any]) -> Iterator[tuple[Kernel, tuple]]:
+        self._check(args)
+        return (self._call(number, args) for number in range(len(self.configs)))
+
+    def _grid_of(self, full: Sequence[Any]) -> Sequence[int]:
+        values = dict(zip(self._names, full))
         return self._grid(**{name: values[name] for name in self._grid_names})
 
-    def _winner(self, stream: Any, args: Sequence[Any]) -> int:
+    def _check(self, args: Sequence[Any]) -> None:
         if len(args) != len(self._given):
             raise TypeError(
                 f"autotuned kernel {self.kernel.__name__}({', '.join(self._given)}) takes {len(self._given)} "
                 f"arguments, but was given {len(args)}"
             )
-        classes = tuple(map(_class_of, args, (declared.constant for declared in self._given.values())))
-        key = classes, override.get() or os.environ.get("TILEWRIGHT_BACKEND")
+
+    def _winner(self, stream: Any, args: Sequence[Any]) -> int:
+        self._check(args)
+        handle = devices.stream_handle(stream)
+        classes = tuple(class_of(*pair, handle) for pair in zip(args, self._given.values()))
+        key = classes, override.get() or os.environ.get("TILEWRIGHT_BACKEND"), os.environ.get("TILEWRIGHT_ARCH")
         if key not in self._winners:
             with self._tuning:
                 if key not in self._winners:
@@ -119,32 +132,31 @@ class Autotuned:
         return self._winners[key]
 
     def _recall_or_search(self, stream: Any, args: Sequence[Any], classes: tuple) -> int:
-        current, numbers = settings.current(), range(len(self.configs))
-        choice = choose(bind(self.kernel, self._arguments(0, args)).device, stream is not None, current)
-        what = f"{choice.backend.name} {choice.target.name} on {_machine(choice)}"
-        key = key_of("winner", _FORMAT, what, sorted(current.disabled), self.configs, classes, self._code(args, choice))
-        cache = Cache(current)
-        with suppress(ValueError, TypeError, KeyError):
-            if (winner := json.loads(cache.get(key) or "")["winner"]) in numbers:
-                return int(winner)
-        found = self._search(
-            [_Numbered(number, self.configs[number]) for number in numbers],
+        current = settings.current()
+        choice = choose(bind(*self._call(0, args), devices.stream_handle(stream)).device, stream is not None, current)
+        question = Question(
+            kernel=self.kernel.__name__,
+            code=code_of(self.kernel._pyfunc, self.kernel._hints),
+            device=_machine(choice),
+            arguments=spelled(dict(zip(self._given, classes))),
+            configs=spelled(self.configs),
+        )
+        store = self._store or (Store.default(current) if current.cache_bytes else None)
+        if store and (winner := store.get(question)) is not None:
+            return winner
+        best = self._search(
+            [_Numbered(*pair) for pair in enumerate(self.configs)],
             stream,
-            lambda each: self._grid_of(each.number, args),
+            lambda each: self._grid_of(self._call(each.number, args)[1]),
             lambda each: self._kernels[each.number],
-            lambda each: self._arguments(each.number, args),
-        ).best.config
-        record = json.dumps({"format": _FORMAT, "winner": found.number}).encode()
-        cache.put(key, record, name=self.kernel.__name__, what=f"winner {found} for {what}")
-        return found.number
-
-    def _code(self, args: Sequence[Any], choice: Choice) -> str:
-        """The first valid configuration's IR, which changes with the kernel, its helpers and its globals."""
-        for number, kernel in enumerate(self._kernels):
-            with suppress(TileError):
-                specs = bind(kernel, self._arguments(number, args)).specs
-                return format_function(pipeline.translate(kernel, specs, choice.target))
-        return ""
+            lambda each: self._call(each.number, args)[1],
+        ).best
+        try:
+            if store:
+                store.put(question, best.config.number, best.mean_us)
+        except OSError as error:
+            warnings.warn(f"the best configuration of {question.kernel} was not saved: {error}", stacklevel=4)
+        return best.config.number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,25 +168,8 @@ class _Numbered:
         return str(self.config)
 
 
-def _class_of(value: Any, constant: bool = False) -> Any:
-    """Extents and integers are rounded up to a power of two. A class prints the same in every process."""
-    if constant:
-        return repr(value)
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, int | float):
-        return (value - 1).bit_length() if isinstance(value, int) else None
-    if isinstance(value, tuple | list):
-        return tuple(map(_class_of, value))
-    if dataclasses.is_dataclass(value):
-        return tuple(_class_of(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if buffer := arrays.describe(value):
-        axes = tuple(((n - 1).bit_length(), stride == 1) for n, stride in zip(buffer.shape, buffer.strides))
-        return buffer.dtype, buffer.device, axes
-    return repr(value)
-
-
 def _machine(choice: Choice) -> str:
+    name = choice.backend.name
     if choice.backend.on_host:
-        return f"{os.cpu_count()} {platform.machine()} cores"
-    return driver.device(choice.device.ordinal).name
+        return f"{name} on {os.cpu_count()} {platform.machine()} cores"
+    return f"{name} {choice.target.name} on {driver.device(choice.device.ordinal).name}"

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.backends.cuda import driver, memory
 from tilewright.backends.cuda.driver import call
+from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import Choice
 
@@ -153,6 +154,8 @@ def rig_for(choice: Choice, stream: int, flush_l2: bool = False) -> Iterator[Rig
     if choice.device == HOST:
         yield Rig()
         return
+    if choice.device.kind != "cuda":
+        raise TileUnsupportedFeatureError(f"kernels can be timed on the CPU and on NVIDIA GPUs, not on {choice.device}")
     with driver.using(choice.device.ordinal):
         if driver.is_capturing(stream):
             raise RuntimeError("a kernel cannot be tuned during the capture of a CUDA graph; run it once before")

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.errors import TileCheckError
-from tilewright.runtime import pipeline
+from tilewright.runtime import devices, pipeline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.choice import choose
 from tilewright.runtime.kernel import kernel as Kernel
@@ -115,7 +115,7 @@ class _Search(Generic[T]):
     track: Track
 
     def compile(self) -> None:
-        current, handle, jobs = settings.current(), driver.stream_handle(self.stream), []
+        current, handle, jobs = settings.current(), devices.stream_handle(self.stream), []
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
         try:
             for candidate in self.candidates:
