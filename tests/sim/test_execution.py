@@ -12,7 +12,7 @@ from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir import arith, control
 from tilewright.ir.nodes import OPERATIONS
 from tilewright.ir.types import Handle
-from tilewright.thread import ops
+from tilewright.thread import ops, simt
 
 LANES = np.arange(32)
 
@@ -22,7 +22,7 @@ def zeros(*shape):
 
 
 def test_every_operation_has_a_rule():
-    modules = {module.__name__ for module in (ops, arith, control)}
+    modules = {module.__name__ for module in (ops, simt, arith, control)}
     assert {cls for cls in OPERATIONS.values() if cls.__module__ in modules} - {control.Yield} == set(rules.table)
 
 

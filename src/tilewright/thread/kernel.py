@@ -55,8 +55,9 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
     min_blocks: int = 0  # per multiprocessor; it caps the registers of a thread. At 0, ptxas chooses.
-    cluster: int = 1  # blocks, along x; more than 1 only if persistent
+    cluster: int = 1  # blocks, along x
     persistent: bool = False
     cooperative: bool = False
+    handwritten: bool = False  # whether its loops are a user's, which NVVM unrolls as it would in C++
     tensor_maps: list[TensorMap] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)

@@ -16,6 +16,7 @@ from tilewright.ir.nodes import Effect, Op, Value, Values, operation
 class Space(enum.Enum):
     GLOBAL = "global"
     SHARED = "shared"
+    CLUSTER = "shared::cluster"  # the shared memory of any block of the cluster
 
 
 # ---- Registers

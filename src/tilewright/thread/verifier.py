@@ -5,7 +5,7 @@ from tilewright.core.errors import TileTypeError
 from tilewright.ir.nodes import Op, Value, types_of
 from tilewright.ir.types import Type
 from tilewright.ir.verifier import Verifier, require, result_of
-from tilewright.thread import ops
+from tilewright.thread import ops, simt
 from tilewright.thread.kernel import Kernel, Slot
 
 
@@ -13,8 +13,6 @@ def verify(kernel: Kernel) -> None:
     """Raises TileTypeError at the first operation that breaks a rule."""
     if not 0 < kernel.threads <= 1024:
         raise TileTypeError(f"a block has 1 to 1024 threads, not {kernel.threads}")
-    if kernel.cluster != 1 and not kernel.persistent:
-        raise TileTypeError("only a persistent kernel has clusters")
     for number, tensor in enumerate(kernel.tensor_maps):
         if not len(tensor.box) == len(tensor.extents) == len(tensor.strides) + 1:
             raise TileTypeError(f"the box, extents and strides of tensor map {number} differ in rank")
@@ -187,6 +185,15 @@ class ThreadVerifier(Verifier):
     check_WgmmaWait = check_WgmmaFence
 
     # ---- The outside world
+
+    def check_Ptx(self, op: simt.Ptx) -> None:
+        scalars = all(value.size == 1 and value.dtype.bytes > 1 for value in (*op.args, *op.results))
+        require(scalars, "it works on scalars of 16 bits or more")
+        require(0 <= op.updated <= min(len(op.args), len(op.results)), "it updates more than it has")
+
+    def check_Call(self, op: simt.Call) -> None:
+        require(len(op.pointees) == len(op.args), "it needs a pointee, or none, for each argument")
+        require(len(op.results) <= 1, "it has at most one result")
 
     def check_Printf(self, op: ops.Printf) -> None:
         for arg in op.args:

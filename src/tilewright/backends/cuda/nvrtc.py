@@ -86,6 +86,14 @@ def capabilities() -> frozenset[int]:
     return frozenset(_call("nvrtcGetSupportedArchs"))
 
 
+@functools.cache
+def header_folders() -> tuple[str, ...]:
+    """Where the installed headers of CUDA, and of CUB and its kin, are."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return tuple(filter(None, map(find_nvidia_header_directory, ("cccl", "cudart"))))
+
+
 def architecture(target: Target) -> str:
     """NVRTC's name for a target, with the instructions that only this architecture has."""
     return f"{target.name}a" if target.has_hopper else target.name
@@ -95,13 +103,15 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
     """Compiles for a device of the architecture `target`. Many threads may do so at once.
 
     Source that was printed for an older target compiles for any newer one, except that of sm_90.
-    Source that includes CUDA's headers is not `minimal`.
+    Source that includes headers is never `minimal`, and finds those of CUDA.
     """
     if target.capability not in capabilities():
         release = "{}.{}".format(*version())
         raise TileUnsupportedFeatureError(f"NVRTC {release} cannot compile for {target.name}; {_INSTALL}")
     flags = [f"-arch={architecture(target)}", *_OPTIONS, *options]
-    if minimal and version() >= _MINIMAL_SINCE:
+    if re.search(r"(?m)^\s*#\s*include", source):
+        flags += ["-default-device", *(f"-I{folder}" for folder in header_folders())]
+    elif minimal and version() >= _MINIMAL_SINCE:
         flags.append("--minimal")
     if version() >= _CACHE_SINCE:
         flags.append("--no-cache")

@@ -12,6 +12,7 @@ from tilewright.backends.sim import (  # noqa: F401 (each adds its rules)
     mbarriers,
     outside,
     registers,
+    simt,
     tensor_cores,
 )
 from tilewright.backends.sim.executable import LoweredFunction, Simulation

@@ -8,6 +8,7 @@ from tilewright.backends.sim.clocks import LANES
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import Warp, spread
 from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
+from tilewright.backends.sim.peers import ClusterMemory
 from tilewright.backends.sim.program import Program, Step, rules
 from tilewright.backends.sim.shadow import Trait, unit_type
 from tilewright.core.dtypes import DType, bool_
@@ -32,14 +33,16 @@ def synchronise(warp: Warp, order: MemoryOrder) -> None:
         cluster.published = np.maximum(cluster.published, warp.release())
 
 
-def _memory(warp: Warp, op: MemoryOp) -> SharedMemory | GlobalMemory:
+def _memory(warp: Warp, op: MemoryOp) -> SharedMemory | GlobalMemory | ClusterMemory:
+    if op.space is ops.Space.CLUSTER:
+        return ClusterMemory(op)
     return warp.block.shared if op.space is ops.Space.SHARED else warp.block.memory
 
 
 def _site(program: Program, op: MemoryOp, size: int) -> int:
     program.require(size in (1, 2, 4, 8, 16), op, f"access of {size} bytes")
     traits = Trait.ATOMIC if isinstance(op, ops.Atomic) or op.order is not MemoryOrder.WEAK else 0
-    return program.site(op, traits, size if op.space is ops.Space.SHARED else 16)
+    return program.site(op, traits, 16 if op.space is ops.Space.GLOBAL else size)
 
 
 def _as_units(values: Array, elements: int, size: int) -> Array:
@@ -98,6 +101,10 @@ def _combiner(function: str, dtype: DType) -> Callable[[Array, Array, Array], Ar
         return lambda old, update, expected: np.where(bits_of(old) == bits_of(expected), update, old)
     if function == "xchg":
         return lambda old, update, expected: update
+    if function == "inc":
+        return lambda old, update, expected: np.where(old >= update, 0, old + 1)
+    if function == "dec":
+        return lambda old, update, expected: np.where((old == 0) | (old > update), update, old - 1)
     compute = numerics.implementation(function, dtype)
     return lambda old, update, expected: compute(old, update)
 

@@ -10,6 +10,7 @@ from tilewright.backends.cuda.source import (
     control,
     memory,
     registers,
+    simt,
     tensor_cores,
     threads,
 )
@@ -23,7 +24,7 @@ from tilewright.thread.kernel import Kernel
 __all__ = ["RULES", "emit", "symbol"]
 
 RULES = Rules("the CUDA back end")
-for _module in (arithmetic, casts, control, memory, registers, tensor_cores, threads):
+for _module in (arithmetic, casts, control, memory, registers, simt, tensor_cores, threads):
     for _cls, _rule in _module.rules.table.items():
         RULES(_cls)(_rule)
 
@@ -55,4 +56,4 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True) -> str
     listed = ",".join(f"\n    {parameter}" for parameter in parameters)
     function = f'extern "C" __global__ void {attributes}\n{symbol(kernel)}({listed})\n'
     text = "\n\n".join([*out.helpers.values(), f"{function}{{\n{out.render(directives)}}}\n"])
-    return f"{needed_by(text)}\n\n{text}"
+    return f"{simt.foreign_sources(kernel)}{needed_by(text)}\n\n{text}"

@@ -1,0 +1,338 @@
+"""Rules for the operations of `thread.simt`."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NoReturn
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tilewright.backends.sim import mbarriers
+from tilewright.backends.sim.clocks import LANES, NEVER
+from tilewright.backends.sim.faults import Fault, Wait
+from tilewright.backends.sim.machine import LANE_IDS, Block, Cluster, Coroutine, Meeting, Warp, spread
+from tilewright.backends.sim.memory import RANK_SHIFT
+from tilewright.backends.sim.program import Program, Step, rules
+from tilewright.backends.sim.shadow import POISON, Access, unit_type
+from tilewright.core.dtypes import bool_, int32
+from tilewright.core.errors import TileUnsupportedFeatureError
+from tilewright.core.modes import MemoryOrder
+from tilewright.ir.nodes import Op
+from tilewright.ir.numerics import Array
+from tilewright.thread import ops, simt
+
+CYCLES_PER_READING = 100
+
+
+def _step_of(program: Program, op: Op, plainer: Op) -> Step:
+    """The step of a plainer operation, which stands in for a part of `op`."""
+    plainer.loc = op.loc
+    return rules[plainer](program, plainer)
+
+
+@rules(simt.Ptx, simt.Call)
+def foreign(program: Program, op: simt.Ptx | simt.Call) -> NoReturn:
+    what = "inline PTX" if isinstance(op, simt.Ptx) else "CUDA C++"
+    raise TileUnsupportedFeatureError(f"the simulator cannot run {what}", op.loc)
+
+
+# ---- Parts of a warp
+
+
+def _members(warp: Warp, masks: Array) -> Array:
+    """For each lane, the lanes that its mask names and the warp has. Those of an active lane must be active."""
+    named = (spread(masks).astype(np.int64) >> LANE_IDS & 1).astype(bool) & warp.present
+    if (outsiders := warp.mask & ~named.diagonal()).any():
+        raise Fault(f"divergence: lanes {np.flatnonzero(outsiders).tolist()} execute this, but are not in its mask")
+    if (absent := named[warp.mask].any(0) & ~warp.mask).any():
+        raise Fault(f"divergence: the mask names lanes {np.flatnonzero(absent).tolist()}, which do not execute this")
+    return named
+
+
+def _source_lanes(mode: str, operand: Array, width: int) -> Array:
+    first = LANE_IDS & -width
+    if mode == "idx":
+        return first | operand & (width - 1)
+    operand = operand & (LANES - 1)
+    wanted = {"up": LANE_IDS - operand, "down": LANE_IDS + operand, "bfly": LANE_IDS ^ operand}[mode]
+    return np.where(wanted >= first if mode == "up" else wanted < first + width, wanted, LANE_IDS)
+
+
+@rules(simt.LaneShuffle)
+def lane_shuffle(program: Program, op: simt.LaneShuffle) -> Step:
+    """What is read from a lane that takes no part is undefined, so it is poison."""
+    operands, out = program.reader(op.source, op.lane, op.mask), program.slot(op.result)
+
+    def step(warp: Warp) -> None:
+        source, operand, masks = operands(warp.values)
+        members, lanes = _members(warp, masks), _source_lanes(op.mode, spread(operand)[:, 0], op.width)
+        warp.values[out] = result = spread(source).take(lanes, 0)
+        result.view(np.uint8)[~members[LANE_IDS, lanes]] = 1 if op.source.dtype is bool_ else POISON
+
+    return step
+
+
+@rules(simt.Ballot)
+def ballot(program: Program, op: simt.Ballot) -> Step:
+    operands, out = program.reader(op.predicate, op.mask), program.slot(op.result)
+
+    def step(warp: Warp) -> None:
+        predicate, masks = operands(warp.values)
+        ayes = _members(warp, masks) & spread(predicate)[:, 0]
+        warp.values[out] = np.packbits(ayes, axis=1, bitorder="little").view(np.int32)
+
+    return step
+
+
+@rules(simt.LaneSync)
+def lane_sync(program: Program, op: simt.LaneSync) -> Step:
+    mask = program.slot(op.mask)
+
+    def step(warp: Warp) -> None:
+        _members(warp, warp.values[mask])
+        warp.clock = warp.release()
+
+    return step
+
+
+# ---- Blocks and clusters
+
+_tallies: WeakKeyDictionary[Meeting, int] = WeakKeyDictionary()
+_cluster_meetings: WeakKeyDictionary[Cluster, dict[int, tuple[Array, set[int]]]] = WeakKeyDictionary()
+"""For each phase of a cluster's barrier, what has been released, and the agents of the warps that have come."""
+_cluster_halves: WeakKeyDictionary[Warp, int] = WeakKeyDictionary()
+"""How many arrivals at the cluster's barrier, and waits for it, a warp has made."""
+
+
+@rules(simt.BarrierCount)
+def barrier_count(program: Program, op: simt.BarrierCount) -> Step:
+    barrier = ops.Barrier(op.id, op.threads)
+    meet, operands, out = _step_of(program, op, barrier), program.reader(op.id, op.predicate), program.slot(op.result)
+
+    def step(warp: Warp) -> Coroutine:
+        number, predicate = operands(warp.values)
+        meeting = warp.block.barriers.setdefault(warp.uniform(number, "a barrier's id"), Meeting(barrier, warp.clock))
+        _tallies[meeting] = _tallies.get(meeting, 0) + sum(warp.each(predicate))
+        yield from meet(warp) or ()
+        warp.values[out] = np.array([[_tallies[meeting]]], np.int32)
+
+    return step
+
+
+def _next_half(warp: Warp, waits: bool) -> tuple[Array, set[int]]:
+    warp.require_converged()
+    cluster, (phase, has_arrived) = warp.block.cluster, divmod(_cluster_halves.get(warp, 0), 2)
+    if has_arrived != waits:
+        raise Fault("arrivals at the cluster's barrier and waits for it must alternate, from an arrival")
+    _cluster_halves[warp] = 2 * phase + has_arrived + 1
+    return _cluster_meetings.setdefault(cluster, defaultdict(functools.partial(_empty, cluster.beginning)))[phase]
+
+
+def _empty(beginning: Array) -> tuple[Array, set[int]]:
+    return beginning.copy(), set()
+
+
+@rules(simt.ClusterArrive)
+def cluster_arrive(program: Program, op: simt.ClusterArrive) -> Step:
+    """A relaxed arrival counts as a release too: the fence that usually goes before it is not modelled."""
+    program.require(program.target.has_hopper, op)
+
+    def step(warp: Warp) -> None:
+        released, come = _next_half(warp, waits=False)
+        come.add(warp.agent)
+        np.maximum(released, warp.release(), out=released)
+
+    return step
+
+
+@rules(simt.ClusterWait)
+def cluster_wait(program: Program, op: simt.ClusterWait) -> Step:
+    """As on the hardware, warps that have exited count as present."""
+    program.require(program.target.has_hopper, op)
+
+    def step(warp: Warp) -> Coroutine:
+        released, come = _next_half(warp, waits=True)
+        warps = [other for block in warp.block.cluster.blocks for other in block.warps]
+
+        def missing() -> int:
+            return sum(not other.exited and other.agent not in come for other in warps)
+
+        yield Wait(op, lambda: not missing(), lambda: f"the cluster's barrier, which lacks {missing()} warps")
+        warp.acquire(released)
+
+    return step
+
+
+@rules(simt.MapShared)
+def map_shared(program: Program, op: simt.MapShared) -> Step:
+    program.require(program.target.has_hopper, op)
+    operands, out = program.reader(op.address, op.rank), program.slot(op.result)
+
+    def step(warp: Warp) -> None:
+        address, rank = operands(warp.values)
+        warp.values[out] = address & ((1 << RANK_SHIFT) - 1) | rank << RANK_SHIFT
+
+    return step
+
+
+# ---- mbarriers
+
+
+def _mbarrier(warp: Warp, op: Op, address: int, remote: bool) -> mbarriers.Mbarrier:
+    if not remote:
+        return mbarriers.find(warp, address)
+    block = warp.block.cluster.peer(address >> RANK_SHIFT)
+    if block is not warp.block:
+        block.visits[warp] = (warp.now, op)
+    return mbarriers.find(warp, address - block.shared.base + warp.block.shared.base, block)
+
+
+@rules(simt.MbarrierSignal)
+def mbarrier_signal(program: Program, op: simt.MbarrierSignal) -> Step:
+    """The state is the number of the phase."""
+    plain = not (op.count or op.expect or op.remote)
+    program.require(program.target.has_async_copy if plain else program.target.has_hopper, op)
+    operands, results = program.reader(op.barrier, op.count, op.expect), program.slots_of(op.results)
+
+    def step(warp: Warp) -> None:
+        addresses, counts, expected = operands(warp.values)
+        lanes = np.flatnonzero(warp.mask)
+        targets = [_mbarrier(warp, op, address, op.remote) for address in warp.each(addresses)]
+        arrivals = itertools.repeat(1) if counts is None else warp.each(counts)
+        sizes = itertools.repeat(0) if expected is None else warp.each(expected)
+        clock, states = warp.release(), np.zeros((LANES, 1), np.uint64)
+        for lane, mbarrier, count, size in zip(lanes, targets, arrivals, sizes):
+            if not 0 < count <= mbarrier.count:
+                raise Fault(f"{count} arrivals at once cannot count in {mbarrier.state()}")
+            states[lane] = mbarrier.phase
+            mbarrier.count -= count * op.drop
+            mbarrier.arrive(clock, count, size)
+        warp.block.launch.version += 1
+        for slot in results:
+            warp.values[slot] = states
+
+    return step
+
+
+@rules(simt.MbarrierTransact)
+def mbarrier_transact(program: Program, op: simt.MbarrierTransact) -> Step:
+    program.require(program.target.has_hopper, op)
+    operands = program.reader(op.barrier, op.bytes)
+
+    def step(warp: Warp) -> None:
+        for address, size in zip(*map(warp.each, operands(warp.values))):
+            _mbarrier(warp, op, address, op.remote).expect(-size if op.complete else size)
+        warp.block.launch.version += 1
+
+    return step
+
+
+@rules(simt.MbarrierTest)
+def mbarrier_test(program: Program, op: simt.MbarrierTest) -> Step:
+    program.require(program.target.has_async_copy, op)
+    operands, out = program.reader(op.barrier, op.phase), program.slot(op.result)
+
+    def is_over(warp: Warp, address: int, phase: int) -> bool:
+        if op.phase.dtype is int32 and phase not in (0, 1):
+            raise Fault(f"a parity is 0 or 1, not {phase}")
+        mbarrier = mbarriers.find(warp, address)
+        if (over := mbarrier.phase % 2 != phase % 2) and op.order is not MemoryOrder.RELAXED:
+            warp.acquire(mbarrier.completed)
+        return over
+
+    def step(warp: Warp) -> None:
+        asked = list(zip(*map(warp.each, operands(warp.values))))
+        answers = {question: is_over(warp, *question) for question in dict.fromkeys(asked)}
+        warp.values[out] = result = np.zeros((LANES, 1), bool)
+        result[warp.mask, 0] = [answers[question] for question in asked]
+
+    return step
+
+
+# ---- Asynchronous copies
+
+
+@rules(simt.TensorMulticast)
+def tensor_multicast(program: Program, op: simt.TensorMulticast) -> Step:
+    @functools.cache
+    def load(blocks: int) -> Step:
+        return _step_of(program, op, ops.TensorLoad(op.map, op.coordinates, op.shared, op.barrier, blocks))
+
+    load(1)  # so that its operands have slots before any warp starts
+    mask = program.slot(op.blocks)
+
+    def step(warp: Warp) -> None:
+        if blocks := warp.uniform(warp.values[mask], "the mask of a multicast"):
+            load(blocks)(warp)
+
+    return step
+
+
+@rules(simt.TensorMapAddress)
+def tensor_map_address(program: Program, op: simt.TensorMapAddress) -> Step:
+    """Descriptors have no bytes here, so the address is one that nothing can be read at."""
+    return _giving(program, op, lambda: 128 * op.map)
+
+
+@rules(simt.AsyncStore)
+def async_store(program: Program, op: simt.AsyncStore) -> Step:
+    program.require(program.target.has_hopper, op)
+    size = 4 * op.words.size
+    operands, site = program.reader(op.address, op.words, op.barrier), program.site(op, shared_size=size)
+
+    def issue(warp: Warp, lane: int, address: int, data: Array, mbarrier: mbarriers.Mbarrier) -> None:
+        block: Block = mbarrier.block
+        units, threads = block.shared.units(np.array([address]), size), np.array([warp.agent + lane])
+        write = Access(warp, warp.clock, site, size, units, threads, mbarrier.agent, NEVER, data)
+        block.shared.write(write)
+
+        def land() -> None:
+            write.time = mbarrier.time + 1
+            block.shared.restamp(write)
+            mbarrier.expect(-size)
+            block.launch.version += 1
+
+        block.launch.later(warp, op, land)
+
+    def step(warp: Warp) -> None:
+        addresses, words, barriers = operands(warp.values)
+        data = spread(words, op.words.size).flatten().view(unit_type(size))
+        for lane, address, barrier in zip(np.flatnonzero(warp.mask), warp.each(addresses), warp.each(barriers)):
+            issue(warp, lane, address, data[lane : lane + 1], _mbarrier(warp, op, barrier, remote=True))
+
+    return step
+
+
+# ---- Watching
+
+
+def _giving(program: Program, op: Op, number: Callable[[], int]) -> Step:
+    out = program.slot(op.result)
+
+    def step(warp: Warp) -> None:
+        warp.values[out] = np.array([[number()]], np.uint64)
+
+    return step
+
+
+@rules(simt.Clock)
+def clock(program: Program, op: simt.Clock) -> Step:
+    return _giving(program, op, itertools.count(0, CYCLES_PER_READING).__next__)
+
+
+@rules(simt.CheckIndex)
+def check_index(program: Program, op: simt.CheckIndex) -> Step:
+    operands = program.reader(op.index, op.extent)
+
+    def step(warp: Warp) -> None:
+        index, extent = operands(warp.values)
+        if (outside := ((index < 0) | (index >= extent))[:, 0] & warp.mask).any():
+            lane = outside.argmax()
+            raise Fault(
+                f"out of bounds: lane {lane} has the index {spread(index)[lane, 0]} along axis {op.axis}, "
+                f"whose extent is {spread(extent)[lane, 0]}"
+            )
+
+    return step
