@@ -146,14 +146,19 @@ def test_cpu(replay):
     replay("cpu")
 
 
-@each(sample(seed=2, per_family=8))
+@each(sample(seed=2, per_family=16))
 def test_sim_sm_90(replay):
     replay("sim", "sm_90")
 
 
-@each(sample(seed=3, per_family=8))
+@each(sample(seed=3, per_family=12))
 def test_sim_sm_80(replay):
     replay("sim", "sm_80")
+
+
+@each(sample(seed=4, per_family=8))
+def test_sim_sm_75(replay):
+    replay("sim", "sm_75")
 
 
 @pytest.mark.gpu
