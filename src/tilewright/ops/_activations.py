@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 import tilewright as ct
 from tilewright.ops._host import as_rows, cdiv, check, needs_gradient, optional, run, side, wrong_shapes
-from tilewright.ops._tiles import Name, Shape, read, write
+from tilewright.ops._tiles import Name, Shape, exp, read, write
 
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 
@@ -24,13 +24,13 @@ def gate_and_slope(x, name):
     if name == "relu":
         return (x > 0).astype(ct.float32), 0.0
     if name == "gelu":
-        return 0.5 + 0.5 * ct.erf(_SQRT_HALF * x), 0.5 * _TANH_SCALE * ct.exp(-0.5 * x * x)
+        return 0.5 + 0.5 * ct.erf(_SQRT_HALF * x), 0.5 * _TANH_SCALE * exp(-0.5 * x * x)
     if name == "silu":
         inner, inner_slope = x, 1.0
     else:  # (1 + tanh(u)) / 2 is sigmoid(2 u)
         inner = 2 * _TANH_SCALE * (x + _CUBIC * x * x * x)
         inner_slope = 2 * _TANH_SCALE * (1 + 3 * _CUBIC * x * x)
-    gate = ct.truediv(1.0, 1.0 + ct.exp(-inner), rounding_mode=ct.RoundingMode.APPROX)
+    gate = ct.truediv(1.0, 1.0 + exp(-inner), rounding_mode=ct.RoundingMode.APPROX)
     return gate, gate * (1 - gate) * inner_slope
 
 

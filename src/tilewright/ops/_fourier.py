@@ -1,4 +1,4 @@
-"""The discrete Fourier transform, by Stockham's algorithm: one pass for each factor of the length."""
+"""The discrete Fourier transform: in one pass for short powers of two, else one for each factor of the length."""
 
 import functools
 import math
@@ -8,9 +8,33 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._host import as_rows, cdiv, check, refuse_gradient, run, side
-from tilewright.ops._tiles import Shape, positions
+from tilewright.ops._tiles import Int, Shape, positions, read, write
 
 _RADIX = 16
+_LONGEST = 8192  # signal that one block transforms in its registers
+
+
+def halves(tile, axis):
+    shape = tile.shape[:axis] + (tile.shape[axis] // 2,) + tile.shape[axis + 1 :]
+    before, after = (0,) * axis, (0,) * (tile.ndim - axis - 1)
+    return ct.extract(tile, (*before, 0, *after), shape), ct.extract(tile, (*before, 1, *after), shape)
+
+
+@ct.kernel(occupancy=2)
+def fourier_whole(x, roots, out, gain, HALVINGS: Int, TILE: Shape):
+    """Splits each transform into those of its even and its odd frequencies, until they have one sample.
+
+    The tiles are `[signal, transform, sample, 1]`. A row of `x` alternates real and imaginary parts.
+    """
+    TS, N = TILE
+    real, imaginary = halves(read(x, (ct.bid(0), 0), (TS, 2 * N)).reshape((TS, 1, N, 2)), 3)
+    for stage in ct.static_iter(range(HALVINGS)):
+        (a_re, b_re), (a_im, b_im) = halves(real, 2), halves(imaginary, 2)
+        w_re, w_im = gather_complex(roots, ct.arange(a_re.shape[2], dtype=ct.int32)[:, None] << stage)
+        d_re, d_im = a_re - b_re, a_im - b_im
+        real = ct.cat((a_re + b_re, d_re * w_re - d_im * w_im), 1)
+        imaginary = ct.cat((a_im + b_im, d_re * w_im + d_im * w_re), 1)
+    write(out, (ct.bid(0), 0), gain * ct.cat((real, imaginary), 3).reshape((TS, 2 * N)))
 
 
 def gather_complex(array, *index):
@@ -59,6 +83,24 @@ def _roots(length: int, sign: int, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], 1).float().to(device)
 
 
+def _in_one_pass(x: Tensor, roots: Tensor, gain: float) -> Tensor:
+    out, length = x.new_empty(x.shape), x.shape[1]
+    height = max(1024 // length, 1)
+    halvings = length.bit_length() - 1
+    run(fourier_whole, (cdiv(len(x), height),), x.flatten(1), roots, out.flatten(1), gain, halvings, (height, length))
+    return out
+
+
+def _by_factors(x: Tensor, roots: Tensor, gain: float) -> Tensor:
+    length, done = x.shape[1], 1
+    for radix in _radices(length) or [1]:
+        out, tile = x.new_empty(x.shape), (64, side(radix, _RADIX))
+        grid = cdiv(len(x) * length // radix, tile[0]), cdiv(radix, tile[1])
+        run(fourier_pass, grid, x, roots, out, radix, done, gain, tile)
+        x, done, gain = out, done * radix, 1.0
+    return x
+
+
 def _transform(name: str, input: Tensor, n: int | None, dim: int, norm: str | None, sign: int) -> Tensor:
     check(name, (torch.complex64, torch.float32), input=input)
     refuse_gradient(name, input)
@@ -71,12 +113,8 @@ def _transform(name: str, input: Tensor, n: int | None, dim: int, norm: str | No
     if length != signals.shape[-1]:
         signals = torch.nn.functional.pad(signals, (0, length - signals.shape[-1]))
     gain = length**-0.5 if norm == "ortho" else 1 / length if (norm == "forward") == (sign < 0) else 1.0
-    x, roots, done = torch.view_as_real(as_rows(signals)), _roots(length, sign, input.device), 1
-    for radix in _radices(length) or [1]:
-        out, tile = x.new_empty(x.shape), (128, side(radix, _RADIX))
-        grid = cdiv(len(x) * length // radix, tile[0]), cdiv(radix, tile[1])
-        run(fourier_pass, grid, x, roots, out, radix, done, gain, tile)
-        x, done, gain = out, done * radix, 1.0
+    x, roots = torch.view_as_real(as_rows(signals)), _roots(length, sign, input.device)
+    x = (_in_one_pass if length == side(length, _LONGEST, 2) else _by_factors)(x, roots, gain)
     return torch.view_as_complex(x).view(signals.shape).transpose(dim, -1)
 
 

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 import tilewright as ct
 from tilewright.ops._host import as_rows, check, needs_gradient, row_tiling, run, wrong_shapes
-from tilewright.ops._tiles import LOWEST, Flag, Shape, positions, read, row_reader, row_sums, write
+from tilewright.ops._tiles import LOWEST, Flag, Shape, exp, positions, read, row_reader, row_sums, write
 
 _NEG_INF = ct.PaddingMode.NEG_INF
 _WIDEST_ROW = 32768
@@ -19,11 +19,11 @@ def peak_and_total(tile_at, count):
     """For each row, its greatest element, and the sum of the exponentials less that, in one pass."""
     first = tile_at(0)
     peak = ct.maximum(ct.max(first, axis=1, keepdims=True), LOWEST)
-    total = ct.exp(first - peak)
+    total = exp(first - peak)
     for j in range(1, count):
         tile = tile_at(j)
         higher = ct.maximum(peak, ct.max(tile, axis=1, keepdims=True))
-        total = total * ct.exp(peak - higher) + ct.exp(tile - higher)
+        total = total * exp(peak - higher) + exp(tile - higher)
         peak = higher
     return peak, ct.sum(total, axis=1, keepdims=True)
 
@@ -34,7 +34,7 @@ def softmax_forward(x, out, TILE: Shape, WHOLE: Flag):
     x_at = row_reader(x, TILE, WHOLE, _NEG_INF)
     peak, total = peak_and_total(x_at, count)
     for j in range(count):
-        write(out, (ct.bid(0), j), ct.exp(x_at(j) - peak) * (1.0 / total))
+        write(out, (ct.bid(0), j), exp(x_at(j) - peak) * (1.0 / total))
 
 
 @ct.kernel
@@ -106,7 +106,7 @@ def cross_entropy_backward(
     for j in range(ct.num_tiles(logits, 1, TILE)):
         is_target = positions(j, TILE[1])[None, :] == target.astype(ct.int32)
         wanted = ct.where(is_target, 1 - smoothing + floor, floor)
-        predicted = ct.exp(read(logits, (ct.bid(0), j), TILE) - log_total)
+        predicted = exp(read(logits, (ct.bid(0), j), TILE) - log_total)
         write(d_logits, (ct.bid(0), j), (predicted - wanted) * upstream)
 
 

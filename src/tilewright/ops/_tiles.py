@@ -32,6 +32,11 @@ def write_matrix(array, index, tile):
     write(array, index, tile.reshape((1,) * (array.ndim - 2) + tile.shape))
 
 
+def exp(x):
+    """For exponents that are at most zero or go into a sigmoid, where one instruction is accurate enough."""
+    return ct.exp2(x * LOG2_E, flush_to_zero=True)
+
+
 def positions(index, size):
     """Where along an axis the elements of tile number `index` lie."""
     return index * size + ct.arange(size, dtype=ct.int32)

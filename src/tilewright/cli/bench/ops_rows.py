@@ -16,8 +16,13 @@ from tilewright.cli.bench.row import Row
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 
 
-def compare(ours: Callable, theirs: Callable | dict, *inputs: Tensor, backward: bool = False, exact: Any = None) -> Row:
-    """Times one call or, with `backward`, only the gradients of its inputs. `exact` runs in float32."""
+def compare(
+    ours: Callable, theirs: Callable | dict, *inputs: Tensor, backward: bool = False, exact: Any = None, flop: float = 0
+) -> Row:
+    """Times one call or, with `backward`, only the gradients of its inputs. `exact` runs in float32.
+
+    Without `flop`, the work is the bytes of the inputs and the results.
+    """
     library = theirs if isinstance(theirs, dict) else {"torch": theirs}
 
     def bind(function: Callable, values: Any = inputs) -> Callable[[], Any]:
@@ -31,13 +36,23 @@ def compare(ours: Callable, theirs: Callable | dict, *inputs: Tensor, backward: 
 
     expected = bind(exact or theirs, [value.float() for value in inputs])()
     calls = {name: bind(function) for name, function in library.items()}
-    return Row(None, expected, 2e-2, "calls/s", 1, [], calls, operation=bind(ours))
+    results = [expected] if isinstance(expected, Tensor) else expected
+    gigabytes = sum(each.numel() for each in (*inputs, *results)) * inputs[0].element_size() / 1e9
+    unit, work = ("TFLOP/s", flop / 1e12) if flop else ("GB/s", gigabytes)
+    return Row(None, expected, 2e-2, unit, work, [], calls, operation=bind(ours))
 
 
-def same(name: str, *shapes: tuple[int, ...], backward: bool = False, **options: Any) -> Row:
+def same(name: str, *shapes: tuple[int, ...], **options: Any) -> Row:
     """An operation that has PyTorch's name and arguments."""
     ours, theirs = (partial(getattr(module, name), **options) for module in (ops, F))
-    return compare(ours, theirs, *(random(*shape) for shape in shapes), backward=backward)
+    return compare(ours, theirs, *(random(*shape) for shape in shapes))
+
+
+def linear(backward: bool) -> Row:
+    m, n, k = 4096, 14336, 4096
+    return compare(
+        ops.linear, F.linear, random(m, k), random(n, k), backward=backward, flop=2 * m * n * k * (1 + backward)
+    )
 
 
 def norm(name: str, parameters: int, backward: bool) -> Row:
@@ -59,9 +74,15 @@ def attention(batch: int, groups: int, queries: int, keys: int, d: int, causal: 
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
     inputs = random(batch, 32, queries, d), random(batch, groups, keys, d), random(batch, groups, keys, d)
+    flop = (10 if backward else 4) * batch * 32 * queries * keys * d / (1 + causal) if queries > 1 else 0
     library = {name: partial(on, backend) for name, backend in _BACKENDS.items()}
     return compare(
-        partial(ops.scaled_dot_product_attention, **options), library, *inputs, backward=backward, exact=exact
+        partial(ops.scaled_dot_product_attention, **options),
+        library,
+        *inputs,
+        backward=backward,
+        exact=exact,
+        flop=flop,
     )
 
 
@@ -74,7 +95,10 @@ def cross_entropy(backward: bool) -> Row:
 def linear_gelu() -> Row:
     inputs = random(8192, 1600) / 40, random(6400, 1600), random(6400)
     return compare(
-        partial(ops.linear, activation="gelu_tanh"), lambda *x: F.gelu(F.linear(*x), approximate="tanh"), *inputs
+        partial(ops.linear, activation="gelu_tanh"),
+        lambda *x: F.gelu(F.linear(*x), approximate="tanh"),
+        *inputs,
+        flop=2 * 8192 * 1600 * 6400,
     )
 
 
@@ -104,7 +128,13 @@ def experts() -> Row:
         return out
 
     weights = random(count, hidden, width), random(count, hidden, width), random(count, width, hidden)
-    return compare(lambda *x: ops.mixture_of_experts(*x, ids, shares), plain, random(tokens, width) / 64, *weights)
+    return compare(
+        lambda *x: ops.mixture_of_experts(*x, ids, shares),
+        plain,
+        random(tokens, width) / 64,
+        *weights,
+        flop=6 * ids.numel() * width * hidden,
+    )
 
 
 def fft() -> Row:
@@ -122,8 +152,8 @@ ROWS: dict[str, Callable[[], Row]] = {
     "layer_norm_backward": partial(norm, "layer_norm", 2, True),
     "rms_norm": partial(norm, "rms_norm", 1, False),
     "rms_norm_backward": partial(norm, "rms_norm", 1, True),
-    "linear": partial(same, "linear", (4096, 4096), (14336, 4096)),
-    "linear_backward": partial(same, "linear", (4096, 4096), (14336, 4096), backward=True),
+    "linear": partial(linear, False),
+    "linear_backward": partial(linear, True),
     "linear_gelu": linear_gelu,
     "linear_decode": partial(same, "linear", (16, 14336), (4096, 14336)),
     "attention": partial(attention, 4, 8, 4096, 4096, 128, True),
