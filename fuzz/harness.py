@@ -58,7 +58,8 @@ class Case:
 
     def run(self, backend: str) -> Buffers:
         buffers = allocate(self.arrays)
-        with ct.backend(backend), (_on_host if BACKENDS[backend].on_host else _on_device)(buffers) as view:
+        on_host = BACKENDS[backend].on_host or (backend == "triton" and not driver.available())
+        with ct.backend(backend), (_on_host if on_host else _on_device)(buffers) as view:
             ct.launch(None, self.grid, self.kernel, self.bound(view))
         return buffers
 

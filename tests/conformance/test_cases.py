@@ -161,6 +161,13 @@ def test_sim_sm_75(replay):
     replay("sim", "sm_75")
 
 
+@each([case for case in sample(seed=5, per_family=8) if not case["name"].startswith("rounding/")])
+def test_triton(replay):
+    """In Triton's interpreter. Triton has no arithmetic with directed rounding."""
+    pytest.importorskip("triton")
+    replay("triton")
+
+
 @pytest.mark.gpu
 @each(CASES)
 def test_cuda(replay):
