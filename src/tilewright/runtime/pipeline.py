@@ -6,8 +6,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,20 +42,6 @@ _compiling: dict[tuple, threading.Lock] = {}
 os.register_at_fork(after_in_child=_compiling.clear)  # the threads that held these locks are gone
 
 
-Request = tuple[kernel, tuple[Spec, ...], Target]
-_recordings: list[list[Request]] = []
-
-
-@contextmanager
-def recorded() -> Iterator[list[Request]]:
-    """Lists what is compiled inside the block, in any thread."""
-    _recordings.append([])
-    try:
-        yield _recordings[-1]
-    finally:
-        _recordings.pop()
-
-
 def compiled(
     function: kernel, specs: tuple[Spec, ...], backend: Backend, target: Target, settings: Settings
 ) -> Compiled:
@@ -74,8 +59,6 @@ def compiled(
                     backend = BACKENDS["interp"]
                 executable = build(ir, backend, target, settings, deadline)
                 known[key] = Compiled(executable, usage_of(ir), ir, is_debugged)
-                for recording in _recordings:
-                    recording.append((function, specs, target))
         finally:
             _compiling.pop((function, key), None)
     return known[key]
@@ -84,6 +67,8 @@ def compiled(
 def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
     from tilewright.lang.translate import to_ir
 
+    if own := getattr(function, "_translate", None):  # a kernel that is not written in Python
+        return own(specs, target, checked)
     function._current_code()
     ir = to_ir(function._pyfunc, specs, function._hints_for(target), target, checked)
     function._captures = captures_of(function._pyfunc)  # afterwards, as `static_eval` may rebind some

@@ -53,12 +53,13 @@ def bytecode_version() -> Version:
     return min(release(), VERSIONS[-1]) if find() else VERSIONS[-1]
 
 
-def assemble(bytecode: bytes, target: Target, opt_level: int = 3) -> bytes:
-    """A cubin, with line tables if the bytecode has locations."""
+def assemble(bytecode: bytes, target: Target, opt_level: int = 3, debug: bool = False) -> bytes:
+    """A cubin, with line tables if the bytecode has locations. Code to `debug` is not optimised."""
+    options = ("-O0", "--device-debug") if debug else (f"-O{opt_level}", "--lineinfo")
     with tempfile.TemporaryDirectory(prefix="tilewright-", dir=settings.current().temp_dir) as folder:
         source, cubin = Path(folder, "kernel.tileirbc"), Path(folder, "kernel.cubin")
         source.write_bytes(bytecode)
-        _run(program(), f"--gpu-name={target.name}", f"-O{opt_level}", "--lineinfo", "-o", cubin, source)
+        _run(program(), f"--gpu-name={target.name}", *options, "-o", cubin, source)
         return cubin.read_bytes()
 
 

@@ -7,7 +7,7 @@ from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.launcher import Launcher
 from tilewright.backends.tileir import assembler
 from tilewright.core.errors import TileUnsupportedFeatureError, located
-from tilewright.core.signature import ArraySpec, ListSpec, Parameter, Size
+from tilewright.core.signature import ArraySpec, ListSpec, Size
 from tilewright.core.target import Target
 from tilewright.tile.function import Function
 
@@ -33,10 +33,11 @@ def compile_binary(function: Function, target: Target) -> Binary:
 
     symbol = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name) + "_kernel"
     hints = replace(function.hints, num_ctas=min(function.hints.num_ctas or 0, _PORTABLE_CLUSTER) or None)
-    backward = [parameter.name for parameter in function.parameters if _may_run_backward(parameter)]
     with located(function.loc):
         named = replace(function, name=symbol.lstrip("0123456789"), hints=hints)
-        bytecode = write([named], assembler.bytecode_version(), target, backward=backward)
+        bytecode = write(
+            [named], assembler.bytecode_version(), target, backward={named.name: backward_parameters(named)}
+        )
         cubin = assembler.assemble(bytecode, target, hints.opt_level)
     return Binary(
         name=function.name,
@@ -56,7 +57,7 @@ def compile_binary(function: Function, target: Target) -> Binary:
     )
 
 
-def _may_run_backward(parameter: Parameter) -> bool:
-    """A launch states nothing about a negative stride."""
-    array = parameter.spec.element if isinstance(parameter.spec, ListSpec) else parameter.spec
-    return isinstance(array, ArraySpec) and Size() in array.strides
+def backward_parameters(function: Function) -> list[str]:
+    """The arrays that may have a negative stride, since a launch states nothing about such a one."""
+    arrays = {p.name: p.spec.element if isinstance(p.spec, ListSpec) else p.spec for p in function.parameters}
+    return [name for name, spec in arrays.items() if isinstance(spec, ArraySpec) and Size() in spec.strides]

@@ -35,11 +35,13 @@ def symbol(kernel: Kernel) -> str:
     return name if name.endswith("_kernel") else f"{name}_kernel"
 
 
-def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True) -> str:
+def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, exported: bool = False) -> str:
     """The kernel's source. With `watchdog`, a wait on an mbarrier that never ends traps.
 
     `directives` ties each statement to its Python line with `#line`, for profilers. Without them,
     comments quote the Python lines, which reads better.
+
+    An `exported` kernel has its own name as its symbol, and states its shared memory and, from sm_90, its threads.
     """
     out = Writer(kernel, RULES, watchdog)
     parameters = []
@@ -53,7 +55,18 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True) -> str
     attributes = f"__launch_bounds__({kernel.threads}{f', {kernel.min_blocks}' if kernel.min_blocks else ''})"
     if kernel.cluster > 1:
         attributes += f" __cluster_dims__({kernel.cluster}, 1, 1)"
+    name, static = symbol(kernel), ""
+    if exported:
+        name, attributes = kernel.name, _block_size(kernel) if kernel.target.capability >= 90 else attributes
+        static = f"    __shared__ __align__(1024) char shared_memory[{max(kernel.shared_bytes, 1)}];\n"
     listed = ",".join(f"\n    {parameter}" for parameter in parameters)
-    function = f'extern "C" __global__ void {attributes}\n{symbol(kernel)}({listed})\n'
-    text = "\n\n".join([*out.helpers.values(), f"{function}{{\n{out.render(directives)}}}\n"])
+    function = f'extern "C" __global__ void {attributes}\n{name}({listed})\n'
+    text = "\n\n".join([*out.helpers.values(), f"{function}{{\n{static}{out.render(directives)}}}\n"])
     return f"{simt.foreign_sources(kernel)}{needed_by(text)}\n\n{text}"
+
+
+def _block_size(kernel: Kernel) -> str:
+    """This excludes `__launch_bounds__`, so the cap on registers is worked out here."""
+    registers = min((1 << 16) // (kernel.threads * max(kernel.min_blocks, 1)) // 8 * 8, 255)
+    cap = f" __maxnreg__({registers})" if kernel.min_blocks else ""
+    return f"__block_size__(({kernel.threads}, 1, 1), (1, 1, 1)){cap}"

@@ -12,8 +12,8 @@ from tilewright.core.errors import TileUnsupportedFeatureError, located
 from tilewright.core.location import Location
 
 
-def encode(module: Module, locations: bool = True) -> bytes:
-    encoder = _Encoder(module.version, locations)
+def encode(module: Module) -> bytes:
+    encoder = _Encoder(module.version)
     functions = encoder.counted(encoder.entry, module.entries)
     out = bytearray(tables.MAGIC + struct.pack("<BBH", *module.version, 0))
     for section, alignment, content in (
@@ -62,8 +62,8 @@ class _Pool(dict[bytes, int]):
 class _Encoder:
     """Each kind of field in `tables` is a method here."""
 
-    def __init__(self, version: Version, locations: bool) -> None:
-        self.version, self.locations = version, locations
+    def __init__(self, version: Version) -> None:
+        self.version = version
         self.strings, self.types, self.constants, self.debug = _Pool(), _Pool(), _Pool(), _Pool()
         self.numbers: dict[Ssa, int] = {}
         self.places: list[list[int]] = []  # for each entry, its own and its operations'
@@ -207,7 +207,7 @@ class _Encoder:
     def place(self, loc: Location | None) -> int:
         """The outermost place of each chain must lie in the entry's own subprogram."""
         home = self.current.loc
-        if loc is None or home is None or not self.locations:
+        if loc is None or home is None:
             return Debug.UNKNOWN
         if loc not in self.known_places:
             owner = loc if loc.caller else home

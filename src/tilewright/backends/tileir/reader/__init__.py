@@ -39,8 +39,9 @@ def _function(entry: Entry, target: Target | None) -> Function:
 
 def _hints(entry: Entry, target: Target | None) -> Hints:
     found = {}
-    for audience in ("default", target and target.name):
-        hints = entry.hints.get(audience or "") if isinstance(entry.hints, dict) else None
+    audiences = entry.hints if isinstance(entry.hints, dict) else {}
+    for audience in ("default", target.name) if target else [*audiences, "default"]:
+        hints = audiences.get(audience)
         for name, hint in hints.items() if isinstance(hints, dict) else ():
             if name in _HINTS and isinstance(hint, Bits) and 0 < hint.bits <= 32:
                 found[_HINTS[name]] = hint.bits

@@ -1,6 +1,6 @@
 """From our tile IR to Tile IR bytecode."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tilewright.backends.tileir.bytecode import encode
 from tilewright.backends.tileir.bytecode.model import Module, Version
@@ -17,15 +17,15 @@ def write(
     version: Version = VERSIONS[-1],
     target: Target | None = None,
     *,
-    locations: bool = True,
-    backward: Collection[str] = (),
+    backward: Mapping[str, Collection[str]] | None = None,
 ) -> bytes:
     """A module with a kernel for each function, whose parameters are the function's slots.
 
-    Tile IR's views cannot have negative strides, so the parameters named in `backward` are reached by pointers.
+    Tile IR's views cannot have negative strides. For a function's name, `backward` has the parameters
+    that may have some; they are reached by pointers.
     Before 13.3, hints are written only for a `target`.
     """
     audience = "default" if version >= (13, 3) else target and target.name
-    legal = [legalise(function, version, backward) for function in functions]
+    legal = [legalise(each, version, (backward or {}).get(each.name, ())) for each in functions]
     entries = [Translator(function, rules, version, audience).entry() for function in legal]
-    return encode(Module(version, entries), locations)
+    return encode(Module(version, entries))

@@ -1,0 +1,65 @@
+"""Kernels that take only the documented parameters, and that state their own threads and shared memory."""
+
+import re
+from collections.abc import Sequence
+
+from tilewright.backends.cuda import nvrtc
+from tilewright.backends.cuda.source import emit
+from tilewright.core import VERSION, settings
+from tilewright.core.errors import TileUnsupportedFeatureError, located
+from tilewright.core.target import Target
+from tilewright.gpu.lower import lower
+from tilewright.thread.kernel import Kernel
+from tilewright.tile.function import Function
+
+EXPORT_VERSION = 1
+_NEEDS_LAUNCHER = frozenset({"tma", "persistence"})
+_ADVICE = 'The format "c" has no such limit.'
+
+
+class _StaticTarget(Target):
+    """Only sm_90a lets a kernel declare more than 48 KiB of shared memory itself."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return super().shared_bytes if self.has_hopper else 48 << 10
+
+
+def banner(what: str) -> str:
+    return f"// {what}. Tilewright {VERSION}, export format {EXPORT_VERSION}.\n"
+
+
+def check_symbol(symbol: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", symbol):
+        raise ValueError(f"the symbol {symbol!r} is not a C identifier; give the signature another")
+
+
+def source(functions: Sequence[Function], target: Target, directives: bool) -> str:
+    """Each kernel has its helpers in a namespace of its own, so files of them can be linked together."""
+    parts = [banner(f"CUDA C++ for {nvrtc.architecture(target)}")]
+    for function in functions:
+        check_symbol(function.name)
+        code = emit(_lowered(function, target), directives=directives, exported=True)
+        parts.append(f"namespace tilewright_{function.name} {{\n\n{code}\n}}\n")
+    return "\n".join(parts)
+
+
+def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
+    return nvrtc.compile(source(functions, target, directives=True), target)
+
+
+def _lowered(function: Function, target: Target) -> Kernel:
+    try:
+        with located(function.loc):
+            kernel = lower(
+                function.clone(), _StaticTarget(target.capability), settings.current().disabled | _NEEDS_LAUNCHER
+            )
+    except TileUnsupportedFeatureError as error:
+        if "shared memory" in error.message and not target.has_hopper:
+            error.add_note(f"That is how much a kernel for {target.name} can declare itself. {_ADVICE}")
+        raise
+    if kernel.cooperative:
+        raise TileUnsupportedFeatureError(
+            f"a barrier over the grid needs a cooperative launch. {_ADVICE}", function.loc
+        )
+    return kernel
