@@ -19,31 +19,37 @@ from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import RESULT, Frame
 from tilewright.frontend.session import MAX_CALL_DEPTH, session
 from tilewright.frontend.source import Source, source_of
-from tilewright.frontend.values import UNBOUND, Unusable, computed, describe, map_leaves, name_after
+from tilewright.frontend.values import UNBOUND, Unusable, assemble, computed, describe, map_leaves, name_after, parts
 
 _FRAMES_PER_CALL = 64  # of Python's own stack, for each call that is inlined
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Closure:
     """A function that can be inlined."""
 
     source: Source
     outer: Frame | Mapping[str, Any]
     defaults: Variables
+    captured: Variables
+    """The variables of calls that have returned. As parts of a record, they can pass through control flow."""
 
     @staticmethod
     def of(function: FunctionType) -> "Closure":
-        code, cells = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            try:
-                cells[name] = cell.cell_contents
-            except ValueError:
-                cells[name] = UNBOUND
-        positional = code.co_varnames[: code.co_argcount]
-        defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ())))
-        defaults = map_leaves(session().language.adopt, defaults | (function.__kwdefaults__ or {}))
-        return Closure(source_of(function), ChainMap(cells, function.__globals__), defaults)
+        current = session()
+        if function not in current.closures:
+            code, cells = function.__code__, {}
+            for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+                try:
+                    cells[name] = cell.cell_contents
+                except ValueError:
+                    cells[name] = UNBOUND
+            positional = code.co_varnames[: code.co_argcount]
+            defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ())))
+            defaults = map_leaves(current.language.adopt, defaults | (function.__kwdefaults__ or {}))
+            scope = ChainMap(cells, function.__globals__)
+            current.closures[function] = Closure(source_of(function), scope, defaults, {})
+        return current.closures[function]
 
     @property
     def __name__(self) -> str:
@@ -52,16 +58,14 @@ class Closure:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.inline(args, kwargs)
 
-    def inline(
-        self, args: tuple[Any, ...], kwargs: Variables, on_yield: Callable[[Any], None] | None = None
-    ) -> Any:
+    def inline(self, args: tuple[Any, ...], kwargs: Variables, on_yield: Callable[[Any], None] | None = None) -> Any:
         def body() -> None:
             statements.execute(frame, self.source.body)
             if frame.left is None:
                 frame.return_(None)
 
         builder = session().builder
-        variables = dict.fromkeys(self.source.locals, UNBOUND) | self._bind(args, kwargs)
+        variables = self.captured | dict.fromkeys(self.source.locals, UNBOUND) | self._bind(args, kwargs)
         frame = Frame(self.source, variables, self.outer, builder.loc)
         frame.on_yield = on_yield
         with _deeper(self.source.name):
@@ -71,7 +75,7 @@ class Closure:
         frame.variables |= left  # for closures that outlive the call
         if isinstance(result, Unusable):
             raise result.error(f"the result of {self.source.name}()")
-        return result
+        return _detached(result, frame, ()) if frame.is_captured else result
 
     def _bind(self, args: tuple[Any, ...], kwargs: Variables) -> Variables:
         try:
@@ -80,12 +84,23 @@ class Closure:
             raise TileTypeError(f"{self.source.name}(): {error}") from None
         given = set(bound.arguments)
         bound.apply_defaults()
-        variables = bound.arguments | {
-            name: value for name, value in self.defaults.items() if name not in given
-        }
+        variables = bound.arguments | {name: value for name, value in self.defaults.items() if name not in given}
         for name, value in variables.items():
             name_after(name, value)
         return variables
+
+
+def _detached(value: Any, frame: Frame, within: tuple[Closure, ...]) -> Any:
+    """`value`, with each closure in it holding what it needs of `frame`. A recursive one keeps the frame."""
+    if isinstance(value, Closure) and value.outer is frame:
+        if value in within:
+            return value
+        needed = {name: frame.variables[name] for name in value.source.mentioned if name in frame.variables}
+        value, within = replace(value, outer=frame.outer, captured=needed | value.captured), (*within, value)
+    if (items := parts(value)) is None:
+        return value
+    new = {key: _detached(item, frame, within) for key, item in items.items()}
+    return value if all(new[key] is items[key] for key in items) else assemble(type(value), new)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,11 +114,7 @@ def _signature(declared: ast.arguments, optional: frozenset[str]) -> inspect.Sig
         (new.VAR_KEYWORD, [declared.kwarg] if declared.kwarg else []),
     )
     return inspect.Signature(
-        [
-            new(a.arg, kind, default=None if a.arg in optional else new.empty)
-            for kind, group in groups
-            for a in group
-        ]
+        [new(a.arg, kind, default=None if a.arg in optional else new.empty) for kind, group in groups for a in group]
     )
 
 
@@ -146,12 +157,14 @@ def restrict(function: FunctionType, *, host: bool, kernel: bool) -> Callable[..
 
 def is_generated(function: FunctionType) -> bool:
     """Whether `dataclass` or `namedtuple` wrote the function."""
-    return function.__code__.co_filename == "<string>" or function.__module__ == "collections"
+    return inspect.unwrap(function).__code__.co_filename == "<string>" or function.__module__ == "collections"
 
 
 def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls anything that a kernel can call."""
     language = session().language
+    if isinstance(callee, FunctionType) and callee not in protocols.BUILTINS and callee not in language.substitutes:
+        return _call_function(callee, args, kwargs)
     if isinstance(callee, MethodType):
         return call(callee.__func__, callee.__self__, *args, **kwargs)
     if isinstance(callee, functools.partial):
@@ -162,20 +175,14 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(found, callee, *args, **kwargs)
     if not callable(callee):
         raise TileTypeError(f"{describe(callee)} cannot be called")
-    if isinstance(callee, Hashable) and (
-        found := language.substitutes.get(callee, protocols.BUILTINS.get(callee))
-    ):
+    if isinstance(callee, Hashable) and (found := language.substitutes.get(callee, protocols.BUILTINS.get(callee))):
         return found(*args, **kwargs)
-    if isinstance(callee, FunctionType):
-        return _call_function(callee, args, kwargs)
     if isinstance(callee, type):
         return _construct(callee, args, kwargs)
     if isinstance(callee, BuiltinFunctionType) and _is_pure(callee):
         result = callee(*args, **kwargs)
         return tuple(result) if isinstance(result, MappingView) else result
-    raise TileTypeError(
-        f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()"
-    )
+    raise TileTypeError(f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()")
 
 
 def _call_function(function: FunctionType, args: tuple[Any, ...], kwargs: Variables) -> Any:
@@ -185,7 +192,8 @@ def _call_function(function: FunctionType, args: tuple[Any, ...], kwargs: Variab
             raise TileTypeError(f"{function.__name__}() is declared as a host function")
         return call(inner, *args, **kwargs)
     module = function.__globals__.get("__name__", "")
-    if module.startswith((f"{session().language.package}.", f"{__package__}.")) or module == "collections":
+    is_library = module.startswith((f"{session().language.package}.", f"{__package__}."))
+    if is_library or module == "collections" or vars(function).get("_emits_ir"):
         return function(*args, **kwargs)
     if module == "contextlib" and inspect.isgeneratorfunction(generator := vars(function).get("__wrapped__")):
         return GeneratorContext(Closure.of(generator), args, kwargs)  # type: ignore[arg-type]
@@ -206,6 +214,8 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
         return cls(*args, **kwargs)
     if issubclass(cls, tuple) or cls is contextlib.nullcontext:
         return cls(*args, **kwargs)
+    if cls.__module__ in ("builtins", "itertools"):
+        raise TileTypeError(f"{cls.__name__}() cannot be called in a kernel; for constants, use static_eval()")
     if not (dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen):  # type: ignore[union-attr]
         raise TileTypeError(f"A kernel cannot make a {cls.__name__}; use a frozen dataclass or a tuple")
     record = object.__new__(cls)  # type: ignore[arg-type]
@@ -225,7 +235,7 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
     return record
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class GeneratorContext:
     """A call to a `contextlib.contextmanager` function, which `with` will inline around its body."""
 

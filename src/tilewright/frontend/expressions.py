@@ -11,10 +11,10 @@ from tilewright.core.errors import (
     TileTypeError,
     TileValueError,
 )
-from tilewright.frontend import calls, protocols, static
+from tilewright.frontend import calls, protocols, static, text
 from tilewright.frontend.frames import Frame
-from tilewright.frontend.source import Definition, Source, assigned
-from tilewright.frontend.values import UNBOUND, Field, Formatted, Symbol, describe, leaves
+from tilewright.frontend.source import Definition, assigned
+from tilewright.frontend.values import UNBOUND, Symbol, describe
 
 FAULTS = (TileError, TypeError, AttributeError, LookupError, ValueError, ArithmeticError, RecursionError)
 """What Python raises when a kernel misuses a constant or calls a function wrongly."""
@@ -31,9 +31,7 @@ def blame(frame: Frame, node: ast.expr | ast.stmt, fault: Exception) -> TileErro
     elif isinstance(fault, KeyError):
         error = TileTypeError(f"There is no key {fault}")
     else:
-        error = (TileValueError if isinstance(fault, (ValueError, ArithmeticError)) else TileTypeError)(
-            str(fault)
-        )
+        error = (TileValueError if isinstance(fault, (ValueError, ArithmeticError)) else TileTypeError)(str(fault))
     error.loc = frame.locate(node)
     return error.with_traceback(fault.__traceback__)
 
@@ -53,12 +51,21 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
         case ast.Tuple(elts=targets) | ast.List(elts=targets):
             for inner, item in zip(targets, _distribute(targets, protocols.items_of(value))):
                 assign(frame, inner.value if isinstance(inner, ast.Starred) else inner, item)
-        case ast.Subscript(value=owner) | ast.Attribute(value=owner):
-            raise TileTypeError(
-                f"{describe(evaluate(frame, owner))} cannot be changed in place; "
-                "make a new value, or write to an array with store() or scatter()",
-                frame.locate(target),
-            )
+        case _:
+            change(frame, target, "set", value)
+
+
+def change(frame: Frame, target: ast.expr, verb: str, *value: Any) -> None:
+    """Sets or deletes an item or an attribute."""
+    try:
+        if isinstance(target, ast.Subscript):
+            protocols.change(evaluate(frame, target.value), verb, evaluate(frame, target.slice), *value)
+        elif isinstance(target, ast.Attribute):
+            raise protocols.immutable(evaluate(frame, target.value))
+        else:
+            raise TileSyntaxError("Kernels do not support this kind of target")
+    except FAULTS as fault:
+        raise blame(frame, target, fault) from fault.__cause__
 
 
 def _distribute(targets: list[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -80,7 +87,7 @@ def define(frame: Frame, node: Definition) -> "calls.Closure":
     )
     frame.is_captured = True
     defaults = {parameter.arg: evaluate(frame, default) for parameter, default in pairs if default}
-    return calls.Closure(Source(node, frame.source.file, frame.source.lines), frame, defaults)
+    return calls.Closure(frame.source.inner(node), frame, defaults, {})
 
 
 def keyword_argument(frame: Frame, node: ast.expr, keyword: Callable[..., Any]) -> ast.expr | None:
@@ -138,10 +145,11 @@ def _call(frame: Frame, node: ast.Call) -> Any:
         frame.at(node)
         return static.check(frame, *static.arguments(node, callee, most=2))
     args, kwargs = _items(frame, node.args), {}
+    if callee is super and not args:
+        first = (*frame.source.node.args.posonlyargs, *frame.source.node.args.args)[0]
+        args = frame.read("__class__"), frame.read(first.arg)
     for keyword in node.keywords:
-        more = (
-            {keyword.arg: evaluate(frame, keyword.value)} if keyword.arg else _mapping(frame, keyword.value)
-        )
+        more = {keyword.arg: evaluate(frame, keyword.value)} if keyword.arg else _mapping(frame, keyword.value)
         if repeated := more.keys() & kwargs.keys():
             raise TileTypeError(f"The argument `{repeated.pop()}` is given twice")
         kwargs.update(more)
@@ -150,10 +158,10 @@ def _call(frame: Frame, node: ast.Call) -> Any:
 
 
 def _attribute(frame: Frame, node: ast.Attribute) -> Any:
-    owner = evaluate(frame, node.value)
-    if isinstance(getattr(type(owner), node.attr, None), property):
+    owner, name = evaluate(frame, node.value), frame.source.mangled(node.attr)
+    if isinstance(getattr(type(owner), name, None), property):
         frame.at(node)
-    return protocols.attribute(owner, node.attr)
+    return protocols.attribute(owner, name)
 
 
 def _subscript(frame: Frame, node: ast.Subscript) -> Any:
@@ -213,7 +221,11 @@ def _conditional(frame: Frame, node: ast.IfExp) -> Any:
 
 
 def _boolean(frame: Frame, node: ast.BoolOp, at: int = 0) -> Any:
+    """`and` and `or` give a bool, not one of their operands."""
     test = condition(frame, node.values[at])
+    while test is isinstance(node.op, ast.And) and at < len(node.values) - 1:
+        at += 1
+        test = condition(frame, node.values[at])
     if at == len(node.values) - 1:
         return test if isinstance(test, bool) else frame.session.wrap(test)
     if isinstance(node.op, ast.And):
@@ -236,11 +248,7 @@ def _compare(frame: Frame, node: ast.Compare) -> Any:
 def _relate(op: ast.cmpop, left: Any, right: Any) -> Any:
     match op:
         case ast.Is() | ast.IsNot():
-            if (
-                left is not None
-                and right is not None
-                and Symbol in (*type(left).__mro__, *type(right).__mro__)
-            ):
+            if left is not None and right is not None and (isinstance(left, Symbol) or isinstance(right, Symbol)):
                 raise TileTypeError("`is` compares a run-time value only with None; use `==`")
             return (left is right) == isinstance(op, ast.Is)
         case ast.In():
@@ -284,17 +292,13 @@ def _named(frame: Frame, node: ast.NamedExpr) -> Any:
     return value
 
 
-def _formatted(frame: Frame, node: ast.JoinedStr) -> str | Formatted:
-    pieces = tuple(evaluate(frame, piece) for piece in node.values)
-    return "".join(pieces) if all(isinstance(piece, str) for piece in pieces) else Formatted(pieces)
-
-
-def _field(frame: Frame, node: ast.FormattedValue) -> str | Field:
+def _field(frame: Frame, node: ast.FormattedValue) -> "text.Text":
     value = evaluate(frame, node.value)
     spec = str(evaluate(frame, node.format_spec)) if node.format_spec else ""
-    if any(isinstance(leaf, (Symbol, int, float)) for leaf in leaves(value)):
-        return Field(value, spec)
-    return format({"r": repr, "a": ascii}.get(chr(max(node.conversion, 0)), str)(value), spec)
+    frame.at(node)
+    if node.conversion >= 0 and not isinstance(value, Symbol):
+        value = text.as_str(value) if node.conversion == ord("s") else text.as_repr(value)
+    return text.field(value, spec)
 
 
 def _yield(frame: Frame, node: ast.Yield) -> None:
@@ -315,7 +319,7 @@ _RULES: dict[type, Callable[[Frame, Any], Any]] = {
     ast.FormattedValue: _field,
     ast.GeneratorExp: _comprehension,
     ast.IfExp: _conditional,
-    ast.JoinedStr: _formatted,
+    ast.JoinedStr: lambda frame, node: text.join([evaluate(frame, piece) for piece in node.values]),
     ast.Lambda: define,
     ast.List: lambda frame, node: _items(frame, node.elts),
     ast.ListComp: _comprehension,

@@ -68,12 +68,13 @@ class Fork:
             return None
         first, second, merged = first or {}, second or {}, {}
         for name in first | second:
-            if name in first and name in second:
-                merged[name] = self.merge(first[name], second[name])
+            if name not in first or name not in second:
+                merged[name] = self._export(first[name], 0) if name in first else self._export(second[name], 1)
+            elif first[name] is second[name]:
+                merged[name] = first[name]
+                continue
             else:
-                merged[name] = (
-                    self._export(first[name], 0) if name in first else self._export(second[name], 1)
-                )
+                merged[name] = self.merge(first[name], second[name])
             name_after(name.lstrip("$"), merged[name])
         return merged
 
@@ -85,7 +86,8 @@ class Fork:
             return assemble(type(first), {key: self._merge_congruent(ours[key], theirs[key]) for key in ours})
         if first is True and second is False:
             return self.session.wrap(self.op.condition)
-        return self._result(lift(first), lift(second))
+        first, second = lift(first), lift(second)
+        return first if identical(first, second) else self._result(first, second)
 
     def _export(self, value: Any, side: int) -> Any:
         def export(leaf: Any) -> Any:

@@ -2,7 +2,8 @@
 
 The IR has no jumps. When one branch of a run-time `if` leaves (by `return`, `break` or `continue`),
 the other stays *open*: the statements that follow are emitted into it, and the If is closed where
-the function or the loop body ends. Only a jump from deeper inside needs a flag.
+the function or the loop body ends. Only a jump from deeper inside needs a flag, and so does a long
+run of such branches, which would otherwise nest without bound.
 """
 
 import ast
@@ -21,6 +22,7 @@ from tilewright.ir.nodes import Value
 
 # What a path takes along when it leaves, besides variables.
 RESULT, RETURNED, AGAIN = "$result", "$returned", "$again"
+_MOST_OPEN = 12
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Frame:
         self.is_captured = False
         self.on_yield: Callable[[Any], None] | None = None
         self._open: list[tuple[Fork, int, Outcome]] = []
+        self._floor = 0
+        """How many of the open branches lie outside the statements that are being settled."""
 
     def locate(self, node: ast.expr | ast.stmt) -> Location:
         return self.source.locate(node, self.caller)
@@ -120,9 +124,7 @@ class Frame:
 
     # ---- Paths
 
-    def branch(
-        self, condition: bool | Value, then: Callable[[], None], otherwise: Callable[[], None]
-    ) -> None:
+    def branch(self, condition: bool | Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         fork, before, outcomes = Fork(condition), self.variables, []
@@ -139,12 +141,19 @@ class Frame:
 
     def settle(self, body: Callable[[], None]) -> Outcome:
         """Runs `body`, and closes the branches that it leaves open."""
-        depth = len(self._open)
+        outer, self._floor = self._floor, len(self._open)
         body()
-        outcome = (
-            Outcome(self.variables, None, False) if self.left is None else Outcome(None, self.left, True)
-        )
-        while len(self._open) > depth:
+        outcome, self._floor = self._close(), outer
+        return outcome
+
+    def flatten(self) -> None:
+        """Between statements, replaces a long run of open branches by one."""
+        if len(self._open) - self._floor > _MOST_OPEN:
+            self.resume(self._close())
+
+    def _close(self) -> Outcome:
+        outcome = Outcome(self.variables, None, False) if self.left is None else Outcome(None, self.left, True)
+        while len(self._open) > self._floor:
             fork, side, other = self._open.pop()
             outcome = _join(fork, other, outcome) if side else _join(fork, outcome, other)
         return outcome

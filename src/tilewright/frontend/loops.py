@@ -38,9 +38,7 @@ def repeat(frame: Frame, assigned: tuple[str, ...], iteration: Callable[[], None
     body.leave(builder.emit(Loop(body.initial(), body.block), *types_of(body.block.args)))
 
 
-def count(
-    frame: Frame, bounds: Range, assigned: tuple[str, ...], iteration: Callable[[Symbol], None]
-) -> None:
+def count(frame: Frame, bounds: Range, assigned: tuple[str, ...], iteration: Callable[[Symbol], None]) -> None:
     """Emits `for index in bounds`. It is a For unless `iteration` can break or return."""
     session, builder = frame.session, frame.session.builder
     first, last, stride = _typed_bounds(frame, bounds)
@@ -101,9 +99,7 @@ def _trips(builder: Builder, start: Value, stop: Value, step: Value) -> Value:
 class _Body:
     """A loop's body, translated with a block argument for each number that really changes."""
 
-    def __init__(
-        self, frame: Frame, assigned: tuple[str, ...], iteration: Callable[[], None], runs_once: bool
-    ) -> None:
+    def __init__(self, frame: Frame, assigned: tuple[str, ...], iteration: Callable[[], None], runs_once: bool) -> None:
         self.frame, self.session, self.runs_once = frame, frame.session, runs_once
         self.before, self.loc = frame.variables, frame.session.builder.loc
         self.entry = {name: self.before[name] for name in assigned} | {RETURNED: False}

@@ -11,11 +11,12 @@ from typing import Any
 
 from tilewright.core.dtypes import bool_
 from tilewright.core.errors import TileTypeError
-from tilewright.frontend import calls
+from tilewright.frontend import calls, text
 from tilewright.frontend.forks import Fork
-from tilewright.frontend.session import builder, session
+from tilewright.frontend.session import MAX_STEPS, builder, session
 from tilewright.frontend.static import check_unrolling
 from tilewright.frontend.values import (
+    Formatted,
     Range,
     Symbol,
     Unusable,
@@ -40,41 +41,81 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
 }  # fmt: skip
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_MAX_CONSTANT_BITS = 1 << 16
 
 
 def method(value: Any, name: str) -> FunctionType | None:
-    """The special method of this name, if the value's class has one in Python."""
-    found = None if isinstance(value, (Symbol, int, float)) else getattr(type(value), f"__{name}__", None)
-    is_written = isinstance(found, FunctionType) and not calls.is_generated(found)
-    return found if is_written and (is_record(value) or isinstance(value, tuple)) else None
+    """The special method of this name, if someone wrote one for a record or a named tuple."""
+    found = getattr(type(value), f"__{name}__", None) if is_record(value) or isinstance(value, tuple) else None
+    return found if isinstance(found, FunctionType) and not calls.is_generated(found) else None
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
-    for found, args in (
-        (method(left, name), (left, right)),
-        (method(right, _MIRRORED.get(name, f"r{name}")), (right, left)),
+    if (
+        not (is_numeric(left) and is_numeric(right))
+        and (result := _on_objects(name, left, right)) is not NotImplemented
     ):
-        if found and (result := calls.call(found, *args)) is not NotImplemented:
-            return result
-    if name == "ne" and (parts(left) is not None or method(right, "eq")):
-        return negate(binary("eq", left, right))
-    if name == "eq" and (ours := parts(left)) is not None:
-        theirs = parts(right)
-        alike = type(left) is type(right) or (isinstance(left, tuple) and isinstance(right, tuple))
-        if not alike or theirs is None or ours.keys() != theirs.keys():
-            return False
-        return _all([binary("eq", ours[key], theirs[key]) for key in ours])
-    if type(right) is int:
+        return result
+    if not isinstance(left, Symbol) and not isinstance(right, Symbol):
         _check_growth(name, left, right)
     return getattr(operator, f"__{name}__")(left, right)
 
 
-def _check_growth(name: str, left: Any, right: int) -> None:
-    if name == "mul" and isinstance(left, tuple):
-        check_unrolling(right)
-    elif type(left) is int and right > _MAX_CONSTANT_BITS and name in ("pow", "lshift"):
+def augmented(name: str, left: Any, right: Any) -> Any:
+    found = method(left, f"i{name}")
+    return calls.call(found, left, right) if found else binary(name, left, right)
+
+
+def _on_objects(name: str, left: Any, right: Any) -> Any:
+    """Users' own operators, and those of Python's that would need to know a run-time value."""
+    reflected = method(right, _MIRRORED.get(name, f"r{name}"))
+    for found, args in ((method(left, name), (left, right)), (reflected, (right, left))):
+        if found and (result := calls.call(found, *args)) is not NotImplemented:
+            return result
+    if name == "add" and {type(left), type(right)} <= {str, Formatted}:
+        _check_growth(name, left, right)
+        return text.join((left, right))
+    if name == "ne" and (_compared(left) is not None or method(left, "eq") or method(right, "eq")):
+        return negate(binary("eq", left, right))
+    if name not in _MIRRORED or (ours := _compared(left)) is None:
+        return NotImplemented
+    alike = type(left) is type(right) or (isinstance(left, tuple) and isinstance(right, tuple))
+    theirs = _compared(right) if alike else None
+    if name == "eq":
+        return (
+            theirs is not None and ours.keys() == theirs.keys() and _all(binary(name, ours[k], theirs[k]) for k in ours)
+        )
+    if theirs is None or not (isinstance(left, tuple) or (is_record(left) and left.__dataclass_params__.order)):
+        return NotImplemented
+    result = getattr(operator, name)(len(ours), len(theirs))
+    for first, second in reversed([*zip(ours.values(), theirs.values())]):
+        result = _any([binary(f"{name[0]}t", first, second), _all([binary("eq", first, second), result])])
+    return result
+
+
+def _compared(value: Any) -> dict[Any, Any] | None:
+    """The parts that take part in comparisons."""
+    if is_record(value) and value.__dataclass_params__.eq:
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
+    return parts(value) if isinstance(value, (tuple, dict)) else None
+
+
+def _check_growth(name: str, left: Any, right: Any) -> None:
+    """Refuses a constant so large that it would take long to compute."""
+    ours, theirs = _size(left), _size(right)
+    if name == "mul" and isinstance(left, int) != isinstance(right, int):
+        size = left * theirs if isinstance(left, int) else ours * right
+    elif name in ("pow", "lshift") and isinstance(left, int) and isinstance(right, int):
+        size = (ours - 1) * right if name == "pow" else ours + right
+    else:
+        size = ours + theirs
+    if size > MAX_STEPS:
         raise OverflowError("The constant is too large")
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, int):
+        return value.bit_length()
+    return len(value) if isinstance(value, (tuple, str)) else 0
 
 
 def unary(name: str, operand: Any) -> Any:
@@ -90,8 +131,7 @@ def truth(value: Any) -> bool | Value:
     if isinstance(value, Symbol):
         if type_of(value).shape:
             raise TileTypeError(
-                f"A condition must be a scalar, not {describe(value)}; "
-                "to choose by element, use where(), `&` and `|`"
+                f"A condition must be a scalar, not {describe(value)}; to choose by element, use where(), `&` and `|`"
             )
         return builder().cast(ir(value), bool_) if computed(value) else bool(known(value))
     if found := method(value, "bool") or method(value, "len"):
@@ -141,12 +181,10 @@ def _any(items: Any) -> Any:
 def contains(container: Any, item: Any) -> Any:
     if found := method(container, "contains"):
         return boolean(calls.call(found, container, item))
-    if isinstance(container, (tuple, list)):
+    if isinstance(container, (tuple, list)) or (isinstance(container, (set, frozenset)) and computed(item)):
         return _any([binary("eq", item, member) for member in container])
     if computed(item):
-        raise TileTypeError(
-            f"A run-time value can be looked for only in a tuple, not in {describe(container)}"
-        )
+        raise TileTypeError(f"A run-time value can be looked for only in a tuple, not in {describe(container)}")
     return (known(item) if isinstance(item, Symbol) else item) in container
 
 
@@ -154,14 +192,27 @@ def subscript(container: Any, key: Any) -> Any:
     if found := method(container, "getitem"):
         return calls.call(found, container, key)
     if isinstance(container, (tuple, list, dict)) and any(map(computed, leaves(key))):
-        raise TileTypeError(
-            f"The index of a {type(container).__name__} must be a constant, not {describe(key)}"
-        )
+        raise TileTypeError(f"The index of a {type(container).__name__} must be a constant, not {describe(key)}")
     return session().language.adopt(container[key])
+
+
+def change(container: Any, verb: str, key: Any, *value: Any) -> None:
+    """Sets or deletes an item, which only a record's own `__setitem__` or `__delitem__` can do."""
+    if not (found := method(container, f"{verb}item")):
+        raise immutable(container)
+    calls.call(found, container, key, *value)
+
+
+def immutable(owner: Any) -> TileTypeError:
+    return TileTypeError(
+        f"{describe(owner)} cannot be changed in place; make a new value, or write an array by store() or scatter()"
+    )
 
 
 def attribute(owner: Any, name: str) -> Any:
     if is_numeric(owner) and not hasattr(owner, name):
+        if found := session().language.number_methods.get(name):
+            return functools.partial(found, owner)
         owner = lift(owner)
     declared = getattr(type(owner), name, None)
     if isinstance(declared, property) and declared.fget and (is_record(owner) or isinstance(owner, tuple)):
@@ -215,7 +266,7 @@ def _reduce(function: Any, items: Any, *initial: Any) -> Any:
 BUILTINS: dict[Any, Callable[..., Any]] = {
     **{getattr(operator, f"__{name}__"): functools.partial(binary, name) for name in OPERATORS.values()},
     **{getattr(operator, name): functools.partial(unary, name) for name in ("neg", "pos", "invert", "abs")},
-    **{same: same for same in (dict, slice, isinstance, type, divmod, round, callable, functools.partial)},
+    **{same: same for same in (dict, slice, isinstance, type, super, divmod, round, callable, functools.partial)},
     **{same: same for same in (operator.is_, operator.is_not, operator.index, object.__setattr__)},
     operator.not_: negate,
     operator.truth: boolean,
@@ -231,9 +282,12 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     getattr: _getattr,
     hasattr: _hasattr,
     len: _len,
-    pow: functools.partial(binary, "pow"),
+    map: lambda function, *rows: tuple(calls.call(function, *args) for args in zip(*map(items_of, rows))),
+    pow: lambda base, exp, mod=None: binary("pow", base, exp) if mod is None else pow(base, exp, mod),
     range: _range,
+    repr: lambda value: text.as_repr(value),
     reversed: lambda items: unpacked(items)[::-1],
+    str: lambda value="": text.as_str(value),
     sum: lambda items, start=0: _reduce(operator.add, items, start),
     tuple: lambda items=(): items_of(items),
     zip: lambda *rows, strict=False: tuple(zip(*map(items_of, rows), strict=strict)),

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tilewright.core.errors import TileError, TileValueError
 from tilewright.ir.builder import Builder
-from tilewright.ir.nodes import Value
+from tilewright.ir.nodes import Op, Value, Values
+from tilewright.ir.types import Type
 
 if TYPE_CHECKING:
     from tilewright.frontend.values import Symbol
 
 MAX_UNROLLED = 4096
 """Iterations of one unrolled loop or comprehension."""
-MAX_STEPS = 50_000
-"""Statements, calls and operators in a kernel, after inlining and unrolling."""
+MAX_STEPS = 100_000
+"""Statements, calls, operators and IR operations in a kernel, after inlining and unrolling."""
 MAX_CALL_DEPTH = 200
 MAX_NESTING = 64
 """Run-time branches and loops around a statement."""
@@ -27,7 +28,7 @@ class Language:
     """What the front end needs to know of a kernel language."""
 
     package: str
-    """Functions that are defined under it emit IR when they are called. All others are inlined."""
+    """Functions that are defined under it, or marked `_emits_ir`, are run to emit IR. All others are inlined."""
     symbol: type["Symbol"]
     adopt: Callable[[Any], Any]
     """What a host object, such as a NumPy scalar, is inside a kernel."""
@@ -37,6 +38,16 @@ class Language:
     """Converts numbers and symbols to their common type."""
     is_positive: Callable[[Value], bool]
     """Whether a run-time integer is sure to be above zero."""
+    number_methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """The methods that get a Python number as it is. For all others it first becomes a symbol."""
+
+
+class CountingBuilder(Builder):
+    """Counts each operation as a step, since one call can emit hundreds."""
+
+    def emit(self, op: Op, *types: Type) -> Values:
+        session().steps += 1
+        return super().emit(op, *types)
 
 
 @dataclass
@@ -52,6 +63,8 @@ class Session:
     nesting: int = 0
     is_static: bool = False
     """Whether Python itself is evaluating an expression, for `static_eval` or its kin."""
+    closures: dict[Any, Any] = field(default_factory=dict)
+    """The host functions that have been called, ready for inlining."""
 
     def step(self) -> None:
         self.steps += 1
@@ -66,8 +79,7 @@ class Session:
         self.nesting += 1
         if self.nesting > MAX_NESTING:
             raise TileValueError(
-                f"Run-time branches and loops nest more than {MAX_NESTING} deep "
-                "(what follows a conditional return, break or continue counts as nested)"
+                f"Run-time branches and loops nest more than {MAX_NESTING} deep (each `elif` counts as one more)"
             )
 
     def wrap(self, value: Value) -> "Symbol":

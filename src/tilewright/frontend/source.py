@@ -3,28 +3,29 @@
 import ast
 import functools
 import linecache
+import os
+import time
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import CodeType, FunctionType
+from typing import Any
 
 from tilewright.core.errors import TileSyntaxError
 from tilewright.core.location import Location
 
 Definition = ast.FunctionDef | ast.Lambda
+Lines = tuple[str, ...]
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_STARTED = time.time() - 2  # some file systems keep coarse times
 
 
-@dataclass(frozen=True, eq=False)
 class Source:
     """A function's definition, and the file that holds it."""
 
-    node: Definition
-    file: str
-    lines: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        return getattr(self.node, "name", "<lambda>")
+    def __init__(self, node: Definition, file: str, lines: Lines, class_name: str = "") -> None:
+        self.node, self.file, self.lines, self.class_name = node, file, lines, class_name
+        self.name: str = getattr(node, "name", "<lambda>")
+        self._inner: dict[Definition, Source] = {}
 
     @functools.cached_property
     def body(self) -> list[ast.stmt]:
@@ -36,20 +37,28 @@ class Source:
     def locals(self) -> tuple[str, ...]:
         return assigned(*self.body)
 
+    @functools.cached_property
+    def mentioned(self) -> tuple[str, ...]:
+        """The names that the function, or one inside it, may look up in an enclosing scope."""
+        names = (node.id for statement in self.body for node in ast.walk(statement) if isinstance(node, ast.Name))
+        own = {*self.locals, *(node.arg for node in ast.iter_child_nodes(self.node.args) if isinstance(node, ast.arg))}
+        return tuple(name for name in dict.fromkeys(names) if name not in own)
+
+    def inner(self, node: Definition) -> "Source":
+        """A function that is defined inside this one."""
+        return self._inner.setdefault(node, Source(node, self.file, self.lines, self.class_name))
+
+    def mangled(self, attribute: str) -> str:
+        """What Python makes of a private name inside a class."""
+        is_private = self.class_name and attribute.startswith("__") and not attribute.endswith("__")
+        return f"_{self.class_name.lstrip('_')}{attribute}" if is_private else attribute
+
     def locate(self, node: ast.expr | ast.stmt, caller: Location | None) -> Location:
         line, start = self.lines[node.lineno - 1], node.col_offset
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         if not line.isascii():  # the tree counts bytes
             start, end = (len(line.encode()[:offset].decode()) for offset in (start, end))
         return Location(self.file, node.lineno, start, end or len(line), self.name, caller)
-
-
-def _in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    """`node` and what is below it, less the insides of functions and the targets of comprehensions."""
-    yield node
-    if not isinstance(node, _SCOPES):
-        for child in node.ifs if isinstance(node, ast.comprehension) else ast.iter_child_nodes(node):
-            yield from _in_scope(child)
 
 
 def assigned(*nodes: ast.AST) -> tuple[str, ...]:
@@ -59,40 +68,98 @@ def assigned(*nodes: ast.AST) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _assigned_by(root: ast.AST) -> list[str]:
-    names = []
-    for node in _in_scope(root):
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.append(node.id)
+    """It passes over the insides of functions and the targets of comprehensions."""
+    names, pending = [], [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name):
+            names += () if isinstance(node.ctx, ast.Load) else (node.id,)
         elif isinstance(node, ast.FunctionDef):
             names.append(node.name)
+        elif not isinstance(node, _SCOPES):
+            pending += reversed(node.ifs if isinstance(node, ast.comprehension) else [*ast.iter_child_nodes(node)])
     return names
 
 
+# ---- From a function to its text
+
+_versions: dict[str, list[Lines]] = {}
+"""For each file, the texts that it has had, the newest first."""
+
+
+def remember(function: FunctionType) -> None:
+    """Reads the function's file now, so that kernels from it still compile after it is edited or removed."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    lines, known = tuple(linecache.getlines(file, function.__globals__)), _versions.get(file, [])
+    if lines and lines not in known:
+        _versions[file] = [lines, *known]
+
+
 def source_of(function: FunctionType) -> Source:
-    code = function.__code__
-    if source := _find(code, code.co_filename, _lines(function)):
-        return source
-    linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
-    if source := _find(code, code.co_filename, _lines(function)):
-        return source
-    if _lines(function):
+    code, file = function.__code__, function.__code__.co_filename
+    remember(function)
+    versions = _versions.get(file, [])
+    if not versions:
         raise TileSyntaxError(
-            f"{code.co_filename} has changed since {code.co_name}() was defined; import it again"
+            f"The source of {code.co_name}() cannot be found ({file}). Kernels and their helpers "
+            "must be defined in a file or a notebook cell, not at the plain Python prompt or through exec()"
         )
-    raise TileSyntaxError(
-        f"The source of {code.co_name}() cannot be found ({code.co_filename}). Kernels and their helpers "
-        "must be defined in a file or a notebook cell, not at the plain Python prompt or through exec()"
-    )
+    is_in_doubt = len(versions) > 1 or _is_recent(file)
+    for lines in versions:
+        if (source := _find(code, file, lines)) and (not is_in_doubt or _compiles_to(lines, code)):
+            return source
+    raise TileSyntaxError(f"{file} has changed since {code.co_name}() was defined; import it again")
 
 
-def _lines(function: FunctionType) -> tuple[str, ...]:
-    return tuple(linecache.getlines(function.__code__.co_filename, function.__globals__))
+def _is_recent(file: str) -> bool:
+    try:
+        return os.stat(file).st_mtime > _STARTED
+    except (OSError, ValueError):
+        return False
+
+
+def _compiles_to(lines: Lines, code: CodeType) -> bool:
+    """Whether `code` came from this text. Where an import hook has rewritten asserts, it cannot tell."""
+    if any(name.startswith("@") for inner in _nested(code) for name in inner.co_varnames):
+        return True
+    return any(_essence(twin) == _essence(code) for twin in _compiled(lines).get(code.co_firstlineno, ()))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _essence(code: CodeType) -> list[Any]:
+    return [
+        (inner.co_code, inner.co_names, [repr(it) for it in inner.co_consts if not isinstance(it, CodeType)])
+        for inner in _nested(code)
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(lines: Lines) -> dict[int, list[CodeType]]:
+    """The code in a file by its first line: as an import compiles it, and as a notebook does, by statements."""
+    found: dict[int, list[CodeType]] = {}
+    body = _parsed(lines).body
+    futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    imports_apart = [*futures, *(node for node in body if not isinstance(node, (ast.Import, ast.ImportFrom)))]
+    for statements in (body, imports_apart):
+        with warnings.catch_warnings(action="ignore"):
+            module = compile(ast.Module(statements, []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        for code in _nested(module):
+            found.setdefault(code.co_firstlineno, []).append(code)
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _find(code: CodeType, file: str, lines: tuple[str, ...]) -> Source | None:
-    candidates = [Source(node, file, lines) for node in _definitions(lines).get(code.co_firstlineno, ())]
-    matching = [source for source in candidates if source.name == code.co_name and _spans(source.node, code)]
+def _find(code: CodeType, file: str, lines: Lines) -> Source | None:
+    candidates = _definitions(lines).get(code.co_firstlineno, ())
+    sources = [Source(node, file, lines, class_name) for node, class_name in candidates if _spans(node, code)]
+    matching = [source for source in sources if source.name == code.co_name]
     return matching[-1] if matching else None  # of lambdas within lambdas, the innermost
 
 
@@ -103,24 +170,30 @@ def _spans(node: Definition, code: CodeType) -> bool:
     body = node.body
     first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     return all(
-        first <= (line, start) and (end_line, end) <= last
-        for line, end_line, start, end in code.co_positions()
-        if end
+        first <= (line, start) and (end_line, end) <= last for line, end_line, start, end in code.co_positions() if end
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _definitions(lines: tuple[str, ...]) -> dict[int, list[Definition]]:
-    """Every function in a file, outer ones first, by the line of its first decorator or its keyword."""
-    found: dict[int, list[Definition]] = {}
+def _parsed(lines: Lines) -> ast.Module:
     try:
-        pending: list[ast.AST] = [ast.parse("".join(lines).removeprefix("\ufeff"))]
+        with warnings.catch_warnings(action="ignore"):  # the import has given them
+            return ast.parse("".join(lines).removeprefix("\ufeff"))
     except (SyntaxError, ValueError):
-        return found
-    has_lambda = any("lambda" in line for line in lines)
-    for node in pending:
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions(lines: Lines) -> dict[int, list[tuple[Definition, str]]]:
+    """Every function in a file and its class, outer ones first, by the line of its first decorator or its keyword."""
+    found: dict[int, list[tuple[Definition, str]]] = {}
+    lambdas = [number for number, line in enumerate(lines, 1) if "lambda" in line]
+    pending: list[tuple[ast.AST, str]] = [(_parsed(lines), "")]
+    for node, class_name in pending:
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):
             first = (*getattr(node, "decorator_list", ()), node)[0]
-            found.setdefault(first.lineno, []).append(node)
-        pending.extend(n for n in ast.iter_child_nodes(node) if has_lambda or not isinstance(n, ast.expr))
+            found.setdefault(first.lineno, []).append((node, class_name))
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr) or any(child.lineno <= n <= (child.end_lineno or n) for n in lambdas):
+                pending.append((child, node.name if isinstance(node, ast.ClassDef) else class_name))
     return found

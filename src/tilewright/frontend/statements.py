@@ -22,12 +22,13 @@ def execute(frame: Frame, body: Sequence[ast.stmt]) -> None:
             if frame.session.on_statement:
                 frame.session.on_statement(frame, node)
             _RULES.get(type(node), _refuse)(frame, node)
+            frame.flatten()
         except expressions.FAULTS as fault:
             raise expressions.blame(frame, node, fault) from fault.__cause__
 
 
 def _refuse(frame: Frame, node: ast.stmt) -> None:
-    keyword = ast.unparse(node).split()[0].rstrip(":")
+    keyword = "import" if isinstance(node, ast.ImportFrom) else ast.unparse(node).split()[0].rstrip(":")
     advice = "; use assert_() or static_assert()" if isinstance(node, ast.Assert) else ""
     raise TileSyntaxError(f"Kernels do not support `{keyword}` statements{advice}")
 
@@ -40,16 +41,24 @@ def _assign(frame: Frame, node: ast.Assign | ast.AnnAssign) -> None:
 
 
 def _augment(frame: Frame, node: ast.AugAssign) -> None:
-    left, right = expressions.evaluate(frame, node.target), expressions.evaluate(frame, node.value)
-    frame.at(node)
-    expressions.assign(frame, node.target, protocols.binary(protocols.OPERATORS[type(node.op)], left, right))
+    def updated(old: Any) -> Any:
+        right = expressions.evaluate(frame, node.value)
+        frame.at(node)
+        return protocols.augmented(protocols.OPERATORS[type(node.op)], old, right)
+
+    if isinstance(node.target, ast.Subscript):
+        owner, key = (expressions.evaluate(frame, part) for part in (node.target.value, node.target.slice))
+        protocols.change(owner, "set", key, updated(protocols.subscript(owner, key)))
+    else:
+        expressions.assign(frame, node.target, updated(expressions.evaluate(frame, node.target)))
 
 
 def _delete(frame: Frame, node: ast.Delete) -> None:
     for target in node.targets:
-        if not isinstance(target, ast.Name):
-            raise TileSyntaxError("Only variables can be deleted in a kernel")
-        frame.write(target.id, UNBOUND)
+        if isinstance(target, ast.Name):
+            frame.write(target.id, UNBOUND)
+        else:
+            expressions.change(frame, target, "del")
 
 
 def _define(frame: Frame, node: ast.FunctionDef) -> None:
@@ -109,6 +118,7 @@ def _for(frame: Frame, node: ast.For) -> None:
     outer, frame.unrolling = frame.unrolling, True
     for item in items:
         if frame.left is None:
+            frame.session.step()
             iteration(item)
     frame.unrolling = outer
 

@@ -139,9 +139,7 @@ def _in_python(frame: Frame) -> Iterator[None]:
         session.is_static = was_static
     for op in Block(ops=ops[start:]).walk():
         if op.effect is not Effect.NONE:
-            raise TileStaticEvalError(
-                f"`{op.mnemonic}` happens at run time, so it cannot be evaluated statically"
-            )
+            raise TileStaticEvalError(f"`{op.mnemonic}` happens at run time, so it cannot be evaluated statically")
 
 
 def _run(frame: Frame, node: ast.expr) -> Any:

@@ -1,9 +1,11 @@
 """What a variable can hold, beyond ordinary Python constants."""
 
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from tilewright.core import dtypes
@@ -65,14 +67,15 @@ def default_dtype(number: Number) -> DType:
 
 
 def is_numeric(value: Any) -> bool:
-    return isinstance(value, Symbol) or type(value) in (bool, int, float)
+    return isinstance(value, (Symbol, int, float))
 
 
 def lift(value: Symbol | Number) -> Symbol:
     """Gives a Python number its default type."""
     if isinstance(value, Symbol):
         return value
-    return session().language.symbol(Type(default_dtype(value)), constant=value)
+    number = value if isinstance(value, bool) else value + 0 if isinstance(value, int) else float(value)
+    return session().language.symbol(Type(default_dtype(number)), constant=number)
 
 
 def identical(first: Any, second: Any) -> bool:
@@ -113,7 +116,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Formatted:
-    """An f-string whose fields may not be known until run time."""
+    """Text whose fields may not be known until run time."""
 
     pieces: tuple[str | Field, ...]
 
@@ -143,20 +146,31 @@ MAYBE_UNBOUND = Unusable("{} is not assigned on every path that leads here")
 
 
 def is_record(value: Any) -> bool:
-    """Whether `value` is an instance of a frozen dataclass that compares by its fields."""
+    """Whether `value` is an instance of a frozen dataclass."""
     options = getattr(type(value), "__dataclass_params__", None)
     return options is not None and options.frozen and not isinstance(value, DType)
 
 
 def parts(value: Any) -> dict[Any, Any] | None:
-    """The items of a tuple, a dict or a record, by key. Other values have no parts."""
+    """The items of a tuple, a dict, a record, a range or a bound method, by key. Other values have no parts."""
+    if isinstance(value, (Symbol, int, float)):
+        return None
     if isinstance(value, tuple):
         return dict(enumerate(value))
     if type(value) is dict:
         return value
     if is_record(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {name: getattr(value, name) for name in _field_names(type(value)) if hasattr(value, name)}
+    if isinstance(value, range):
+        return {"start": value.start, "stop": value.stop, "step": value.step}
+    if isinstance(value, MethodType):
+        return {"function": value.__func__, "owner": value.__self__}
     return None
+
+
+@functools.lru_cache(maxsize=256)
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def make_record(cls: type, fields: dict[str, Any]) -> Any:
@@ -171,7 +185,9 @@ def assemble(cls: type, items: dict[Any, Any]) -> Any:
     """The inverse of `parts`."""
     if issubclass(cls, tuple):
         return tuple.__new__(cls, items.values())
-    return items if cls is dict else make_record(cls, items)
+    if cls is MethodType:
+        return MethodType(*items.values())
+    return items if cls is dict else make_record(Range if cls is range else cls, items)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -201,8 +217,8 @@ def congruent(first: Any, second: Any) -> bool:
     ours, theirs = parts(first), parts(second)
     if ours is None or theirs is None:
         return identical(first, second)
-    same_keys = type(first) is type(second) and list(ours) == list(theirs)
-    return same_keys and all(map(congruent, ours.values(), theirs.values()))
+    same_kind = type(first) is type(second) or {type(first), type(second)} == {range, Range}
+    return same_kind and list(ours) == list(theirs) and all(map(congruent, ours.values(), theirs.values()))
 
 
 def name_after(variable: str, value: Any) -> None:

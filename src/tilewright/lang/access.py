@@ -66,8 +66,7 @@ class Strided:
 
     def view(self) -> Value:
         extents, strides = (
-            tuple(ir(convert(size, self.index_dtype)) for size in sizes)
-            for sizes in (self.extents, self.strides)
+            tuple(ir(convert(size, self.index_dtype)) for size in sizes) for sizes in (self.extents, self.strides)
         )
         return builder().emit(View(ir(self.base), extents, strides), Handle(self.dtype, (0,) * self.ndim))[0]
 
@@ -82,9 +81,7 @@ class Strided:
         return self.per_axis(shape, f"the tile's shape {shape}") if shape else (1,) * self.ndim
 
     def tile_index(self, index: Any) -> Values:
-        scalars = [
-            as_index(as_integer(item, "Each item of the index")) for item in self.per_axis(index, "the index")
-        ]
+        scalars = [as_index(as_integer(item, "Each item of the index")) for item in self.per_axis(index, "the index")]
         if self.index_dtype is int32:  # what is far outside the array must not wrap into it
             low, high = int32.limits
             scalars = [minimum(maximum(s, low), high) if s.dtype is int64 else s for s in scalars]
@@ -148,9 +145,7 @@ class Elements:
     def read(self, padding: Any, latency: Any) -> Tile:
         is_default = type(padding) is int and padding == 0  # which suits bools too
         fill = self._operand(False if is_default else padding, "The padding value")
-        op = Gather(
-            self.memory.view(), self.indices, self.mask, fill, self.checked, latency=latency_hint(latency)
-        )
+        op = Gather(self.memory.view(), self.indices, self.mask, fill, self.checked, latency=latency_hint(latency))
         return emit(op, self.memory.dtype, self.shape)
 
     def write(self, value: Any, latency: Any) -> None:
@@ -171,7 +166,5 @@ class Elements:
         update = self._operand(value, "The update")
         old = self._operand(compared, "The expected value") if function == "cas" else None
         options = ordering(order, scope, ATOMIC_ORDERS)
-        op = Atomic(
-            function, self.memory.view(), self.indices, self.mask, update, old, self.checked, **options
-        )
+        op = Atomic(function, self.memory.view(), self.indices, self.mask, update, old, self.checked, **options)
         return emit(op, dtype, self.shape)

@@ -19,6 +19,7 @@ from tilewright.lang.operands import (
     broadcast,
     common_dtype,
     common_shape,
+    constant,
     constant_flag,
     convert,
     counted,
@@ -130,14 +131,18 @@ def divmod(x: Any, y: Any, /) -> tuple[Tile, Tile]:
 
 
 def pow(x: Any, y: Any, /) -> Tile:
-    """`x ** y`. One operand at least must be a float.
+    """`x ** y`. Unless both operands are constants, one at least must be a float.
 
     >>> ct.pow(3.0, ct.arange(2, dtype=ct.int32))
     [1.000000, 3.000000]
     """
     if is_loose(x, y):
         return x**y
-    x, y = _operands("pow", "f", x, y)
+    x, y = unify(x, y)
+    base, exponent = known(x), known(y)
+    if x.dtype.is_integer and isinstance(base, int) and isinstance(exponent, int) and exponent >= 0:
+        return constant(builtins.pow(base, exponent, 1 << 64), x.dtype, x.shape)
+    require("pow", x.dtype, "f")
     return apply("mul", x, x) if known(y) == 2 else apply("pow", x, y)
 
 
@@ -150,7 +155,8 @@ def negative(x: Any, /) -> Tile:
     if is_loose(x):
         return -x
     x = counted(as_tile(x))
-    require("negative", x.dtype, "iuf")
+    if not x.dtype.is_float:
+        require("negative", x.dtype, "iuf")
     return apply("neg", x)
 
 
@@ -168,8 +174,7 @@ def abs(x: Any, /) -> Tile:
 
 def _extremum(name: str, x: Any, y: Any, flush_to_zero: bool, propagate_nan: bool) -> Any:
     if is_loose(x, y) and not (flush_to_zero or math.isnan(x) or math.isnan(y)):
-        chosen = getattr(builtins, name)(x, y)
-        return float(chosen) if float in (type(x), type(y)) else chosen
+        return getattr(builtins, name)(x, y)
     x, y = _operands(f"{name}imum", "iuf", x, y)
     function = f"nan_{name}" if constant_flag(propagate_nan, "`propagate_nan`") and x.dtype.is_float else name
     return apply(function, x, y, **modes(name, x.dtype, None, flush_to_zero))
@@ -354,8 +359,8 @@ def bitwise_not(x: Any, /) -> Tile:
     >>> ct.bitwise_not(ct.arange(2, dtype=ct.uint8))
     [255, 254]
     """
-    if type(x) is int:
-        return ~x  # type: ignore[return-value]
+    if isinstance(x, int):
+        return not x if isinstance(x, bool) else ~x  # type: ignore[return-value]
     x = as_tile(x)
     require("bitwise_not", x.dtype, "biu")
     return apply("not", x)

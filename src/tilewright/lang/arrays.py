@@ -79,13 +79,8 @@ class Array:
             raise expected("`pointer`", "a scalar foreign pointer", pointer)
         rank = len(as_tuple(shape))
         if rank != len(as_tuple(strides)):
-            raise TileTypeError(
-                f"The shape {describe(shape)} and the strides {describe(strides)} differ in length"
-            )
-        sizes = [
-            as_index(as_integer(size, "Each extent and stride"))
-            for size in as_tuple(shape) + as_tuple(strides)
-        ]
+            raise TileTypeError(f"The shape {describe(shape)} and the strides {describe(strides)} differ in length")
+        sizes = [as_index(as_integer(size, "Each extent and stride")) for size in as_tuple(shape) + as_tuple(strides)]
         dtype = common_dtype(constant(0, int32), *sizes)
         sizes = [convert(size, dtype) for size in sizes]
         bounds = [2**31 if (number := known(size)) is None else abs(number) for size in sizes]
@@ -107,11 +102,7 @@ class Array:
         if session().is_checked:
             builder().emit(SliceBounds(ir(start), ir(stop), ir(memory.extents[axis]), axis))
         offset = convert(start, int64) * convert(memory.strides[axis], int64)
-        base = (
-            memory.base
-            if known(start) == 0
-            else emit(Advance(ir(memory.base), ir(offset)), memory.base.dtype)
-        )
+        base = memory.base if known(start) == 0 else emit(Advance(ir(memory.base), ir(offset)), memory.base.dtype)
         extents = (*memory.extents[:axis], stop - start, *memory.extents[axis + 1 :])
         return Array(replace(memory, base=base, extents=extents))
 
@@ -131,9 +122,7 @@ class Array:
         shape = as_shape(tile_shape)
         steps = self._memory.in_full(shape)
         if traversal_steps is not None:
-            steps = constant_ints(
-                self._memory.per_axis(traversal_steps, "`traversal_steps`"), "`traversal_steps`"
-            )
+            steps = constant_ints(self._memory.per_axis(traversal_steps, "`traversal_steps`"), "`traversal_steps`")
             if any(step < 1 for step in steps):
                 raise TileValueError(f"`traversal_steps` must be positive, not {steps}")
         return TiledView(self._memory, Fixed(shape), Fixed(steps), padding_for(padding_mode, self.dtype))
@@ -156,9 +145,7 @@ class Array:
 
 def _sizes(sizes: tuple[Tile, ...]) -> tuple[Any, ...]:
     """In a static expression, constant ones are Python integers."""
-    return (
-        tuple(size if known(size) is None else int(size) for size in sizes) if session().is_static else sizes
-    )
+    return tuple(size if known(size) is None else int(size) for size in sizes) if session().is_static else sizes
 
 
 def memory_of(array: Any) -> Strided:
@@ -174,9 +161,7 @@ def from_slots(spec: ArraySpec, slots: Values, name: str) -> Array:
 
     slots[0].name = name
     extents = tuple(size(each, 1 + axis, "shape", axis) for axis, each in enumerate(spec.extents))
-    strides = tuple(
-        size(each, 1 + spec.ndim + axis, "stride", axis) for axis, each in enumerate(spec.strides)
-    )
+    strides = tuple(size(each, 1 + spec.ndim + axis, "stride", axis) for axis, each in enumerate(spec.strides))
     return Array(Strided(wrap(slots[0]), extents, strides, spec.index_dtype))
 
 

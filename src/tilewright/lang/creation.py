@@ -8,7 +8,7 @@ from tilewright.core.dtypes import DType, bool_, float32, int32, uint8
 from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import RoundingMode
 from tilewright.frontend.session import builder
-from tilewright.frontend.values import ir, known
+from tilewright.frontend.values import default_dtype, ir, known
 from tilewright.lang.elementwise import DIRECTED
 from tilewright.lang.operands import (
     as_dtype,
@@ -91,10 +91,16 @@ def astile(value: Any, /, *, dtype: Any) -> Tile:
     >>> ct.astile(((1, ct.num_blocks(0)), (2, 3)), dtype=ct.int32)
     [[1, 1], [2, 3]]
     """
+    if isinstance(value, (tuple, list)):
+        return _stacked(value, as_dtype(dtype))
+    return astype(as_scalar(value, "The value"), dtype)
+
+
+def _stacked(value: Any, dtype: DType) -> Tile:
     if not isinstance(value, (tuple, list)):
-        return convert(as_scalar(value, "Each element"), as_dtype(dtype))
+        return convert(as_scalar(value, "Each element"), dtype)
     as_shape(len(value))
-    rows = [astile(item, dtype=dtype) for item in value]
+    rows = [_stacked(item, dtype) for item in value]
     if any(row.shape != rows[0].shape for row in rows):
         raise TileTypeError("The tuples at each depth must have one length")
     return cat(tuple(reshaped(row, (1, *row.shape)) for row in rows), 0)
@@ -111,14 +117,18 @@ def astype(x: Any, dtype: Any, /, *, rounding_mode: RoundingMode | None = None) 
     """The same numbers in another type.
 
     Between floats the default is to round to nearest. A float is truncated to an integer, and an
-    integer wraps into a narrower one.
+    integer wraps into a narrower one. A Python number that is converted to its default type, such
+    as 2.5 to float32, stays loosely typed.
 
     >>> ct.astype(ct.astile((-1.75, 2.5), dtype=ct.float32), ct.int32)
     [-1, 2]
     """
     dtype = as_dtype(dtype)
     if rounding_mode is None:
-        return convert(operand(x), dtype)
+        x = operand(x)
+        result: Any = convert(x, dtype)
+        stays_loose = not isinstance(x, Tile) and default_dtype(x) is dtype
+        return known(result) if stays_loose else result
     x, mode = as_tile(x), as_member(rounding_mode, RoundingMode, "`rounding_mode`")
     if not (x.dtype.is_float and dtype.is_float):
         raise TileTypeError(f"`rounding_mode` applies between floats, not from {x.dtype} to {dtype}")

@@ -7,7 +7,8 @@ from typing import Any
 from tilewright.core.dtypes import bool_, float32
 from tilewright.core.errors import TileTypeError
 from tilewright.frontend.session import builder
-from tilewright.frontend.values import Field, Formatted, ir, is_numeric, is_record, parts
+from tilewright.frontend.text import as_str
+from tilewright.frontend.values import Field, Formatted, ir, known
 from tilewright.ir.nodes import Value
 from tilewright.lang.operands import as_tile, convert, counted, expected
 from tilewright.lang.tiles import Tile
@@ -31,26 +32,19 @@ def _conversion(options: str, letter: str, value: Any) -> _Piece:
     return f"%{options}{letter}", convert(tile, float32) if tile.dtype.is_storage_only else tile
 
 
-def _pieces(value: Any, spec: str = "") -> Iterator[_Piece]:
-    if isinstance(value, Formatted):
-        for piece in value.pieces:
-            yield from _pieces(piece.value, piece.spec) if isinstance(piece, Field) else (piece,)
-    elif is_numeric(value):
-        if not (match := _PYTHON_SPEC.fullmatch(spec)):
-            raise TileTypeError(f"The format {spec!r} is not supported in a kernel")
+def _pieces(value: Any) -> Iterator[_Piece]:
+    text = as_str(value)
+    for piece in text.pieces if isinstance(text, Formatted) else (text,):
+        yield _field(piece) if isinstance(piece, Field) else piece
+
+
+def _field(field: Field) -> _Piece:
+    if match := _PYTHON_SPEC.fullmatch(field.spec):
         align, sign, rest, letter = match.groups()
-        yield _conversion("-" * (align == "<") + sign.strip("-") + rest, letter, value)
-    elif isinstance(value, tuple) or (
-        is_record(value) and not type(value).__module__.startswith(__package__)
-    ):
-        items = parts(value) or {}
-        yield "(" if isinstance(value, tuple) else f"{type(value).__name__}("
-        for at, (key, item) in enumerate(items.items()):
-            yield ", " * (at > 0) + (f"{key}=" if isinstance(key, str) else "")
-            yield from (repr(item),) if isinstance(item, str) else _pieces(item, spec)
-        yield ",)" if list(items) == [0] else ")"
-    else:
-        yield format(str(value), spec)
+        return _conversion("-" * (align == "<") + sign.strip("-") + rest, letter, field.value)
+    if known(field.value) is None or as_tile(field.value).shape:
+        raise TileTypeError(f"The format {field.spec!r} is not supported for a run-time value")
+    return format(field.value, field.spec)
 
 
 def _emit(pieces: list[_Piece]) -> None:
@@ -73,6 +67,9 @@ def _text(value: Any, what: str) -> str:
 
 def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
     """Prints tiles, tuples, constants and f-strings, as the built-in `print` also does in a kernel.
+
+    A constant scalar looks as it does in Python. Tiles, and numbers in an f-string, look as C's
+    `%d` and `%f` make them.
 
     >>> ct.print("halves:", f"{ct.arange(2, dtype=ct.int32) / 2:.1f}")
     halves: [0.0, 0.5]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from tilewright.core.dtypes import float32
+from tilewright.core.dtypes import float32, float64
 from tilewright.core.modes import RoundingMode
 from tilewright.lang.arithmetic import Rounding, not_equal
 from tilewright.lang.elementwise import APPROXIMATE, DIRECTED, apply, is_loose, modes, require
@@ -20,7 +20,7 @@ def _floating(x: Any) -> Tile:
 def _function(
     name: str, x: Any, rounding: Rounding = None, flush: bool = False, allowed: Collection[RoundingMode] = ()
 ) -> Any:
-    tile = _floating(x)
+    tile = convert(x, float64) if is_loose(x) and not (rounding or flush) else _floating(x)
     result = apply(name, tile, **modes(name, tile.dtype, rounding, flush, allowed))
     return float(result) if is_loose(x) else result
 
@@ -187,6 +187,8 @@ def atan2(x1: Any, x2: Any, /) -> Tile:
     >>> ct.atan2(ct.float32(1), 1)
     0.785398
     """
+    if is_loose(x1, x2):
+        return math.atan2(x1, x2)  # type: ignore[return-value]
     x1, x2 = unify(x1, x2)
     require("atan2", x1.dtype, "f")
     return apply("atan2", x1, x2)

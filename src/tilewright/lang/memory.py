@@ -59,9 +59,7 @@ def load(
     >>> ct.load(matrix, (0, 0), (1, 8), order="F", padding_mode=ct.PaddingMode.ZERO)
     [[0, 4, 8, 12, 0, 0, 0, 0]]
     """
-    options = tile_options(check_bounds, latency, allow_tma) | ordering(
-        memory_order, memory_scope, LOAD_ORDERS
-    )
+    options = tile_options(check_bounds, latency, allow_tma) | ordering(memory_order, memory_scope, LOAD_ORDERS)
     return _tiled(array, as_shape(shape), order, padding_mode)._load(index, **options)
 
 
@@ -87,9 +85,7 @@ def store(
     >>> ct.load(vector, 0, 8)
     [0, 1, 9, 9, 4, 5, 6, 7]
     """
-    options = tile_options(check_bounds, latency, allow_tma) | ordering(
-        memory_order, memory_scope, STORE_ORDERS
-    )
+    options = tile_options(check_bounds, latency, allow_tma) | ordering(memory_order, memory_scope, STORE_ORDERS)
     tile = implicitly(tile, memory_of(array).dtype, "The stored tile")
     if math.prod(tile.shape) == 1:
         tile = reshaped(tile, (1,) * array.ndim)
@@ -168,9 +164,7 @@ def _rows(array: Any, indices: Any) -> Elements:
     sparse = [item for item in items if not isinstance(item, Slice)]
     if len(sparse) != 1 or not isinstance(sparse[0], Tile) or sparse[0].ndim != 1:
         raise expected("The indices", "one 1-D tile of integers, and a Slice for every other axis", indices)
-    lengths = (
-        constant_int(i.length, "A Slice's length") if isinstance(i, Slice) else i.shape[0] for i in items
-    )
+    lengths = (constant_int(i.length, "A Slice's length") if isinstance(i, Slice) else i.shape[0] for i in items)
     shape = as_shape(tuple(lengths))
     tiles = tuple(
         as_index(as_integer(item.start, "A Slice's start")) + positions(shape, axis)

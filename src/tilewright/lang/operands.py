@@ -4,6 +4,7 @@ A Python number is *loosely typed*: it takes the type of the tile that it meets,
 higher category (bool, then integer, then float).
 """
 
+import array
 import enum
 import functools
 import math
@@ -53,6 +54,8 @@ def constant(number: Number, dtype: DType, shape: Shape = ()) -> Tile:
 
 
 def _rounded(number: float, dtype: DType) -> float:
+    if dtype is dtypes.float32:
+        return array.array("f", [number])[0]
     from tilewright.ir import numerics  # NumPy is slow to import
 
     return float(numerics.constant(number, dtype))
@@ -245,9 +248,7 @@ def implicitly(value: Any, dtype: DType, what: str) -> Tile:
     else:
         allowed = _loose_category(value) <= _category(dtype)
     if not allowed:
-        raise TileTypeError(
-            f"{what} is {describe(value)}, which does not convert to {dtype} without astype()"
-        )
+        raise TileTypeError(f"{what} is {describe(value)}, which does not convert to {dtype} without astype()")
     return fitted(value, dtype)
 
 

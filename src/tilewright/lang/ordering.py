@@ -26,11 +26,13 @@ from tilewright.lang.operands import (
     reshaped,
     wrap,
 )
-from tilewright.lang.reductions import fold
-from tilewright.lang.shapes import extract, insert, positions, with_side
+from tilewright.lang.reductions import fold, fold_with
+from tilewright.lang.shapes import insert, positions, with_side
 from tilewright.lang.tiles import Tile
 
 _COMPARISONS_AT_ONCE = 8192
+Entries = tuple[Tile, ...]
+"""Keys, and perhaps the positions that they came from."""
 
 
 def _mirrored(bits: Tile) -> Tile:
@@ -57,24 +59,51 @@ def _partner(x: Tile, axis: int, distance: int) -> Tile:
     return reshaped(fold("xor", pairs, axis + 1) ^ pairs, x.shape)
 
 
-def _sorted(name: str, x: Any, axis: Any, descending: Any, with_order: bool) -> tuple[Tile, Tile]:
-    """A bitonic network. It gives the values, and if asked, where each came from."""
+def _precedes(keys: Tile, order: Tile, other_keys: Tile, other_order: Tile) -> Tile:
+    return (keys < other_keys) | ((keys == other_keys) & (order < other_order))
+
+
+def _merged(tiles: Entries, axis: int, stage: int) -> Entries:
+    """Sorts bitonic runs of `2 ** stage` entries, up and down by turns."""
+    at = positions(tiles[0].shape, axis)
+    for bit in reversed(range(stage)):
+        takes_greater = ((at >> stage) ^ (at >> bit)) & 1 == 1
+        others = tuple(_partner(tile, axis, 1 << bit) for tile in tiles)
+        swaps = (tiles[0] < others[0] if len(tiles) == 1 else _precedes(*tiles, *others)) == takes_greater
+        tiles = tuple(where(swaps, other, tile) for tile, other in zip(tiles, others))
+    return tiles
+
+
+def _halved(tiles: Entries, axis: int, run: int) -> Entries:
+    """For each run that goes up and the next, which goes down, a bitonic run of their lesser half."""
+
+    def lesser(*scalars: Tile) -> list[Tile]:
+        is_first = _precedes(*scalars)
+        return [where(is_first, first, second) for first, second in zip(scalars[:2], scalars[2:])]
+
+    shape = tiles[0].shape
+    pairs = [reshaped(tile, with_side(shape, axis, shape[axis] // (2 * run), 2, run)) for tile in tiles]
+    halves = fold_with(pairs, axis + 1, [tile.dtype.limits[1] for tile in tiles], lesser)
+    return tuple(reshaped(half, with_side(shape, axis, shape[axis] // 2)) for half in halves)
+
+
+def _sorted(name: str, x: Any, axis: Any, descending: Any, with_order: bool, count: int | None = None) -> Entries:
+    """A bitonic network. It gives the first `count` values or all, and if asked, where each came from."""
     x, descending = as_tile(x), constant_flag(descending, "The direction")
     require(name, x.dtype, "iuf")
     axis = as_axis(axis, x.ndim)
-    keys, at = _keys(x, descending), positions(x.shape, axis)
-    order = broadcast(at, x.shape)
-    for stage in range(1, x.shape[axis].bit_length()):
-        for bit in reversed(range(stage)):
-            takes_greater = ((at >> stage) ^ (at >> bit)) & 1 == 1
-            other = _partner(keys, axis, 1 << bit)
-            is_less = keys < other
-            if with_order:
-                other_order = _partner(order, axis, 1 << bit)
-                is_less |= (keys == other) & (order < other_order)
-                order = where(is_less == takes_greater, other_order, order)
-            keys = where(is_less == takes_greater, other, keys)
-    return _values(keys, x.dtype, descending), order
+    count = count or x.shape[axis]
+    if count > x.shape[axis]:
+        raise TileTypeError(f"`k` is {count}, but the axis has only {x.shape[axis]} elements")
+    tiles: Entries = (_keys(x, descending),)
+    if with_order:
+        tiles += (broadcast(positions(x.shape, axis), x.shape),)
+    stages = count.bit_length() - 1
+    for stage in range(1, stages + 1):
+        tiles = _merged(tiles, axis, stage)
+    while tiles[0].shape[axis] > count:
+        tiles = _merged(_halved(tiles, axis, count), axis, stages)
+    return _values(tiles[0], x.dtype, descending), *tiles[1:]
 
 
 def sort(x: Any, /, axis: Any = -1, *, descending: bool = False) -> Tile:
@@ -103,13 +132,9 @@ def topk(x: Any, /, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Ti
     >>> ct.topk(ct.astile((5, -1, 9, 5), dtype=ct.int32), 2)
     ([9, 5], [2, 0])
     """
-    x, (count,) = as_tile(x), as_shape(constant_int(k, "`k`"))
-    axis = as_axis(axis, x.ndim)
-    if count > x.shape[axis]:
-        raise TileTypeError(f"`k` is {count}, but the axis has only {x.shape[axis]} elements")
-    first, shape = (0,) * x.ndim, with_side(x.shape, axis, count)
-    values, order = _sorted("topk", x, axis, largest, with_order=True)
-    return extract(values, first, shape), extract(order, first, shape)
+    (count,) = as_shape(constant_int(k, "`k`"))
+    values, order = _sorted("topk", x, axis, largest, with_order=True, count=count)
+    return values, order
 
 
 def histogram(x: Any, /, bins: Any, *, mask: Any = None) -> Tile:
@@ -123,9 +148,7 @@ def histogram(x: Any, /, bins: Any, *, mask: Any = None) -> Tile:
 
     def count(group: Value, counts: Value) -> list[Value]:
         hits = row == (arange(width, dtype=int32) + wrap(group) * width)[:, None]
-        return [
-            ir(insert(wrap(counts), wrap(group), reshaped(fold("add", convert(hits, int32), 1), (width,))))
-        ]
+        return [ir(insert(wrap(counts), wrap(group), reshaped(fold("add", convert(hits, int32), 1), (width,))))]
 
     x, shape = as_tile(x), as_shape(constant_int(bins, "`bins`"))
     if not x.dtype.is_integer:

@@ -55,9 +55,7 @@ _SCALE_BLOCKS = {
 
 def _accumulators(dtype: DType) -> tuple[DType, ...]:
     if dtype not in _ACCUMULATORS:
-        raise TileTypeError(
-            f"Matrices of {dtype} cannot be multiplied; use {', '.join(map(str, _ACCUMULATORS))}"
-        )
+        raise TileTypeError(f"Matrices of {dtype} cannot be multiplied; use {', '.join(map(str, _ACCUMULATORS))}")
     return _ACCUMULATORS[dtype]
 
 
@@ -92,9 +90,7 @@ def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: bool = False) -> Tile:
     if x.dtype is not y.dtype and {x.dtype, y.dtype} != {int8, uint8}:
         raise TileTypeError(f"mma() needs operands of one dtype, not {x.dtype} and {y.dtype}")
     if acc.dtype not in (allowed := _accumulators(x.dtype)):
-        raise TileTypeError(
-            f"Products of {x.dtype} accumulate in {' or '.join(map(str, allowed))}, not {acc.dtype}"
-        )
+        raise TileTypeError(f"Products of {x.dtype} accumulate in {' or '.join(map(str, allowed))}, not {acc.dtype}")
     fast = constant_flag(use_fast_acc, "`use_fast_acc`")
     if fast and x.dtype not in _FP8:
         raise TileTypeError(f"`use_fast_acc` applies to fp8 operands, not to {x.dtype}")
@@ -111,9 +107,7 @@ def matmul(x: Any, y: Any, /) -> Tile:
     dtype = promoted(x.dtype, y.dtype)
     left, right = x[None, :] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
     shape = _product_shape(left, right)
-    product = _multiply(
-        convert(left, dtype), convert(right, dtype), constant(0, _accumulators(dtype)[0], shape)
-    )
+    product = _multiply(convert(left, dtype), convert(right, dtype), constant(0, _accumulators(dtype)[0], shape))
     rows, columns = shape[-2:-1] if x.ndim > 1 else (), shape[-1:] if y.ndim > 1 else ()
     return reshaped(convert(product, dtype), shape[:-2] + rows + columns)
 

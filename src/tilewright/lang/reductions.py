@@ -12,7 +12,7 @@ from tilewright.frontend.values import describe, ir, known
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.builder import Number
 from tilewright.ir.control import If, Yield
-from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.nodes import Block, Effect, Op, Value
 from tilewright.ir.types import Type
 from tilewright.lang.arithmetic import Rounding, where
 from tilewright.lang.elementwise import apply, modes, require
@@ -34,12 +34,12 @@ from tilewright.lang.operands import (
 from tilewright.lang.shapes import positions, with_side
 from tilewright.lang.tiles import Tile
 from tilewright.tile.notes import Statement
-from tilewright.tile.ops import Reduce, Scan, View
+from tilewright.tile.ops import Reduce, Scan
 
 Combine = Callable[..., Sequence[Tile]]
 
 
-def _fold(
+def fold_with(
     tiles: Sequence[Tile],
     axis: int,
     identities: Sequence[Number],
@@ -48,10 +48,9 @@ def _fold(
 ) -> tuple[Tile, ...]:
     """A Reduce, or if `reverse` is given a Scan."""
     sources, scalars = tuple(map(ir, tiles)), [Type(tile.dtype) for tile in tiles]
-    body = builder().region(
-        lambda *args: [ir(tile) for tile in combine(*map(wrap, args))], *scalars, *scalars
-    )
+    body = builder().region(lambda *args: [ir(tile) for tile in combine(*map(wrap, args))], *scalars, *scalars)
     _straighten(body)
+    _hoist_others(body)
     shape = tiles[0].shape
     op: Op
     if reverse is None:
@@ -62,13 +61,11 @@ def _fold(
 
 
 def _straighten(block: Block) -> None:
-    """Leaves only arithmetic on scalars in a combining function, by computing both sides of each `if`."""
+    """Removes the branches from a combining function, by computing both sides of each."""
     ops, block.ops, chosen = block.ops, [], dict[Value, Value]()
     for op in ops:
         for inner in op.walk():
             inner.substitute(chosen)
-        if isinstance(op, Statement | View):  # a debugger's notes: the function runs on all pairs at once
-            continue
         if isinstance(op, If):
             for branch in op.regions():
                 _straighten(branch)
@@ -76,10 +73,27 @@ def _straighten(block: Block) -> None:
             with builder().inside(block):
                 for result, first, second in zip(op.results, op.then.yielded, op.otherwise.yielded):
                     chosen[result] = builder().select(op.condition, first, second)
-        elif isinstance(op, (Constant, Elementwise, Select, Cast, Bitcast, Yield)) and not any(
-            value.shape for value in (*op.operands(), *op.results)
-        ):
+        elif not isinstance(op, Statement):  # a debugger's note: the function runs on all pairs at once
             block.ops.append(op)
+
+
+def _is_scalar_arithmetic(op: Op) -> bool:
+    is_arithmetic = isinstance(op, (Constant, Elementwise, Select, Cast, Bitcast, Yield))
+    return is_arithmetic and not any(value.shape for value in (*op.operands(), *op.results))
+
+
+def _hoist_others(block: Block) -> None:
+    """Leaves only arithmetic on scalars. Anything else must not depend on the pair, and moves ahead of the fold."""
+    if all(map(_is_scalar_arithmetic, block.ops)):
+        return
+    ops, block.ops, varying = block.ops, [], set(block.args)
+    for op in ops:
+        is_fixed = all(it.effect is Effect.NONE and varying.isdisjoint(it.operands()) for it in op.walk())
+        if is_fixed and not isinstance(op, Yield):
+            builder().block.ops.append(op)
+        elif _is_scalar_arithmetic(op):
+            block.ops.append(op)
+            varying.update(op.results)
         else:
             raise TileTypeError("A combining function can do only arithmetic on scalars", op.loc)
 
@@ -96,7 +110,7 @@ def fold(function: str, x: Tile, axis: int, reverse: bool | None = None, **optio
     if x.shape[axis] == 1:
         return x
     identity = _identity(function, x.dtype)
-    return _fold([x], axis, [identity], lambda a, b: [apply(function, a, b, **options)], reverse)[0]
+    return fold_with([x], axis, [identity], lambda a, b: [apply(function, a, b, **options)], reverse)[0]
 
 
 def _numbers(name: str, x: Any) -> Tile:
@@ -127,11 +141,7 @@ def _reduction(name: str, function: str, x: Any, axis: Any, keepdims: Any, round
 
 
 def _extreme(name: str, x: Any, propagate_nan: Any) -> str:
-    return (
-        f"nan_{name}"
-        if constant_flag(propagate_nan, "`propagate_nan`") and as_tile(x).dtype.is_float
-        else name
-    )
+    return f"nan_{name}" if constant_flag(propagate_nan, "`propagate_nan`") and as_tile(x).dtype.is_float else name
 
 
 def sum(
@@ -294,9 +304,7 @@ def _custom(x: Any, axis: Any, func: Any, identity: Any, reverse: bool | None) -
             raise expected("The identity", "a constant", item)
         identities.append(number)
     shape = common_shape(*(tile.shape for tile in tiles))
-    return _fold(
-        [broadcast(t, shape) for t in tiles], as_axis(axis, len(shape)), identities, combine, reverse
-    )
+    return fold_with([broadcast(t, shape) for t in tiles], as_axis(axis, len(shape)), identities, combine, reverse)
 
 
 def reduce(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, keepdims: bool = False) -> Any:

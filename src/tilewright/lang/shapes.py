@@ -119,9 +119,7 @@ def cat(tiles: Any, /, axis: Any) -> Tile:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         raise TileTypeError(f"cat() needs tiles of one shape and dtype, not {describe(tiles)}")
     axis = as_axis(axis, first.ndim)
-    return emit(
-        Cat(ir(first), ir(second), axis), first.dtype, with_side(first.shape, axis, 2 * first.shape[axis])
-    )
+    return emit(Cat(ir(first), ir(second), axis), first.dtype, with_side(first.shape, axis, 2 * first.shape[axis]))
 
 
 def _part(x: Tile, index: Any, shape: Shape) -> tuple[Values, Shape]:
@@ -134,9 +132,7 @@ def _part(x: Tile, index: Any, shape: Shape) -> tuple[Values, Shape]:
     scalars = [as_integer(item, "Each item of the index") for item in index]
     for scalar, part, side in zip(scalars, shape, x.shape):
         if not 0 <= (known(scalar) or 0) < side // part:
-            raise TileTypeError(
-                f"Index {scalar} is out of range: a side of {side} has {side // part} parts of {part}"
-            )
+            raise TileTypeError(f"Index {scalar} is out of range: a side of {side} has {side // part} parts of {part}")
     return tuple(ir(convert(scalar, int32)) for scalar in scalars), shape
 
 
@@ -239,9 +235,7 @@ def _along(x: Tile, axis: int, index: Any, length: int) -> Tile:
 
 
 def _sliced(x: Tile, axis: int, item: slice) -> Tile:
-    bounds = (
-        b if b is None else constant_int(b, "A bound of a slice") for b in (item.start, item.stop, item.step)
-    )
+    bounds = (b if b is None else constant_int(b, "A bound of a slice") for b in (item.start, item.stop, item.step))
     chosen = range(x.shape[axis])[slice(*bounds)]
     if chosen == range(x.shape[axis]):
         return x

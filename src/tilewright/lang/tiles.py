@@ -14,6 +14,7 @@ from tilewright.ir.types import Shape, Type
 
 MAX_ELEMENTS = 1 << 24
 """The size of the largest tile."""
+MAX_RANK = 32
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tile", Any], Any]:
@@ -46,9 +47,9 @@ class Tile(Symbol):
 
     def __init__(self, type: Type, computed: Value | None = None, constant: Number | None = None) -> None:
         if type.shape and type.size > MAX_ELEMENTS:
-            raise TileValueError(
-                f"A tile of shape {type.shape} is over the limit of {MAX_ELEMENTS:,} elements"
-            )
+            raise TileValueError(f"A tile of shape {type.shape} is over the limit of {MAX_ELEMENTS:,} elements")
+        if len(type.shape) > MAX_RANK:
+            raise TileValueError(f"A tile of rank {len(type.shape)} is over the limit of {MAX_RANK} axes")
         super().__init__(type, computed, constant)
 
     @property
@@ -67,15 +68,27 @@ class Tile(Symbol):
         return len(self._type.shape)
 
     def astype(self, dtype: Any, *, rounding_mode: RoundingMode | None = None) -> "Tile":
-        """The same as the function `astype`."""
+        """The same as the function `astype`.
+
+        >>> ct.load(vector, 0, 2).astype(ct.float32)
+        [0.000000, 1.000000]
+        """
         return lang.astype(self, dtype, rounding_mode=rounding_mode)
 
     def extract(self, index: Any, shape: Any) -> "Tile":
-        """The same as the function `extract`."""
+        """The same as the function `extract`.
+
+        >>> ct.load(vector, 0, 8).extract(2, 2)
+        [4, 5]
+        """
         return lang.extract(self, index, shape)
 
     def insert(self, index: Any, value: Any) -> "Tile":
-        """The same as the function `insert`."""
+        """The same as the function `insert`.
+
+        >>> ct.load(vector, 0, 4).insert(2, -1)
+        [0, 1, -1, 3]
+        """
         return lang.insert(self, index, value)
 
     def item(self) -> "Tile":
@@ -87,15 +100,27 @@ class Tile(Symbol):
         return lang.reshape(self, ())
 
     def permute(self, axes: Any) -> "Tile":
-        """The same as the function `permute`."""
+        """The same as the function `permute`.
+
+        >>> ct.load(matrix, (0, 0), (1, 2)).permute((1, 0))
+        [[0], [1]]
+        """
         return lang.permute(self, axes)
 
     def reshape(self, shape: Any) -> "Tile":
-        """The same as the function `reshape`."""
+        """The same as the function `reshape`.
+
+        >>> ct.load(vector, 0, 4).reshape((2, 2))
+        [[0, 1], [2, 3]]
+        """
         return lang.reshape(self, shape)
 
     def transpose(self, axis0: Any = None, axis1: Any = None) -> "Tile":
-        """The same as the function `transpose`."""
+        """The same as the function `transpose`.
+
+        >>> ct.load(matrix, (1, 1), (2, 2)).transpose()
+        [[10, 14], [11, 15]]
+        """
         return lang.transpose(self, axis0, axis1)
 
     __add__, __radd__ = _operators("add")

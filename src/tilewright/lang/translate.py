@@ -13,11 +13,10 @@ from tilewright.core.signature import ArraySpec, ConstantSpec, Hints, ListSpec, 
 from tilewright.core.target import Target
 from tilewright.frontend.calls import Closure
 from tilewright.frontend.protocols import items_of
-from tilewright.frontend.session import Language, Session
+from tilewright.frontend.session import CountingBuilder, Language, Session
 from tilewright.frontend.source import source_of
 from tilewright.frontend.values import Fixed, computed, make_record, map_leaves
 from tilewright.ir.arith import Elementwise, constant_of
-from tilewright.ir.builder import Builder
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Type
@@ -29,9 +28,7 @@ from tilewright.tile.notes import has_breakpoint
 from tilewright.tile.ops import NumBlocks
 
 
-def to_ir(
-    pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Target, checked: bool = False
-) -> Function:
+def to_ir(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Target, checked: bool = False) -> Function:
     """The kernel for arguments of these specs: one for each parameter, and a TupleSpec for `*args`.
 
     The IR is the same for every target. If it is `checked`, or has a breakpoint, it has `tile.notes`
@@ -41,12 +38,10 @@ def to_ir(
     return _translate(pyfunc, specs, hints, checked, stepped=True) if has_breakpoint(function) else function
 
 
-def _translate(
-    pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, checked: bool, stepped: bool
-) -> Function:
+def _translate(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, checked: bool, stepped: bool) -> Function:
     source = source_of(pyfunc)
     function = Function(pyfunc.__name__, (), Block(), hints, source.locate(source.node, None))
-    builder, declared = Builder(function.body), source.node.args
+    builder, declared = CountingBuilder(function.body), source.node.args
     names = [arg.arg for arg in (*declared.posonlyargs, *declared.args, declared.vararg) if arg]
     session = Session(TILE_LANGUAGE, builder, checked, notes.mark_statement if stepped else None)
     with session.active(), located(function.loc):
@@ -54,7 +49,7 @@ def _translate(
             raise TileTypeError(f"{function.name}() takes {len(names)} arguments, not {len(specs)}")
         args = [_argument(function, name, spec) for name, spec in zip(names, specs)]
         Closure.of(pyfunc)(*(args[:-1] + list(args[-1]) if declared.vararg else args))
-    builder.emit(Yield())
+        builder.emit(Yield())
     return function
 
 
@@ -66,9 +61,7 @@ def _argument(function: Function, name: str, spec: Spec) -> Any:
         if spec.cls is None:
             return tuple(_argument(function, f"{name}[{at}]", item) for at, item in enumerate(spec.items))
         fields = zip((field.name for field in dataclasses.fields(spec.cls)), spec.items, strict=True)
-        return make_record(
-            spec.cls, {key: _argument(function, f"{name}.{key}", item) for key, item in fields}
-        )
+        return make_record(spec.cls, {key: _argument(function, f"{name}.{key}", item) for key, item in fields})
     slots = tuple(Value(Type(dtype), name=name) for dtype in spec.slots)
     function.parameters += (Parameter(name, spec),)
     function.body.args += slots
@@ -120,4 +113,5 @@ TILE_LANGUAGE = Language(
     },
     unify=_range_bounds,
     is_positive=_is_positive,
+    number_methods={"astype": creation.astype},
 )

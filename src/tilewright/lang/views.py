@@ -69,9 +69,7 @@ class TiledView:
         axis = as_axis(axis, self._memory.ndim)
         return convert(cdiv(self._memory.extents[axis], self.traversal_steps[axis]), int32)
 
-    def load(
-        self, index: Any, *, check_bounds: bool = True, latency: Any = None, allow_tma: Any = None
-    ) -> Tile:
+    def load(self, index: Any, *, check_bounds: bool = True, latency: Any = None, allow_tma: Any = None) -> Tile:
         """The tile at an index, with the options of the function `load`.
 
         >>> matrix.tiled_view((2, 2)).load((0, 1))
@@ -91,27 +89,57 @@ class TiledView:
         self._store(index, tile, **tile_options(check_bounds, latency, allow_tma))
 
     def atomic_store_add(self, index: Any, update: Any, /) -> None:
-        """Adds to the tile at an index."""
+        """Adds to the tile at an index.
+
+        >>> vector.tiled_view(2).atomic_store_add(3, 10)
+        >>> ct.load(vector, 3, 2)
+        [16, 17]
+        """
         self._update("add", index, update)
 
     def atomic_store_max(self, index: Any, update: Any, /) -> None:
-        """Raises the tile at an index to at least `update`."""
+        """Raises the tile at an index to at least `update`.
+
+        >>> vector.tiled_view(2).atomic_store_max(3, 7)
+        >>> ct.load(vector, 3, 2)
+        [7, 7]
+        """
         self._update("max", index, update)
 
     def atomic_store_min(self, index: Any, update: Any, /) -> None:
-        """Lowers the tile at an index to at most `update`."""
+        """Lowers the tile at an index to at most `update`.
+
+        >>> vector.tiled_view(2).atomic_store_min(3, 6)
+        >>> ct.load(vector, 3, 2)
+        [6, 6]
+        """
         self._update("min", index, update)
 
     def atomic_store_and(self, index: Any, update: Any, /) -> None:
-        """Applies `&` to the tile at an index."""
+        """Applies `&` to the tile at an index.
+
+        >>> vector.tiled_view(2).atomic_store_and(3, 3)
+        >>> ct.load(vector, 3, 2)
+        [2, 3]
+        """
         self._update("and", index, update)
 
     def atomic_store_or(self, index: Any, update: Any, /) -> None:
-        """Applies `|` to the tile at an index."""
+        """Applies `|` to the tile at an index.
+
+        >>> vector.tiled_view(2).atomic_store_or(3, 9)
+        >>> ct.load(vector, 3, 2)
+        [15, 15]
+        """
         self._update("or", index, update)
 
     def atomic_store_xor(self, index: Any, update: Any, /) -> None:
-        """Applies `^` to the tile at an index."""
+        """Applies `^` to the tile at an index.
+
+        >>> vector.tiled_view(2).atomic_store_xor(3, 3)
+        >>> ct.load(vector, 3, 2)
+        [5, 4]
+        """
         self._update("xor", index, update)
 
     def _load(self, index: Any, **options: Any) -> Tile:
@@ -121,9 +149,7 @@ class TiledView:
 
     def _store(self, index: Any, tile: Any, **options: Any) -> None:
         memory, at = self._memory, self._memory.tile_index(index)
-        stored = ir(
-            broadcast(implicitly(tile, self.dtype, "The stored tile"), memory.in_full(self.tile_shape))
-        )
+        stored = ir(broadcast(implicitly(tile, self.dtype, "The stored tile"), memory.in_full(self.tile_shape)))
         builder().emit(Store(memory.view(), at, self.traversal_steps, stored, **options))
 
     def _update(self, function: str, index: Any, update: Any) -> None:
@@ -157,14 +183,22 @@ class RawArrayMemory:
         """The type of the elements."""
         return self._memory(self._index_dtype).dtype
 
-    def load_offset(
-        self, offset: Any, /, *, mask: Any = None, padding_value: Any = 0, latency: Any = None
-    ) -> Tile:
-        """The elements at these offsets, or `padding_value` where the mask is false."""
+    def load_offset(self, offset: Any, /, *, mask: Any = None, padding_value: Any = 0, latency: Any = None) -> Tile:
+        """The elements at these offsets, or `padding_value` where the mask is false.
+
+        >>> i = ct.arange(4, dtype=ct.int32)
+        >>> matrix.get_raw_memory().load_offset(i * 6, mask=i < 3, padding_value=-1)
+        [0, 6, 12, -1]
+        """
         return self._at(offset, mask).read(padding_value, latency)
 
     def store_offset(self, offset: Any, value: Any, /, *, mask: Any = None, latency: Any = None) -> None:
-        """Writes at these offsets, where the mask is true."""
+        """Writes at these offsets, where the mask is true.
+
+        >>> matrix.get_raw_memory().store_offset(5, -1)
+        >>> ct.load(matrix, (1, 1), ())
+        -1
+        """
         self._at(offset, mask).write(value, latency)
 
     def atomic_cas_offset(
@@ -178,11 +212,15 @@ class RawArrayMemory:
         memory_order: MemoryOrder = _ORDER,
         memory_scope: MemoryScope = _SCOPE,
     ) -> Tile:
-        """`atomic_cas` at these offsets, where the mask is true."""
+        """`atomic_cas` at these offsets, where the mask is true.
+
+        >>> vector.get_raw_memory().atomic_cas_offset(6, 6, 3), ct.load(vector, 6, ())
+        (6, 3)
+        """
         return self._at(offset, mask).update("cas", desired, memory_order, memory_scope, expected)
 
     @staticmethod
-    def _atomic(function: str) -> Any:
+    def _atomic(function: str, example: int) -> Any:
         def method(
             self: "RawArrayMemory",
             offset: Any,
@@ -196,16 +234,20 @@ class RawArrayMemory:
             return self._at(offset, mask).update(function, update, memory_order, memory_scope)
 
         method.__name__ = method.__qualname__ = f"atomic_{function}_offset"
-        method.__doc__ = f"`atomic_{function}` at these offsets, where the mask is true."
+        method.__doc__ = f"""`atomic_{function}` at these offsets, where the mask is true.
+
+        >>> vector.get_raw_memory().atomic_{function}_offset(6, 3), ct.load(vector, 6, ())
+        (6, {example})
+        """
         return method
 
-    atomic_xchg_offset = _atomic("xchg")
-    atomic_add_offset = _atomic("add")
-    atomic_max_offset = _atomic("max")
-    atomic_min_offset = _atomic("min")
-    atomic_and_offset = _atomic("and")
-    atomic_or_offset = _atomic("or")
-    atomic_xor_offset = _atomic("xor")
+    atomic_xchg_offset = _atomic("xchg", 3)
+    atomic_add_offset = _atomic("add", 9)
+    atomic_max_offset = _atomic("max", 6)
+    atomic_min_offset = _atomic("min", 3)
+    atomic_and_offset = _atomic("and", 2)
+    atomic_or_offset = _atomic("or", 7)
+    atomic_xor_offset = _atomic("xor", 5)
 
     def _memory(self, dtype: DType) -> Strided:
         return Strided(self._base, (constant(0, dtype),), (constant(1, dtype),), dtype)
@@ -213,9 +255,7 @@ class RawArrayMemory:
     def _at(self, offset: Any, mask: Any) -> Elements:
         offset = as_tile(offset, "The offset")
         is_wide = offset.dtype is not int32 and offset.dtype.bitwidth >= 32
-        return Elements(
-            self._memory(int64 if is_wide else self._index_dtype), offset, mask, check_bounds=False
-        )
+        return Elements(self._memory(int64 if is_wide else self._index_dtype), offset, mask, check_bounds=False)
 
     def __repr__(self) -> str:
         return f"<raw memory of {self.dtype}>"

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, cast
 
 from tilewright.core.signature import Hints
 from tilewright.core.target import Target
+from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
@@ -50,6 +51,7 @@ class kernel:
     def __init__(self, function: Any = None, /, **hints: Any) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"ct.kernel decorates a Python function, not {function!r}")
+        remember(function)
         self._parameters = parameters_of(function)
         self._define(function, hints)
 

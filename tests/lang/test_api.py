@@ -1,0 +1,73 @@
+"""The public names: their signatures against cuTile's, and the examples in their docstrings."""
+
+import ast
+import doctest
+import inspect
+import operator
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from frontend.snippets import kernel_of, printed
+
+import tilewright as ct
+from tilewright import lang
+from tilewright.lang.views import RawArrayMemory
+
+LISTED = [line for line in Path(__file__).with_name("api.txt").read_text().splitlines() if line[:1].isalpha()]
+
+
+def spelled(default):
+    if isinstance(default, ct.DType):
+        return default.name
+    return str(default) if hasattr(type(default), "__members__") else repr(default)
+
+
+class Spelled(str):
+    __repr__ = str.__str__
+
+
+def signature_of(function):
+    parameters = [
+        p.replace(annotation=p.empty, default=p.default if p.default is p.empty else Spelled(spelled(p.default)))
+        for p in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+@pytest.mark.parametrize("line", LISTED, ids=lambda line: line.split("(")[0])
+def test_cutile_name_exists_with_its_signature(line):
+    name, parameters = re.fullmatch(r"([\w.]+)(.*)", line).groups()
+    found = operator.attrgetter(re.sub(r"^DType\.", "float32.", name))(ct)
+    assert name.split(".")[0] in {*ct.__all__, "compilation", "tune"}
+    if parameters:
+        unnamed = re.compile(r"(?<=\*\*)\w+")  # a caller cannot see the name of `**kwargs`
+        assert unnamed.sub("", signature_of(found)) == unnamed.sub("", parameters.replace("UNSPECIFIED", "None"))
+
+
+def documented():
+    """Every public function, class and method of the language."""
+    for name, found in [*((name, getattr(lang, name)) for name in lang.__all__), ("RawArrayMemory", RawArrayMemory)]:
+        if inspect.isfunction(found) or (inspect.isclass(found) and not issubclass(found, Exception)):
+            yield name, found
+        if inspect.isclass(found):
+            methods = inspect.getmembers(found, inspect.isfunction)
+            yield from ((f"{name}.{key}", method) for key, method in methods if not key.startswith("_"))
+
+
+DOCUMENTED = {name: found for name, found in documented() if "multicast" not in name.lower()}
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_docstring_example(name):
+    examples = doctest.DocTestParser().get_examples(inspect.getdoc(DOCUMENTED[name]))
+    assert name.split(".")[-1] in "".join(example.source for example in examples) or inspect.isclass(DOCUMENTED[name])
+    assert examples
+    lines = []
+    for example in examples:
+        is_shown = example.want and isinstance(ast.parse(example.source).body[0], ast.Expr)
+        is_shown = is_shown and not example.source.startswith("ct.print")
+        lines.append(f"_ = {example.source}print(f'{{_}}')\n" if is_shown else example.source)
+    arrays = np.arange(8, dtype=np.int32), np.arange(16, dtype=np.int32).reshape(4, 4)
+    assert printed(kernel_of("".join(lines), "vector, matrix"), *arrays) == "".join(it.want for it in examples)
