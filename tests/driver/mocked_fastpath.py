@@ -3,6 +3,7 @@
 Nothing is compiled: each specialisation gets a binary of its own that only declares its parameters.
 """
 
+import ctypes
 import enum
 import gc
 import itertools
@@ -12,14 +13,16 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from mock_driver import Foreign
 
-from tilewright.backends.cuda import driver
+from tilewright.backends.cuda import driver, tensor_maps
 from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.executable import Executable
 from tilewright.core import dtypes
@@ -27,6 +30,7 @@ from tilewright.core.signature import ArraySpec, ConstantSpec, TupleSpec
 from tilewright.lang.annotations import ArrayAnnotation, Constant, ScalarInt64
 from tilewright.runtime import arrays, fastpath, pipeline
 from tilewright.runtime.buffers import Device
+from tilewright.runtime.captures import captures_of
 from tilewright.runtime.choice import backend
 from tilewright.runtime.fastpath import loader
 from tilewright.runtime.kernel import kernel
@@ -190,7 +194,7 @@ def test_errors_are_those_of_the_python_path(mock, runtime):
             launch(STREAM, grid, function, args)
     with pytest.raises(Exception, match="holds at most 132"):
         launch(STREAM, (133,), function, (x, 16))
-    with pytest.raises(TypeError, match="not a kernel"):
+    with pytest.raises(TypeError, match="decorate the function"):
         launch(STREAM, (1,), print, (x, 16))
     launch(STREAM, (0,), function, (x, 16))
     mock.set(launch_status=719)
@@ -199,19 +203,73 @@ def test_errors_are_those_of_the_python_path(mock, runtime):
     assert len(mock.launches) == 1
 
 
-def test_lists_and_dataclasses_stay_in_python(mock, runtime):
+def test_dataclasses(mock, runtime):
     @dataclass(frozen=True)
     class Options:
+        tile: Constant[int]
         scale: float
 
-    @kernel
-    def configured(x, options: Constant): ...
+    @dataclass(frozen=True)
+    class Twin(Options): ...
 
-    function, x = kernel(lambda x: None), torch.zeros(16)
-    for scale in 1.0, 2.0:
-        launch(STREAM, (1,), function, ([x, x],))
-        launch(STREAM, (1,), configured, (x, Options(scale)))
-    assert runtime.slow == 4 and function._fastpath is configured._fastpath is None
+    @dataclass(frozen=True)
+    class Operand:
+        data: Static
+        options: Options
+
+    @kernel
+    def configured(operand, fixed: Constant): ...
+
+    rng, count = random.Random(2), 600
+    for _ in range(count):
+        options, fixed = (rng.choice((Options, Twin))(rng.choice((8, 16)), rng.choice((0.5, 2.0))) for _ in "ab")
+        assert agrees(mock, STREAM, (1,), configured, (Operand(torch.zeros(rng.choice((16, 32))), options), fixed))
+    assert runtime.slow - count == len(runtime.built) == 64
+
+
+def test_lists(mock, runtime):
+    function, tables = kernel(lambda xs, n, ys: None), []
+
+    def on_launch(*args):
+        mock.on_launch(*args)
+        xs, x_count, _, ys, y_count = (int.from_bytes(each, "little") for each in mock.launches[-1].parameters)
+        tables.append((mock.read(xs, 24 * x_count), mock.read(ys, 40 * y_count)))
+
+    hook = type(mock.hooks["on_launch"])(on_launch)
+    mock.set(on_launch=ctypes.cast(hook, ctypes.c_void_p).value)
+    rng, count, allocated = random.Random(3), 200, mock.get("live_allocations")
+    for _ in range(count):
+        xs = [torch.zeros(rng.choice((16, 48, 5))) for _ in range(rng.randint(1, 3))]
+        args = xs, 7, [torch.zeros(rng.choice((16, 32)), 16), Foreign(1 << 40, (16, 16), (64, 4))]
+        launch(STREAM, (1,), function, args)
+        prepare(STREAM, (1,), function, args).run()
+        assert tables[-2] == tables[-1] and mock.launches[-2].image == mock.launches[-1].image
+    assert runtime.slow - count <= 14 and mock.get("live_allocations") == allocated
+    mock.set(capturing=STREAM.cuda_stream)
+    assert not fastpath.launch(STREAM, (1,), function, args, False)
+
+
+def test_a_rebound_name_misses(mock, runtime):
+    scale = 2
+    function, args = kernel(lambda x: (scale, STREAM)), (torch.zeros(16),)
+    function._captures = captures_of(function._pyfunc)
+    launch(9, (1,), function, args)
+    with patch.dict(globals(), STREAM=None):
+        assert not fastpath.launch(9, (1,), function, args, False)
+    assert fastpath.launch(9, (1,), function, args, False)
+    scale = 3
+    assert not fastpath.launch(9, (1,), function, args, False)
+
+
+def test_our_numbers_for_the_drivers_enumerations():
+    cu, source = driver.api(), Path(loader.__file__).with_name("_native.c").read_text()
+    for name in "COOPERATIVE", "CLUSTER_DIMENSION", "PROGRAMMATIC_STREAM_SERIALIZATION":
+        assert f"{name} = {getattr(cu.CUlaunchAttributeID, f'CU_LAUNCH_ATTRIBUTE_{name}').value}" in source
+    for dtype, name in (dtypes.int8, "UINT8"), (dtypes.float16, "UINT16"), (dtypes.float64, "UINT64"):
+        assert cu.CUtensorMapDataType(tensor_maps.data_type(dtype)).name.endswith(name)
+    assert cu.CUtensorMapDataType(tensor_maps.data_type(dtypes.tfloat32)).name.endswith("_TFLOAT32")
+    for width, number in tensor_maps.SWIZZLES.items():
+        assert cu.CUtensorMapSwizzle(number).name.endswith(f"_{width}B" if width else "_NONE")
 
 
 def test_settings_take_effect_at_once(mock, runtime, monkeypatch):

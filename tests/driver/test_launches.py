@@ -68,6 +68,8 @@ def test_graph_capture_with_a_first_launch_a_list_and_the_current_stream(torch):
     for count in range(1, 50):
         ct.launch(None, (1,), sum_list, ([y] * count, out))
     assert out.tolist() == [49] * 64
+    ct.launch(None, (1,), sum_list, ([x, y], out))
+    assert fastpath.launch(None, (1,), sum_list, ([x, middle], out), False) and out.tolist() == [11] * 64
 
 
 @pytest.mark.gpu

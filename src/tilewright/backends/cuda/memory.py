@@ -29,7 +29,7 @@ def table(data: bytes, stream: int) -> Iterator[int]:
     elif driver.is_capturing(stream):
         yield _lasting_copy(driver.context_id(), bytes(data))
     else:
-        address = call("cuMemAllocFromPoolAsync", len(data), _pool(driver.device().ordinal), stream)
+        address = call("cuMemAllocFromPoolAsync", len(data), pool(driver.device().ordinal), stream)
         try:
             call("cuMemcpyHtoDAsync", address, data, len(data), stream)  # stages `data` before it returns
             yield int(address)
@@ -38,17 +38,18 @@ def table(data: bytes, stream: int) -> Iterator[int]:
 
 
 @functools.cache
-def _pool(ordinal: int) -> Any:
+def pool(ordinal: int) -> Any:
     """A pool that keeps its memory; the default one gives it back at every synchronisation."""
     cu = driver.api()
     properties = cu.CUmemPoolProps()
     properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = ordinal
-    pool = call("cuMemPoolCreate", properties)
-    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    call("cuMemPoolSetAttribute", pool, threshold, cu.cuuint64_t(64 << 20))
-    return pool
+    with driver.outside_capture():
+        made = call("cuMemPoolCreate", properties)
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call("cuMemPoolSetAttribute", made, threshold, cu.cuuint64_t(64 << 20))
+    return made
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 `launch` repeats launches of a kind that it has been taught, and otherwise does nothing and gives
 False. After the Python path has served such a miss, `teach` files the compiled kernel under the
-key that the C code computes for those arguments. Lists and dataclasses always miss.
+key that the C code computes for those arguments.
 """
 
 import array
@@ -13,16 +13,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.backends.cuda import driver, tensor_maps
+from tilewright.backends.cuda import driver, memory, tensor_maps
 from tilewright.backends.cuda.executable import Executable
 from tilewright.backends.cuda.launcher import Launcher, parameter_bits
 from tilewright.core import settings
 from tilewright.core.dtypes import DType, int32, int64
 from tilewright.runtime import arrays, choice
-from tilewright.runtime.arguments import Binding
+from tilewright.runtime.arguments import Binding, is_record
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.kernel import kernel
-from tilewright.runtime.parameters import Declaration, Parameters
+from tilewright.runtime.parameters import Declaration, Parameters, fields_of
 from tilewright.thread.kernel import Slot
 
 if TYPE_CHECKING:
@@ -30,13 +30,34 @@ if TYPE_CHECKING:
 
 _MAX_RANK, _MAP_RANK = 8, 5  # as in the C code
 _MAX_ENTRIES = 4096
-_DRIVER_FUNCTIONS = (b"cuCtxGetId", b"cuLaunchKernelEx", b"cuTensorMapEncodeTiled")
+_DRIVER_FUNCTIONS = (
+    b"cuCtxGetId",
+    b"cuLaunchKernelEx",
+    b"cuTensorMapEncodeTiled",
+    b"cuStreamIsCapturing",
+    b"cuMemAllocFromPoolAsync",
+    b"cuMemcpyHtoDAsync",
+    b"cuMemFreeAsync",
+)
+_DRIVER_VERSION = 12000  # whose signatures the C code declares
+
+
+class Plan(NamedTuple):
+    """A `Declaration` as the C code reads it."""
+
+    constant: bool
+    static_extents: int  # a mask of axes
+    static_strides: int
+    items: tuple["Plan", ...]
+    each: "Plan | None"  # for the items after those
+    records: dict[type, tuple[tuple[str, "Plan"], ...]]  # the fields of the dataclasses that have been passed here
+    declared: Declaration
 
 
 class Table(NamedTuple):
     """A kernel's `_fastpath`. An entry keeps alive the objects that its key holds by address."""
 
-    plan: tuple
+    plan: Plan
     entries: dict[bytes, tuple[bytes, list]]
 
 
@@ -59,15 +80,19 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: "Launch") ->
     launcher = executable.loaded()
     if launcher is None or launcher.device.ordinal != done.choice.device.ordinal:
         return
-    table = function._fastpath or _table(function._parameters)
-    if table is None or (examined := native.examine(table.plan, stream, args)) is None:
+    try:
+        table = function._fastpath or Table(_plan(_all_of(function._parameters)), {})
+        _learn_records(table.plan, tuple(args))
+    except NotImplementedError:
         return
-    key, slots, handle, compared = examined
-    agrees = handle == done.stream and slots == _expected_slots(binding, launcher)
+    if (examined := native.examine(table.plan, stream, args)) is None:
+        return
+    key, slots, lists, handle, compared = examined
+    agrees = handle == done.stream and (slots, lists) == _expected_slots(binding, launcher)
     if agrees and all(map(_has_lasting_identity, compared)):
         if len(table.entries) >= _MAX_ENTRIES:
             table.entries.clear()
-        table.entries[key] = _entry(launcher), compared
+        table.entries[key] = _entry(launcher, bool(lists)), compared
         function._fastpath = table
 
 
@@ -78,8 +103,8 @@ def _extension() -> Any:
         from tilewright.runtime.fastpath import loader
 
         if native := loader.load(settings.current().cache_dir):
-            functions = [int(driver.call("cuGetProcAddress", name, 12000, 0)) for name in _DRIVER_FUNCTIONS]
-            native.connect(*functions, driver.stream_handle, _describe, choice.override)
+            found = (int(driver.call("cuGetProcAddress", name, _DRIVER_VERSION, 0)) for name in _DRIVER_FUNCTIONS)
+            native.connect(array.array("Q", found).tobytes(), driver.stream_handle, _describe, choice.override)
             _native, launch = native, native.launch
     if _native and "torch" in sys.modules:
         _accept_tensors()
@@ -103,32 +128,37 @@ def _describe(value: Any, stream: int) -> tuple | None:
     return buffer.owner, kind, 8 * buffer.dtype.bytes, *buffer.slots
 
 
-def _table(parameters: Parameters) -> Table | None:
+def _all_of(parameters: Parameters) -> Declaration:
+    """The declaration of a launch's whole tuple of arguments."""
     declarations = parameters.declarations
-    whole = Declaration(items=declarations)
     if parameters.variadic:
-        whole = Declaration(items=declarations[:-1], each=declarations[-1].each)
-    try:
-        return Table(_plan(whole), {})
-    except NotImplementedError:
-        return None
+        return Declaration(items=declarations[:-1], each=declarations[-1].each)
+    return Declaration(items=declarations)
 
 
-def _plan(declared: Declaration) -> tuple:
-    """(constant, static extents, static strides, plans of the first items, plan of the other items)."""
+def _plan(declared: Declaration) -> Plan:
     if declared.integer not in (int32, int64):
         raise NotImplementedError
 
     def mask(axes: Sequence[int]) -> int:
         return sum({1 << (a if a >= 0 else _MAX_RANK - 1 - a) for a in axes if -_MAX_RANK <= a < _MAX_RANK})
 
-    static = mask(declared.array.static_shape_dims), mask(declared.array.static_stride_dims)
-    return (
-        declared.constant,
-        *static,
-        tuple(map(_plan, declared.items or ())),
-        declared.each and _plan(declared.each),
-    )
+    extents, strides = mask(declared.array.static_shape_dims), mask(declared.array.static_stride_dims)
+    items, each = tuple(map(_plan, declared.items or ())), declared.each and _plan(declared.each)
+    return Plan(declared.constant, extents, strides, items, each, {}, declared)
+
+
+def _learn_records(plan: Plan, value: Any) -> None:
+    if isinstance(value, tuple):
+        for number, item in enumerate(value):
+            _learn_records(plan.items[number] if number < len(plan.items) else plan.each or plan, item)
+    elif is_record(value):
+        cls: type = type(value)
+        if cls not in plan.records:
+            fields = fields_of(cls, plan.declared).items()
+            plan.records.setdefault(cls, tuple((name, _plan(field)) for name, field in fields))
+        for name, field in plan.records[cls]:
+            _learn_records(field, getattr(value, name))
 
 
 def _has_lasting_identity(value: Any) -> bool:
@@ -137,14 +167,23 @@ def _has_lasting_identity(value: Any) -> bool:
     return value is None or isinstance(value, kinds) or arrays.foreign_dtype(value) is not None
 
 
-def _expected_slots(binding: Binding, launcher: Launcher) -> bytes:
+def _expected_slots(binding: Binding, launcher: Launcher) -> tuple[bytes, bytes]:
+    """The parameters, and the one table into which those of lists are offsets."""
     slots: list[Any] = []
+    table = array.array("q")
     for argument in binding.arguments:
-        slots += argument.value.slots if isinstance(argument.value, Buffer) else [argument.value]
-    return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes()
+        match argument.value:
+            case Buffer() as buffer:
+                slots += buffer.slots
+            case list(buffers):
+                slots += 8 * len(table), len(buffers)
+                table.extend(slot for buffer in buffers for slot in buffer.slots)
+            case number:
+                slots.append(number)
+    return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes(), table.tobytes()
 
 
-def _entry(launcher: Launcher) -> bytes:
+def _entry(launcher: Launcher, has_lists: bool) -> bytes:
     """The C code's `Entry`, followed by a `MapPlan` for each tensor map."""
 
     def numbers(values: Sequence[Slot | int], count: int) -> list[int]:
@@ -153,7 +192,8 @@ def _entry(launcher: Launcher) -> bytes:
 
     binary = launcher.binary
     words = [int(launcher.function), binary.threads, binary.shared_bytes, binary.cluster, launcher.resident]
-    words += binary.persistent, binary.cooperative, launcher.may_start_early, len(binary.tensor_maps)
+    words += binary.persistent, binary.cooperative, launcher.may_start_early
+    words += int(memory.pool(launcher.device.ordinal)) if has_lists else 0, len(binary.tensor_maps)
     for each in binary.tensor_maps:
         words += tensor_maps.data_type(each.dtype), each.dtype.bytes, tensor_maps.SWIZZLES[each.swizzle]
         words += tensor_maps.L2_PROMOTION, len(each.box), each.base.index

@@ -10,9 +10,9 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 1 }; /* as in loader.py */
+enum { INTERFACE = 2 }; /* as in loader.py */
 
-/* ---- The driver's types and the three functions that a launch needs */
+/* ---- The driver's types and the functions that a launch needs */
 
 typedef struct { int id; _Alignas(8) unsigned value[16]; } Attribute;
 typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
@@ -25,6 +25,14 @@ static int (*cuLaunchKernelEx)(const Config *, void *function, void **parameters
 static int (*cuTensorMapEncodeTiled)(TensorMap *, int type, unsigned rank, void *address, const uint64_t *extents,
                                      const uint64_t *strides, const unsigned *box, const unsigned *steps,
                                      int interleave, int swizzle, int promotion, int fill);
+static int (*cuStreamIsCapturing)(void *stream, int *status);
+static int (*cuMemAllocFromPoolAsync)(uint64_t *address, size_t size, void *pool, void *stream);
+static int (*cuMemcpyHtoDAsync)(uint64_t address, const void *host, size_t size, void *stream);
+static int (*cuMemFreeAsync)(uint64_t address, void *stream);
+
+/* In the order of `_DRIVER_FUNCTIONS` in __init__.py. */
+static void *const driver_functions[] = {&cuCtxGetId, &cuLaunchKernelEx, &cuTensorMapEncodeTiled, &cuStreamIsCapturing,
+                                         &cuMemAllocFromPoolAsync, &cuMemcpyHtoDAsync, &cuMemFreeAsync};
 
 /* ---- Entries, as `_entry` in __init__.py packs them */
 
@@ -36,7 +44,7 @@ typedef struct {
     Number extents[MAP_RANK], strides[MAP_RANK - 1];
 } MapPlan;
 typedef struct {
-    int64_t function, threads, shared, cluster, resident, persistent, cooperative, may_start_early, map_count;
+    int64_t function, threads, shared, cluster, resident, persistent, cooperative, may_start_early, pool, map_count;
     MapPlan maps[];
 } Entry;
 
@@ -82,7 +90,7 @@ static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
 /* ---- The launch */
 
 extern char **environ;
-static PyObject *stream_handle, *backend_override, *table_name, *cuda_stream_name;
+static PyObject *stream_handle, *backend_override, *table_name, *captures_name, *cuda_stream_name;
 
 /* Settings may change between launches, so they are part of the key. */
 static bool read_settings(Reading *r) {
@@ -116,7 +124,7 @@ static bool read_stream(Reading *r, PyObject *stream) {
 
 /* The caller releases `r->owners` in any case. */
 static bool read_launch(Reading *r, PyObject *plan, PyObject *stream, PyObject *arguments, PyObject *compared) {
-    r->key_size = r->slot_count = r->array_count = 0;
+    r->key_size = r->slot_count = r->array_count = r->list_count = r->table_size = 0;
     r->owners = NULL, r->compared = compared;
     unsigned long long context;
     if (!(PyTuple_Check(arguments) || PyList_Check(arguments)) || cuCtxGetId(NULL, &context)) return false;
@@ -134,6 +142,33 @@ static bool read_grid(PyObject *sizes, int64_t grid[3]) {
         if (!read_int64(PySequence_Fast_GET_ITEM(sizes, axis), &grid[axis]) || grid[axis] <= 0 || grid[axis] >> 31)
             return false;
     return true;
+}
+
+/* Whether the names that the kernel takes from outside are bound as they were; see runtime/captures.py. */
+static bool captures_hold(PyObject *kernel) {
+    PyObject *captures = PyObject_GetAttr(kernel, captures_name);
+    bool hold = captures && PyTuple_Check(captures);
+    for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++) {
+        PyObject *capture = PyTuple_GET_ITEM(captures, i);
+        PyObject *holder = PyTuple_GET_ITEM(capture, 0), *name = PyTuple_GET_ITEM(capture, 1);
+        hold = PyTuple_GET_ITEM(capture, 2) == (PyCell_Check(holder) ? PyCell_GET(holder) : PyDict_GetItem(holder, name));
+    }
+    Py_XDECREF(captures);
+    return hold;
+}
+
+/* Launches, with the lists' table in device memory as `memory.table` has it. A graph's tables are left to that. */
+static bool queue(const Config *config, void *function, void **parameters, Reading *r, void *pool) {
+    if (!r->list_count) return !cuLaunchKernelEx(config, function, parameters, NULL);
+    int capturing;
+    uint64_t address;
+    if (cuStreamIsCapturing(r->stream, &capturing) || capturing) return false;
+    if (cuMemAllocFromPoolAsync(&address, 8 * r->table_size, pool, r->stream)) return false;
+    for (int i = 0; i < r->list_count; i++) r->slots[r->lists[i]] += address;
+    bool queued = !cuMemcpyHtoDAsync(address, r->table, 8 * r->table_size, r->stream) &&
+                  !cuLaunchKernelEx(config, function, parameters, NULL);
+    cuMemFreeAsync(address, r->stream);
+    return queued;
 }
 
 static inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -163,12 +198,12 @@ static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool de
     for (int i = 0; i < entry->map_count; i++)
         if (!encode(&entry->maps[i], r->slots, parameters[r->slot_count + i] = &maps[i])) return false;
 
-    void *function = (void *)entry->function;
-    int status;
+    void *function = (void *)entry->function, *pool = (void *)entry->pool;
+    bool queued;
     Py_BEGIN_ALLOW_THREADS /* the driver blocks while its queue is full */
-    status = cuLaunchKernelEx(&config, function, parameters, NULL);
+    queued = queue(&config, function, parameters, r, pool);
     Py_END_ALLOW_THREADS
-    return !status;
+    return queued;
 }
 
 /* Gives `result`, having dropped any exception but an interrupt. */
@@ -183,7 +218,7 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
     PyObject *table = PyObject_GetAttr(args[2], table_name);
     int64_t grid[3];
     bool started = false;
-    if (table && PyTuple_Check(table) && PyBool_Check(args[4]) && read_grid(args[1], grid)) {
+    if (table && PyTuple_Check(table) && PyBool_Check(args[4]) && read_grid(args[1], grid) && captures_hold(args[2])) {
         Reading r;
         if (read_launch(&r, PyTuple_GET_ITEM(table, 0), args[0], args[3], NULL)) {
             PyObject *key = PyBytes_FromStringAndSize(r.key, r.key_size);
@@ -204,8 +239,8 @@ static PyObject *examine(PyObject *module, PyObject *args) {
         return NULL;
     Reading r;
     if (read_launch(&r, plan, stream, arguments, compared))
-        result = Py_BuildValue("y#y#NO", r.key, (Py_ssize_t)r.key_size, r.slots, 8 * (Py_ssize_t)r.slot_count,
-                               PyLong_FromVoidPtr(r.stream), compared);
+        result = Py_BuildValue("y#y#y#NO", r.key, (Py_ssize_t)r.key_size, r.slots, 8 * (Py_ssize_t)r.slot_count,
+                               r.table, 8 * (Py_ssize_t)r.table_size, PyLong_FromVoidPtr(r.stream), compared);
     else
         result = quietly(Py_None);
     Py_XDECREF(r.owners);
@@ -214,13 +249,13 @@ static PyObject *examine(PyObject *module, PyObject *args) {
 }
 
 static PyObject *connect_driver(PyObject *module, PyObject *args) {
-    unsigned long long addresses[3];
-    if (!PyArg_ParseTuple(args, "KKKOOO!", &addresses[0], &addresses[1], &addresses[2], &stream_handle, &describe,
-                          &PyContextVar_Type, &backend_override))
+    const char *addresses;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#OOO!", &addresses, &size, &stream_handle, &describe, &PyContextVar_Type,
+                          &backend_override))
         return NULL;
-    cuCtxGetId = (void *)addresses[0];
-    cuLaunchKernelEx = (void *)addresses[1];
-    cuTensorMapEncodeTiled = (void *)addresses[2];
+    if (size != sizeof driver_functions) return PyErr_Format(PyExc_ValueError, "wrong number of driver functions");
+    for (Py_ssize_t i = 0; i < size / 8; i++) memcpy(driver_functions[i], addresses + 8 * i, 8);
     Py_INCREF(args); /* for ever, and with it the objects above */
     Py_RETURN_NONE;
 }
@@ -241,9 +276,9 @@ static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void *)launch, METH_FASTCALL,
      "launch(stream, grid, kernel, arguments, dependent): whether the kernel was started."},
     {"examine", examine, METH_VARARGS,
-     "examine(plan, stream, arguments): (key, slots, stream, objects that the key holds by address), or None."},
+     "examine(plan, stream, arguments): (key, slots, table, stream, objects that the key holds by address), or None."},
     {"connect", connect_driver, METH_VARARGS,
-     "connect(cuCtxGetId, cuLaunchKernelEx, cuTensorMapEncodeTiled, stream_handle, describe, backend_override)"},
+     "connect(addresses_of_driver_functions, stream_handle, describe, backend_override)"},
     {"accept_tensors", accept_tensors, METH_VARARGS,
      "accept_tensors(exchange_table, Tensor, Parameter): whether PyTorch's tensors can be read directly."},
     {NULL},
@@ -252,6 +287,7 @@ static PyMethodDef methods[] = {
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Warm launches in C.", -1, methods};
     if (!(table_name = PyUnicode_InternFromString("_fastpath")) ||
+        !(captures_name = PyUnicode_InternFromString("_captures")) ||
         !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")) ||
         !(is_neg_name = PyUnicode_InternFromString("is_neg")))
         return NULL;

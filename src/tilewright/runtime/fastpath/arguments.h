@@ -2,7 +2,7 @@
  *
  * Every function here returns false for anything unusual, with or without an exception set. */
 
-enum { MAX_RANK = 8, MAX_ARRAYS = 64, MAX_SLOTS = 512, MAX_KEY = 4096, MAX_DEPTH = 16 };
+enum { MAX_RANK = 8, MAX_ARRAYS = 256, MAX_LISTS = 16, MAX_SLOTS = 1024, MAX_KEY = 8192, MAX_DEPTH = 16 };
 enum { VECTOR_BYTES = 16, SECTOR_BYTES = 32, ROUND_COUNT = 16 };
 
 /* DLPack's DLTensor, and the table in which a library offers C functions for its own tensors. */
@@ -22,20 +22,22 @@ typedef struct {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } Exchange;
 
-/* A plan is a parameter's declaration as a tuple; see `_plan` in __init__.py. */
-enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH };
+/* A plan is a parameter's declaration as a tuple; see `Plan` in __init__.py. */
+enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH, PLAN_RECORDS };
 
 static const Exchange *exchange;
 static PyObject *tensor_types[2], *describe, *is_neg_name;
 
 typedef struct {
-    int key_size, slot_count, array_count;
+    int key_size, slot_count, array_count, list_count, table_size;
     bool needs_stream;  /* none was given, so it is the current one of the first tensor's library */
     void *stream;
-    PyObject *owners;   /* a list of what keeps described arrays alive, made on demand */
+    PyObject *owners;   /* a list of what keeps arrays alive, made on demand */
     PyObject *compared; /* if not NULL, a list that gets the objects whose addresses are in the key */
     struct { uint64_t start, stop; } ranges[MAX_ARRAYS];
     uint64_t slots[MAX_SLOTS + 3];
+    int lists[MAX_LISTS];      /* the slots that hold an offset into `table`, and must become addresses */
+    uint64_t table[MAX_SLOTS]; /* the slots of the arrays in lists */
     char key[MAX_KEY];
 } Reading;
 
@@ -51,6 +53,10 @@ static inline bool note_word(Reading *r, char tag, uint64_t word) { return note_
 
 static bool note_identity(Reading *r, PyObject *object) {
     return note_word(r, 'o', (uintptr_t)object) && !(r->compared && PyList_Append(r->compared, object));
+}
+
+static bool keep(Reading *r, PyObject *object) {
+    return (r->owners || (r->owners = PyList_New(0))) && !PyList_Append(r->owners, object);
 }
 
 static inline bool pass(Reading *r, uint64_t slot) {
@@ -135,6 +141,10 @@ static bool read_array(Reading *r, PyObject *plan, const Tensor *t, uint64_t kin
     return note_tag(r, divides(VECTOR_BYTES, address) | huge << 1 | overlap << 2);
 }
 
+static inline bool is_tensor(PyObject *value) {
+    return (PyObject *)Py_TYPE(value) == tensor_types[0] || (PyObject *)Py_TYPE(value) == tensor_types[1];
+}
+
 static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
     Tensor t;
     if (exchange->view(value, &t) || t.lanes != 1 || (t.rank && !t.strides)) return false;
@@ -149,12 +159,12 @@ static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
 
 /* Any other array, through `describe(value, stream)`: (owner, kind, bits, address, *extents, *strides). */
 static bool read_described_array(Reading *r, PyObject *plan, PyObject *value) {
-    if (r->needs_stream || !(r->owners || (r->owners = PyList_New(0)))) return false;
+    if (r->needs_stream) return false;
     PyObject *found = PyObject_CallFunction(describe, "OK", value, (unsigned long long)(uintptr_t)r->stream);
     if (!found) return false;
     int64_t numbers[3 + 2 * MAX_RANK];
     Py_ssize_t count = PyTuple_Check(found) ? PyTuple_GET_SIZE(found) - 1 : 0;
-    bool read = count >= 3 && count <= 3 + 2 * MAX_RANK && !PyList_Append(r->owners, found);
+    bool read = count >= 3 && count <= 3 + 2 * MAX_RANK && keep(r, found);
     for (Py_ssize_t i = 0; read && i < count; i++) read = read_int64(PyTuple_GET_ITEM(found, i + 1), &numbers[i]);
     Py_DECREF(found);
     if (!read) return false;
@@ -193,12 +203,43 @@ static bool read_items(Reading *r, PyObject *plan, PyObject *tuple, int depth) {
     return note_tag(r, ')');
 }
 
+static bool read_list(Reading *r, PyObject *plan, PyObject *list) {
+    PyObject *arrays = PyList_AsTuple(list); /* which Python code cannot change meanwhile */
+    int first = r->slot_count;
+    Py_ssize_t length = arrays ? PyTuple_GET_SIZE(arrays) : 0;
+    bool read = length && r->list_count < MAX_LISTS && keep(r, arrays) && note_tag(r, '[');
+    for (Py_ssize_t i = 0; read && i < length; i++) {
+        PyObject *array = PyTuple_GET_ITEM(arrays, i);
+        read = is_tensor(array) ? read_torch_tensor(r, plan, array) : read_described_array(r, plan, array);
+    }
+    Py_XDECREF(arrays);
+    int size = r->slot_count - first, start = r->table_size;
+    if (!read || start + size > MAX_SLOTS) return false;
+    memcpy(r->table + start, r->slots + first, 8 * size);
+    r->table_size += size;
+    r->lists[r->list_count++] = r->slot_count = first;
+    return note_tag(r, ']') && pass(r, 8 * start) && pass(r, length);
+}
+
+/* `fields` has a (name, plan) for each field of a frozen dataclass. */
+static bool read_record(Reading *r, PyObject *fields, PyObject *record, int depth) {
+    bool read = depth < MAX_DEPTH && note_identity(r, (PyObject *)Py_TYPE(record));
+    for (Py_ssize_t i = 0; read && i < PyTuple_GET_SIZE(fields); i++) {
+        PyObject *field = PyTuple_GET_ITEM(fields, i), *value = PyObject_GetAttr(record, PyTuple_GET_ITEM(field, 0));
+        read = value && read_value(r, PyTuple_GET_ITEM(field, 1), value, depth + 1);
+        Py_XDECREF(value);
+    }
+    return read;
+}
+
 static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
-    PyObject *type = (PyObject *)Py_TYPE(value);
+    bool constant = PyTuple_GET_ITEM(plan, PLAN_CONSTANT) == Py_True;
     int64_t number;
+    if (!constant && is_tensor(value)) return read_torch_tensor(r, plan, value);
     if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
-    if (PyTuple_GET_ITEM(plan, PLAN_CONSTANT) == Py_True) return read_constant(r, value);
-    if (type == tensor_types[0] || type == tensor_types[1]) return read_torch_tensor(r, plan, value);
+    PyObject *fields = PyDict_GetItem(PyTuple_GET_ITEM(plan, PLAN_RECORDS), (PyObject *)Py_TYPE(value));
+    if (fields) return read_record(r, fields, value, depth);
+    if (constant) return read_constant(r, value);
     if (read_int64(value, &number))
         return note_tag(r, 'i') && note_tag(r, divides(ROUND_COUNT, number) | (number == (int32_t)number) << 1) &&
                pass(r, number);
@@ -207,5 +248,5 @@ static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
         union { float real; uint32_t bits; } single = {(float)PyFloat_AS_DOUBLE(value)};
         return note_tag(r, 'f') && pass(r, single.bits);
     }
-    return !PyList_Check(value) && read_described_array(r, plan, value);
+    return PyList_Check(value) ? read_list(r, plan, value) : read_described_array(r, plan, value);
 }
