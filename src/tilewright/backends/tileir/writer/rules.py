@@ -218,8 +218,9 @@ def _advance(out: Translator, op: ops.Advance) -> Ssa:
 
 
 @rules(ops.View)
-def _view(out: Translator, op: ops.View) -> None:
-    """Each access makes the view that it needs."""
+def _view(out: Translator, op: ops.View) -> Ssa | None:
+    """Other accesses than tiled ones go by pointers."""
+    return out.tensor(op) if any(isinstance(user, ops.Load | ops.Store) for user in out.users[op.result]) else None
 
 
 @rules(ops.Load)

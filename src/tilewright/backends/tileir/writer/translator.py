@@ -134,9 +134,7 @@ class Translator:
         hints = self.hints(latency=getattr(op, "latency", None), allow_tma=allow_tma)
         return self.ordered(op, name, types, order=op.order.value, hints=hints, **fields)
 
-    def tiled(self, op: ops.Load | ops.Store, shape: tuple[int, ...], order: tuple[int, ...]) -> dict[str, Any]:
-        """The operands for a tile of `shape`, whose axis i is the array's axis `order[i]`."""
-        array = op.array
+    def tensor(self, array: ops.View) -> Ssa:
         static = {
             size: number
             for size in array.extents + array.strides
@@ -145,13 +143,17 @@ class Translator:
         extents, strides = (
             tuple(static.get(size, model.DYNAMIC) for size in sizes) for sizes in (array.extents, array.strides)
         )
-        tensor = self.add(
+        return self.add(
             "make_tensor_view",
-            model.TensorView(element_of(op.view.dtype), extents, strides),
+            model.TensorView(element_of(array.result.dtype), extents, strides),
             base=self.promised(array.base),
             shape=[self.promised(size, natural=True) for size in array.extents if size not in static],
             strides=[self.promised(size, natural=True) for size in array.strides if size not in static],
         )
+
+    def tiled(self, op: ops.Load | ops.Store, shape: tuple[int, ...], order: tuple[int, ...]) -> dict[str, Any]:
+        """The operands for a tile of `shape`, whose axis i is the array's axis `order[i]`."""
+        tensor = self[op.view]
         mode = op.padding if isinstance(op, ops.Load) else PaddingMode.UNDETERMINED
         padding = None if mode is PaddingMode.UNDETERMINED else mode.value
         steps = tuple(op.steps[axis] for axis in order)
