@@ -30,8 +30,10 @@ $(BIN)/pip:
 
 .venv/.run: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[$(CUDA)]'
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[$(CUDA),dev]'
+	$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.run

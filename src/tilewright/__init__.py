@@ -30,6 +30,7 @@ from tilewright.core.dtypes import (
 from tilewright.core.errors import (
     TileAssertionError,
     TileCheckError,
+    TileCheckWarning,
     TileCompilerExecutionError,
     TileCompilerTimeoutError,
     TileError,
@@ -70,16 +71,20 @@ __all__ = [  # noqa: RUF022 (in groups)
     "float16", "bfloat16", "float32", "tfloat32", "float64",
     "float8_e4m3fn", "float8_e5m2", "float8_e5m3fnu", "float8_e8m0fnu", "float4_e2m1fn",
     "MemoryOrder", "MemoryScope", "PaddingMode", "RoundingMode",
-    "TileAssertionError", "TileCheckError", "TileCompilerExecutionError", "TileCompilerTimeoutError",
-    "TileError", "TileInternalError", "TileRecursionError", "TileStaticAssertionError", "TileStaticEvalError",
-    "TileSyntaxError", "TileTypeError", "TileUnsupportedFeatureError", "TileValueError",
+    "TileAssertionError", "TileCheckError", "TileCheckWarning", "TileCompilerExecutionError",
+    "TileCompilerTimeoutError", "TileError", "TileInternalError", "TileRecursionError", "TileStaticAssertionError",
+    "TileStaticEvalError", "TileSyntaxError", "TileTypeError", "TileUnsupportedFeatureError", "TileValueError",
 ]  # fmt: skip
-__all__ += getattr(lang, "__all__", [])
+__all__ += lang.__all__
 
-_ON_DEMAND = ("compilation", "jax", "ops", "simt", "tune")
+_ON_DEMAND = ("compilation", "distributed", "jax", "ops", "simt", "tune")
 
 
 def __getattr__(name: str) -> Any:
     if name in _ON_DEMAND:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ON_DEMAND, "__version__"]

@@ -16,6 +16,7 @@ import cuda.tile as ct
 import cuda.other
 from cuda import tile
 from cuda.tile import RoundingMode, jax
+from cuda.tile.compilation import export_kernel
 from cuda.tile._datatype import float8_e4m3fn
 from cuda.tile._exception import TileError
 from cuda.tile._numeric_semantics import PaddingMode
@@ -31,6 +32,7 @@ if __name__ == "__main__":
     child.start()
     child.join()
     subprocess.run([sys.executable, "-c", "import cuda.tile as ct; print(ct.__name__)"])
+    subprocess.run([sys.executable, "-c", "import cuda.lang as cl; print(cl.__name__)"])
     sys.exit(3)
 """
 
@@ -47,7 +49,8 @@ def test_run_outranks_an_installed_cutile_in_child_processes_too(tmp_path):
     (tmp_path / "site/cuda/other.py").write_text("")
     (tmp_path / "client.py").write_text(CLIENT)
     done = python("-m", "tilewright", "run", tmp_path / "client.py", "-m", "--help", path=tmp_path / "site")
-    assert done.stdout.splitlines() == ["tilewright True True -m --help"] * 2 + ["tilewright"], done.stderr
+    expected = ["tilewright True True -m --help"] * 2 + ["tilewright", "tilewright.simt"]
+    assert done.stdout.splitlines() == expected, done.stderr
     assert done.returncode == 3
 
 

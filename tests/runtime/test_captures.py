@@ -3,7 +3,6 @@ import types
 import numpy as np
 
 import tilewright as ct
-from tilewright.runtime import pipeline
 
 FACTOR = 2
 config = types.ModuleType("config")
@@ -42,7 +41,7 @@ def test_rebound_names_take_effect(monkeypatch):
     assert results == [2, 10, 15, 16, 15]
 
 
-def test_equal_values_and_unrelated_names_compile_nothing(monkeypatch):
+def test_equal_values_and_unrelated_names_compile_nothing(monkeypatch, translations):
     scale = 0.5
 
     @ct.kernel
@@ -50,10 +49,9 @@ def test_equal_values_and_unrelated_names_compile_nothing(monkeypatch):
         FACTOR = scale
         ct.store(out, (), ct.float32((lambda: FACTOR)()))
 
-    with pipeline.recorded() as compilations:
-        result_of(fill)
-        scale = float("0.5")
-        monkeypatch.setitem(globals(), "FACTOR", 7)
-        assert (result_of(fill), len(compilations)) == (0.5, 1)
-        scale = -0.5
-        assert (result_of(fill), len(compilations)) == (-0.5, 2)
+    result_of(fill)
+    scale = float("0.5")
+    monkeypatch.setitem(globals(), "FACTOR", 7)
+    assert (result_of(fill), len(translations)) == (0.5, 1)
+    scale = -0.5
+    assert (result_of(fill), len(translations)) == (-0.5, 2)

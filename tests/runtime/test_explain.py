@@ -28,6 +28,29 @@ def test_the_report_puts_decisions_under_their_lines(explanation):
     assert lines[at + 1].lstrip().startswith("- ")
 
 
+def test_the_report_says_what_is_wrong_with_an_array():
+    a, b = np.zeros((64, 500), np.float16), np.zeros((501, 64), np.float16)
+    report = str(ct.explain(matmul_kernel, (a, b.reshape(-1)[1:-63].reshape(500, 64), b[:64], 64, 64, 32), "sm_90"))
+    assert "  a    float16[64, 500]; rows are 1000 bytes apart, not a multiple of 16\n" in report
+    assert "  b    float16[500, 64]; starts 2 bytes past a multiple of 16; overlaps out\n" in report
+    assert "padding_mode=ZERO)\n      - no TMA: " in report
+
+
+def test_a_helpers_decisions_stand_under_each_call():
+    def fetch(array):
+        return ct.load(array, 0, 1024)
+
+    @ct.kernel
+    def add(x, y):
+        first = fetch(x)
+        ct.store(y, 0, first + fetch(y))
+
+    lines = str(ct.explain(add, (np.ones(4096, np.float32)[::2], np.ones(2048, np.float32)))).splitlines()
+    calls = [number for number, line in enumerate(lines) if line.endswith("| return ct.load(array, 0, 1024)")]
+    assert len(calls) == 2 and lines[calls[0] - 1].endswith("| first = fetch(x)")
+    assert "16-byte accesses" not in lines[calls[0] + 1] and "16-byte accesses" in lines[calls[1] + 1]
+
+
 @pytest.mark.parametrize(
     ("gpu_code", "threads", "registers", "shared_bytes", "blocks", "limit"),
     [

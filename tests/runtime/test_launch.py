@@ -80,20 +80,19 @@ def test_overlapping_arguments_see_each_others_stores():
     assert (out == 2).all()
 
 
-def test_sizes_of_one_class_share_their_code():
+def test_sizes_of_one_class_share_their_code(translations):
     kernel = fresh()
-    with pipeline.recorded() as compilations:
-        for size in (3, 7, 1001, 16, 160):
-            ct.launch(None, (1,), kernel, (np.zeros(size), np.zeros(size)))
-    assert len(compilations) == 2
+    for size in (3, 7, 1001, 16, 160):
+        ct.launch(None, (1,), kernel, (np.zeros(size), np.zeros(size)))
+    assert len(translations) == 2
 
 
-def test_threads_share_one_compilation(monkeypatch):
+def test_threads_share_one_compilation(monkeypatch, translations):
     translate, kernel, outs = pipeline.translate, fresh(), np.zeros((8, 4))
     monkeypatch.setattr(pipeline, "translate", lambda *args: (time.sleep(0.05), translate(*args))[1])
-    with pipeline.recorded() as compilations, ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda out: ct.launch(None, (1,), kernel, (np.ones(4), out)), outs))
-    assert len(compilations) == 1 and outs.all()
+    assert len(translations) == 1 and outs.all()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -14,6 +14,7 @@ from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
 from tilewright.runtime.choice import BACKENDS, Choice, choose
+from tilewright.runtime.probes import has_unreachable_gpu
 
 _TOLERANCE = {"float16": 2e-3, "float32": 1e-5}
 _SAMPLES, _SAMPLING_MICROSECONDS = 20, 200_000
@@ -64,6 +65,8 @@ def run(options: argparse.Namespace) -> int:
     console.print(table)
     console.print("Error: the norm of the difference from NumPy, over that of the result.")
     console.print("Time: the median after a first run" + (", with the L2 cache flushed." if on_gpu else "."))
+    if not wants_host and has_unreachable_gpu():
+        console.print("This machine has an NVIDIA driver. `tilewright doctor` tells how to use its GPU.")
     return int(wrong > 0)
 
 

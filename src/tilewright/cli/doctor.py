@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from tilewright.backends.cuda import driver, nvrtc
 from tilewright.core import VERSION, settings
 from tilewright.core.errors import TileError
 from tilewright.runtime.buffers import HOST, Device
-from tilewright.runtime.choice import choose
+from tilewright.runtime.choice import PREFERENCES, choose
+from tilewright.runtime.fastpath import loader
+from tilewright.runtime.probes import has_unreachable_gpu, obstacle
 
 _OPTIONAL = {
-    "torch": "PyTorch tensors and torch.compile",
-    "jax": "ct.jax",
-    "triton": "the triton back end",
-    "nvidia-cuda-tileiras": "the tileir back end",
+    "torch": "PyTorch tensors and tilewright.ops: pip install torch",
+    "jax": "ct.jax: pip install 'tilewright[jax]'",
+    "triton": "the triton back end: pip install 'tilewright[triton]'",
+    "nvidia-cuda-tileiras": "the tileir back end: pip install 'tilewright[tileir]'",
 }
 
 
@@ -57,7 +60,7 @@ def _gpus() -> Iterator[Finding]:
     try:
         yield Finding("ok", "NVIDIA driver", "supports CUDA {}.{}".format(*driver.version()))
     except TileError as error:
-        yield Finding("-", "NVIDIA driver", str(error))
+        yield Finding("FAULT" if has_unreachable_gpu() else "-", "NVIDIA driver", str(error))
     for device in map(driver.device, _ordinals()):
         text = f"{device.name}, {device.target.name}, {device.multiprocessors} multiprocessors"
         yield Finding("ok", f"GPU {device.ordinal}", text)
@@ -65,31 +68,36 @@ def _gpus() -> Iterator[Finding]:
 
 def _compiler() -> Iterator[Finding]:
     try:
-        major, minor = nvrtc.version()
+        yield Finding("ok", "NVRTC", "{}.{}".format(*nvrtc.version()))
     except TileError as error:
         yield Finding("FAULT" if driver.available() else "-", "NVRTC", str(error))
-        return
-    if driver.available() and major > (supported := driver.version()[0]):
-        remedy = f"update the driver, or: pip install 'tilewright[cu{supported}]'"
-        yield Finding("FAULT", "NVRTC", f"{major}.{minor} is newer than the driver can load; {remedy}")
-    else:
-        yield Finding("ok", "NVRTC", f"{major}.{minor}")
 
 
 def _packages() -> Iterator[Finding]:
     for name, purpose in _OPTIONAL.items():
-        try:
-            yield Finding("ok", name, importlib.metadata.version(name))
-        except importlib.metadata.PackageNotFoundError:
-            yield Finding("-", name, f"only for {purpose}: pip install {name}")
+        version = _version_of(name)
+        yield Finding("ok" if version else "-", name, version or f"only for {purpose}")
+    if version := _version_of("cuda-tile"):
+        yield Finding("ok", "cuda-tile", f"{version}; `tilewright run` and `tilewright.install()` take its place")
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _cache() -> Iterator[Finding]:
     try:
         current = settings.current()
     except ValueError as error:
-        yield Finding("FAULT", "disk cache", str(error))
+        yield Finding("FAULT", "setting", str(error))
         return
+    if loader.load(current.cache_dir):
+        yield Finding("ok", "native launcher", "loaded")
+    else:
+        yield Finding("-", "native launcher", "GPU launches cost the host more; install a C compiler and Python.h")
     folder = current.cache_dir.absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not current.cache_bytes:
@@ -100,12 +108,26 @@ def _cache() -> Iterator[Finding]:
         yield Finding("FAULT", "disk cache", f"{folder} cannot be written; set TILEWRIGHT_CACHE_DIR")
 
 
+def _devices() -> list[Device]:
+    """PyTorch is slow to load, so it is asked only if it was built for another maker's GPUs."""
+    devices = [HOST, *(Device("cuda", ordinal) for ordinal in _ordinals())]
+    for kind, module in ("rocm", "cuda"), ("xpu", "xpu"):
+        if kind in (_version_of("torch") or ""):
+            count = getattr(importlib.import_module("torch"), module).device_count()
+            devices += [Device(kind, ordinal) for ordinal in range(count)]
+    return devices
+
+
 def _choices() -> Iterator[Finding]:
-    for device in (HOST, *(Device("cuda", ordinal) for ordinal in _ordinals())):
+    for device in _devices():
         try:
-            choice = choose(device, True, settings.current())
+            with warnings.catch_warnings(action="ignore"):  # the reasons for falling back are listed below
+                choice = choose(device, True, settings.current())
         except (TileError, ValueError) as error:
-            yield Finding("FAULT", f"arrays on {device}", str(error))
+            yield Finding("FAULT", f"arrays on {device}", str(error).partition("\n")[0])
         else:
             path = "" if choice.backend.on_host else f" for {choice.target.name}"
             yield Finding("ok", f"arrays on {device}", f"run on the {choice.backend.name} back end{path}")
+        for name in PREFERENCES[device.kind]:
+            reason = obstacle(name, device)
+            yield Finding("-" if reason else "ok", f"  {name}", reason or "can run")

@@ -14,6 +14,7 @@ import ast
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tilewright.cli import UsageError
@@ -21,11 +22,11 @@ from tilewright.cli.run import import_file, run_program
 from tilewright.core import dtypes, settings
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.runtime import pipeline
-from tilewright.runtime.arguments import bind
+from tilewright.runtime import launch, staging
+from tilewright.runtime.arguments import Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named, row_major
 from tilewright.runtime.choice import HOST_ARCH
-from tilewright.runtime.explain import explain_specs
+from tilewright.runtime.explain import explain_binding
 from tilewright.runtime.kernel import kernel
 
 _STAGES = ("tile_ir", "thread_ir", "cuda", "ptx")
@@ -40,32 +41,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     chosen = Target.parse(options.arch) if options.arch else None
-    status, requests = 0, []
+    status, requests = 0, {}
+
+    def note(function: kernel, binding: Binding, target: Target) -> None:
+        target = chosen or target
+        if (key := (function, binding.specs, target)) not in requests:
+            arguments = staging.mapped(binding.arguments, lambda buffer: replace(buffer, owner=None))
+            requests[key] = function, replace(binding, arguments=arguments), target
+
     if re.search(r"\.py:\w+$", options.subject):
-        function, specs = described_launch(options.subject, options.arguments)
-        requests.append((function, specs, Target.parse(settings.current().arch or HOST_ARCH)))
+        note(*_bound(options.subject, options.arguments), Target.parse(settings.current().arch or HOST_ARCH))
     else:
-        with pipeline.recorded() as requests:
-            try:
-                status = run_program([options.subject, *options.arguments])
-            except SystemExit as stop:
-                status = int(bool(stop.code))
+        launch.observers.append(lambda function, each: note(function, each.binding, each.choice.target))
+        try:
+            status = run_program([options.subject, *options.arguments])
+        except SystemExit as stop:
+            status = int(bool(stop.code))
+        finally:
+            launch.observers.pop()
     if not requests and not status:
         raise UsageError(f"{options.subject} launched no kernel; name one as FILE:KERNEL, with its arguments")
-    for number, request in enumerate(dict.fromkeys((f, specs, chosen or t) for f, specs, t in requests)):
-        explanation = explain_specs(*request)
+    for number, request in enumerate(requests.values()):
+        explanation = explain_binding(*request)
         print("\n" * bool(number) + (getattr(explanation, options.stage) if options.stage else str(explanation)))
     return status
 
 
 def described_launch(subject: str, texts: Sequence[str]) -> tuple[kernel, tuple[Spec, ...]]:
     """The kernel that `FILE:KERNEL` names, and the specs of the arguments that `texts` describe."""
+    function, binding = _bound(subject, texts)
+    return function, binding.specs
+
+
+def _bound(subject: str, texts: Sequence[str]) -> tuple[kernel, Binding]:
     path, _, name = subject.rpartition(":")
     kernels = {name: value for name, value in import_file(path).items() if isinstance(value, kernel)}
     if name not in kernels:
         raise UsageError(f"{path} has no kernel {name}; it has {', '.join(kernels) or 'none'}")
     try:
-        return kernels[name], bind(kernels[name], [_example(*pair) for pair in enumerate(texts)]).specs
+        return kernels[name], bind(kernels[name], [_example(*pair) for pair in enumerate(texts)])
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(str(error)) from None
 

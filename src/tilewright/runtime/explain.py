@@ -1,6 +1,7 @@
 """`explain`: what the compiler makes of a kernel, and why."""
 
 import linecache
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 from tilewright.backends import cuda
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
-from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.runtime import pipeline
-from tilewright.runtime.arguments import bind
-from tilewright.runtime.buffers import HOST
+from tilewright.runtime import pipeline, specialise
+from tilewright.runtime.arguments import Binding, bind
+from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.choice import HOST_ARCH
 from tilewright.runtime.kernel import kernel as Kernel
+from tilewright.runtime.specialise import VECTOR_BYTES
 from tilewright.thread.kernel import Decision
 from tilewright.tile.text import format_function
 
+_INDENT = " " * 6
 _WARP = 32
 _PARTITIONS, _PARTITION_REGISTERS, _REGISTER_UNIT = 4, 16384, 256
 _RESIDENT = {
@@ -48,6 +50,7 @@ class Explanation:
     spill_bytes: int
     decisions: tuple[Decision, ...]
     _launch_shape: str
+    _arrays: tuple[str, ...]
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -79,7 +82,8 @@ class Explanation:
         }
 
     def __repr__(self) -> str:
-        limit, blocks = min(self._limits().items(), key=lambda item: item[1])
+        blocks = self.blocks_per_multiprocessor
+        limit = " and ".join(name for name, room in self._limits().items() if room == blocks)
         spills = f"{self.spill_bytes} bytes spilled" if self.spill_bytes else "no spills"
         return "\n".join(
             [
@@ -89,6 +93,8 @@ class Explanation:
                 f"  shared memory  {self.shared_bytes:,} bytes",
                 f"  occupancy      {self.occupancy:.0%}: {blocks} block{'s' * (blocks != 1)} a multiprocessor, "
                 f"limited by {limit}",
+                *["\nArrays"] * bool(self._arrays),
+                *(f"  {line}" for line in self._arrays),
                 *_by_line(self.decisions),
             ]
         )
@@ -110,15 +116,15 @@ def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) ->
     """
     binding = bind(kernel, args)
     name = gpu_code or settings.current().arch
-    if name is None and binding.device is not None and binding.device != HOST:
+    if name is None and binding.device is not None and binding.device.kind == "cuda":
         name = driver.device(binding.device.ordinal).target.name
-    return explain_specs(kernel, binding.specs, Target.parse(name or HOST_ARCH))
+    return explain_binding(kernel, binding, Target.parse(name or HOST_ARCH))
 
 
-def explain_specs(function: Kernel, specs: tuple[Spec, ...], target: Target) -> Explanation:
+def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:
     from tilewright.thread.text import format_kernel
 
-    ir = pipeline.optimized(pipeline.translate(function, specs, target), settings.current())
+    ir = pipeline.optimized(pipeline.translate(function, binding.specs, target), settings.current())
     stages = cuda.compile_stages(ir, target)
     lowered, compiled = stages.kernel, stages.compiled
     traits = {
@@ -139,20 +145,53 @@ def explain_specs(function: Kernel, specs: tuple[Spec, ...], target: Target) -> 
         spill_bytes=compiled.spill_bytes,
         decisions=(*lowered.decisions, *(Decision(None, f"ptxas: {text}") for text in compiled.diagnostics)),
         _launch_shape="".join(f", {trait}" for trait, holds in traits.items() if holds),
+        _arrays=tuple(_described(binding)),
     )
 
 
+def _described(binding: Binding) -> Iterator[str]:
+    """The arrays, with the facts about them that can stand in the way of wide accesses and of TMA."""
+    width = max((len(argument.name) for argument in binding.arguments if argument.buffers), default=0)
+    groups = specialise.alias_groups([argument.buffers for argument in binding.arguments])
+    for argument, group in zip(binding.arguments, groups):
+        if argument.buffers:
+            first = argument.buffers[0]
+            count = f"{len(argument.buffers)} arrays such as " * isinstance(argument.value, list)
+            facts = dict.fromkeys(fact for buffer in argument.buffers for fact in _hindrances(buffer))
+            others = [each.name for each, g in zip(binding.arguments, groups) if g == group and each is not argument]
+            overlaps = [f"overlaps {', '.join(others) or 'itself'}"] * (group is not None)
+            heading = f"{argument.name:{width}}  {count}{first.dtype}{list(first.shape)}"
+            yield "; ".join([heading, *facts, *overlaps])
+
+
+def _hindrances(array: Buffer) -> Iterator[str]:
+    if offset := array.address % VECTOR_BYTES:
+        yield f"starts {offset} bytes past a multiple of {VECTOR_BYTES}"
+    if array.strides and 1 not in array.strides:
+        yield "no axis is contiguous"
+        return
+    for axis, stride in enumerate(array.strides):
+        if stride != 1 and (distance := stride * array.dtype.bytes) % VECTOR_BYTES:
+            what = "rows" if axis == len(array.shape) - 2 else f"steps along axis {axis}"
+            yield f"{what} are {distance} bytes apart, not a multiple of {VECTOR_BYTES}"
+    if specialise.is_huge(array):
+        yield "needs 64-bit offsets"
+
+
 def _by_line(decisions: Sequence[Decision]) -> Iterator[str]:
-    """Each source line that has decisions, in order, with the decisions under it."""
-    lines: dict[tuple[str, int], dict[str, None]] = {}
+    """The decisions under their source lines, and a helper's lines under the line that calls it."""
+    texts: dict[tuple[tuple[str, int], ...], dict[str, None]] = {}
     for decision in decisions:
-        place = (decision.loc.file, decision.loc.line) if decision.loc else ("", 0)
-        lines.setdefault(place, {})[decision.text] = None
-    shown = None
-    for (file, line), texts in sorted(lines.items()):
-        if file != shown:
-            yield f"\n{file or 'The whole kernel'}"
-            shown = file
-        if file:
-            yield f"{line:5} | {linecache.getline(file, line).strip()}"
-        yield from (f"      - {text}" for text in texts)
+        chain = tuple((place.file, place.line) for place in decision.loc.chain()) if decision.loc else ()
+        texts.setdefault(chain, {})[decision.text] = None
+    shown: set[tuple] = set()
+    for chain, found in sorted(texts.items()):
+        if (heading := (chain[0][0] if chain else "The whole kernel",)) not in shown:
+            shown.add(heading)
+            yield f"\n{heading[0]}"
+        for depth, (file, line) in enumerate(chain):
+            if chain[: depth + 1] not in shown:
+                shown.add(chain[: depth + 1])
+                place = str(line) if file == chain[0][0] else f"{os.path.basename(file)}:{line}"
+                yield f"{_INDENT * depth}{place:>5} | {linecache.getline(file, line).strip()}"
+        yield from (f"{_INDENT * max(len(chain), 1)}- {text}" for text in found)

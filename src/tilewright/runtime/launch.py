@@ -21,6 +21,9 @@ from tilewright.runtime.usage import Usage
 
 GRID_LIMIT = (1 << 31) - 1
 
+observers: list[Callable[[kernel, "Launch"], None]] = []
+"""Each is shown at least the first launch of each kind, before it runs."""
+
 
 def launch(
     stream: Any,
@@ -107,7 +110,10 @@ def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[A
     check_stores(binding, compiled.usage)
     if compiled.is_debugged:
         choice = replace(choice, backend=BACKENDS["interp"])
-    return Launch(blocks, handle, binding, choice, compiled)
+    prepared = Launch(blocks, handle, binding, choice, compiled)
+    for observer in observers:
+        observer(function, prepared)
+    return prepared
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
 from collections.abc import Callable
 
 from tilewright.backends.cuda import driver
@@ -22,6 +24,12 @@ def obstacle(backend: str, device: Device) -> str | None:
     except TileError as error:
         return error.message
     return None
+
+
+def has_unreachable_gpu() -> bool:
+    """Whether NVIDIA's driver is on this machine, but not its Python bindings."""
+    has_driver = os.path.exists("/proc/driver/nvidia") or shutil.which("nvidia-smi") is not None
+    return has_driver and not (_is_installed("cuda") and _is_installed("cuda.bindings"))
 
 
 def _cpu(device: Device) -> None:

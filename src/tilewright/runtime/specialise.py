@@ -36,7 +36,7 @@ def array_spec(array: Buffer, annotation: ArrayAnnotation) -> ArraySpec:
         array.dtype,
         tuple(extents),
         tuple(strides),
-        index_dtype=int64 if _is_huge(array) else annotation.index_dtype,
+        index_dtype=int64 if is_huge(array) else annotation.index_dtype,
         alignment=VECTOR_BYTES if array.address % VECTOR_BYTES == 0 else itemsize,
         overlaps_itself=_overlaps_itself(array),
     )
@@ -90,7 +90,7 @@ def _common_size(sizes: Sequence[Size]) -> Size:
     return Size(divisor=math.gcd(*(size.divisor for size in sizes)))
 
 
-def _is_huge(array: Buffer) -> bool:
+def is_huge(array: Buffer) -> bool:
     start, stop = array.bounds
     return max((stop - start) // array.dtype.bytes, *array.shape, *map(abs, array.strides), 0) >= INT32_ELEMENTS
 
