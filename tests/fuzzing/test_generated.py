@@ -20,13 +20,17 @@ SEEDS = {
     ("check", ""): range(20),
     ("passes", ""): range(20, 50),
     ("cpu", ""): range(50, 70),
-    ("sim", "sm_90"): range(70, 80),
-    ("sim", "sm_80"): range(80, 90),
+    ("sim", "sm_90"): range(70, 100),
+    ("sim", "sm_80"): range(100, 112),
+    ("sim", "sm_75"): range(112, 120),
+    ("nvrtc", "sm_90"): range(120, 126),
 }
 GPU = pytest.param("cuda", "", marks=pytest.mark.gpu)
 
 
 def agree(text, subject, arch, monkeypatch):
+    if subject == "nvrtc":
+        pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
     failure = examine(text, subject)
     assert failure is None, f"{failure.kind}\n{failure.detail}\n{text}"
@@ -64,6 +68,12 @@ def test_a_wrong_pass_is_found_and_shrunk(monkeypatch):
     program = next(each for each in programs if 12 < len(each.statements()) < 25 and fails(each))
     small = shrink(program, fails)
     assert fails(small) and len(small.statements()) <= 5
+
+
+def test_a_missing_barrier_in_the_lowering_is_found(monkeypatch):
+    monkeypatch.setattr("tilewright.gpu.team.Team.sync", lambda team: None)
+    failures = filter(None, (examine(str(generate(seed)), "sim") for seed in range(30)))
+    assert any("race" in failure.kind for failure in failures)
 
 
 def test_a_worker_outlives_a_crash_and_a_hang(monkeypatch):
