@@ -23,7 +23,8 @@ from tilewright.ops._host import (
 
 _NAME = "scaled_dot_product_attention"
 _MOST_SHARES = 64
-_TALLEST = 128
+_MOST_FEATURES = 256
+_TALLEST = 128  # tile of queries
 
 
 class _Tiles(NamedTuple):
@@ -149,6 +150,8 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> N
         rule = "the shapes must be [..., L, D], [..., S, D] and [..., S, E]"
     elif len(q) > 2 and q[-3] != k[-3] and not (grouped and k[-3] and q[-3] % k[-3] == 0):
         rule = "the numbers of heads must be equal or, with `enable_gqa`, the queries' a multiple of the keys'"
+    elif max(q[-1], v[-1]) > _MOST_FEATURES:
+        rule = f"a head has at most {_MOST_FEATURES} features"
     else:
         return
     raise wrong_shapes(_NAME, rule, query=query, key=key, value=value)

@@ -10,9 +10,19 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.ops._activations import activate
 from tilewright.ops._host import as_rows, cdiv, check, machine, refuse_gradient, run, side, wrong_shapes
-from tilewright.ops._tiles import Int, Shape, read, read_matrix, write, write_matrix
+from tilewright.ops._tiles import Int, Shape, positions, read, read_matrix, write, write_matrix
 
 _NAME = "mixture_of_experts"
+
+
+@ct.kernel
+def take_places(choices, counts, places, TILE: Int):
+    """Counts each expert's choices, and so gives each choice a place in its expert's run."""
+    at = positions(ct.bid(0), TILE)
+    expert = ct.gather(choices, at)
+    ct.assert_((expert >= 0) & (expert < counts.shape[0]), "a choice is not the number of an expert")
+    expert = ct.where(at < choices.shape[0], expert.astype(ct.int32), -1)
+    ct.scatter(places, at, ct.atomic_add(counts, expert, 1, memory_order=ct.MemoryOrder.RELAXED))
 
 
 @ct.kernel
@@ -53,14 +63,14 @@ def combine(results, slots, shares, out, WIDTH: Int):
 
 def _route(choices: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor]:
     """The slot of each choice, and the expert of each tile; for a spare tile, `experts`."""
-    flat = choices.reshape(-1).long()
-    counts = flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
-    padding = -counts % height
-    ordered, order = flat.sort()
-    places = torch.arange(len(flat), device=flat.device) + (padding.cumsum(0) - padding)[ordered]
-    starts = height * torch.arange(cdiv(len(flat), height) + min(experts, len(flat)), device=flat.device)
-    owners = torch.searchsorted((counts + padding).cumsum(0), starts, right=True, out_int32=True)
-    return torch.empty_like(flat).scatter_(0, order, places).int().view(choices.shape), owners
+    flat = choices.reshape(-1)
+    counts, places = flat.new_zeros(experts, dtype=torch.int32), flat.new_empty(len(flat), dtype=torch.int32)
+    run(take_places, (cdiv(len(flat), 256),), flat, counts, places, 256)
+    tiles = (counts + (height - 1)) // height
+    ends = tiles.cumsum(0, dtype=torch.int32)
+    numbers = torch.arange(cdiv(len(flat), height) + min(experts, len(flat)), dtype=torch.int32, device=flat.device)
+    slots = places + (height * (ends - tiles))[flat]
+    return slots.view(choices.shape), torch.searchsorted(ends, numbers, right=True, out_int32=True)
 
 
 def mixture_of_experts(

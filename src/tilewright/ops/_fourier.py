@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, cdiv, check, refuse_gradient, run, side
+from tilewright.ops._host import as_rows, cdiv, check, check_axes, refuse_gradient, run, side
 from tilewright.ops._tiles import Int, Shape, positions, read, write
 
 _RADIX = 16
@@ -15,7 +15,7 @@ _LONGEST = 8192  # signal that one block transforms in its registers
 
 
 def halves(tile, axis):
-    shape = tile.shape[:axis] + (tile.shape[axis] // 2,) + tile.shape[axis + 1 :]
+    shape = (*tile.shape[:axis], tile.shape[axis] // 2, *tile.shape[axis + 1 :])
     before, after = (0,) * axis, (0,) * (tile.ndim - axis - 1)
     return ct.extract(tile, (*before, 0, *after), shape), ct.extract(tile, (*before, 1, *after), shape)
 
@@ -103,6 +103,7 @@ def _by_factors(x: Tensor, roots: Tensor, gain: float) -> Tensor:
 
 def _transform(name: str, input: Tensor, n: int | None, dim: int, norm: str | None, sign: int) -> Tensor:
     check(name, (torch.complex64, torch.float32), input=input)
+    check_axes(name, input, dim)
     refuse_gradient(name, input)
     if norm not in (None, "backward", "forward", "ortho"):
         raise ValueError(f"{name}: `norm` must be 'backward', 'forward' or 'ortho', not {norm!r}")

@@ -19,19 +19,31 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
         ct.launch(None, grid, kernel, args)
 
 
-def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor | None) -> None:
-    """The tensors must have one of `dtypes`, and all the same one. The first may not be None."""
-    first = None
+def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor) -> None:
+    """The tensors must share a device, and one of `dtypes`."""
+    leader: Tensor | None = None
     for name, tensor in tensors.items():
-        if tensor is None and first is not None:
-            continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{operation}: `{name}` must be a torch.Tensor, not {type(tensor).__name__}")
-        if first is None and tensor.dtype not in dtypes:
-            raise TypeError(f"{operation}: `{name}` is {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
-        first = first or (name, tensor.dtype)
-        if tensor.dtype != first[1]:
-            raise TypeError(f"{operation}: `{name}` is {tensor.dtype}, but `{first[0]}` is {first[1]}")
+        if leader is None:
+            leader, first = tensor, name
+            if tensor.dtype not in dtypes:
+                raise TypeError(f"{operation}: `{name}` is {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
+        elif tensor.dtype != leader.dtype:
+            raise TypeError(f"{operation}: `{name}` is {tensor.dtype}, but `{first}` is {leader.dtype}")
+        elif tensor.device != leader.device:
+            raise ValueError(f"{operation}: `{name}` is on {tensor.device}, but `{first}` is on {leader.device}")
+
+
+def given(**tensors: Tensor | None) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def check_axes(operation: str, tensor: Tensor, *axes: int) -> None:
+    rank = max(tensor.ndim, 1)
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise IndexError(f"{operation}: a tensor with {tensor.ndim} axes has no axis {axis}")
 
 
 def wrong_shapes(operation: str, rule: str, **tensors: Tensor | None) -> ValueError:

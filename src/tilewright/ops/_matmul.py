@@ -16,6 +16,7 @@ from tilewright.ops._host import (
     as_rows,
     cdiv,
     check,
+    given,
     machine,
     needs_gradient,
     optional,
@@ -143,7 +144,7 @@ def matmul(input: Tensor, other: Tensor, *, bias: Tensor | None = None, activati
     >>> ops.matmul(torch.ones(1, 3), torch.ones(3, 2), bias=torch.tensor([1.0, -4.0]), activation="relu")
     tensor([[4., 0.]])
     """
-    check("matmul", input=input, other=other, bias=bias)
+    check("matmul", input=input, other=other, **given(bias=bias))
     if not input.ndim or not other.ndim or input.shape[-1] != other.shape[-min(other.ndim, 2)]:
         raise wrong_shapes("matmul", "the inner sizes must agree", input=input, other=other)
     if bias is not None and (other.ndim < 2 or bias.shape != other.shape[-1:]):
@@ -157,7 +158,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     >>> ops.linear(torch.ones(3), torch.ones(2, 3))
     tensor([3., 3.])
     """
-    check("linear", input=input, weight=weight, bias=bias)
+    check("linear", input=input, weight=weight, **given(bias=bias))
     fits = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:]
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         raise wrong_shapes(

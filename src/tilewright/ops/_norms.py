@@ -12,6 +12,7 @@ from tilewright.ops._host import (
     as_rows,
     cdiv,
     check,
+    given,
     machine,
     needs_gradient,
     optional,
@@ -144,7 +145,7 @@ def layer_norm(
     >>> ops.layer_norm(torch.tensor([1.0, 5.0]), (2,), eps=0)
     tensor([-1.,  1.])
     """
-    check("layer_norm", input=input, weight=weight, bias=bias)
+    check("layer_norm", input=input, **given(weight=weight, bias=bias))
     return _normalise("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
@@ -156,6 +157,6 @@ def rms_norm(
     >>> ops.rms_norm(torch.tensor([1.0, 7.0]), (2,))
     tensor([0.2000, 1.4000])
     """
-    check("rms_norm", input=input, weight=weight)
+    check("rms_norm", input=input, **given(weight=weight))
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _normalise("rms_norm", input, normalized_shape, weight, None, eps)

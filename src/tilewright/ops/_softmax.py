@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, check, needs_gradient, row_tiling, run, wrong_shapes
+from tilewright.ops._host import as_rows, check, check_axes, needs_gradient, row_tiling, run, wrong_shapes
 from tilewright.ops._tiles import LOWEST, Flag, Shape, exp, positions, read, row_reader, row_sums, write
 
 _NEG_INF = ct.PaddingMode.NEG_INF
@@ -73,6 +73,7 @@ def softmax(input: Tensor, dim: int = -1) -> Tensor:
     tensor([0.2500, 0.7500])
     """
     check("softmax", input=input)
+    check_axes("softmax", input, dim)
     x = input.transpose(dim, -1)
     y = _Softmax.apply(x) if needs_gradient(x) else _along_rows(softmax_forward, _WIDEST_ROW, x)
     return y.transpose(dim, -1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._host import FLOATS, cdiv, check, run, side
+from tilewright.ops._host import FLOATS, cdiv, check, check_axes, run, side
 from tilewright.ops._tiles import Shape, read_matrix, write_matrix
 
 _DTYPES = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -60,7 +60,6 @@ def transpose(input: Tensor, dim0: int = -2, dim1: int = -1) -> Tensor:
     tensor([1, 4, 2, 5, 3, 6])
     """
     check("transpose", _DTYPES, input=input)
-    if not all(-input.ndim <= dim < input.ndim for dim in (dim0, dim1)):
-        raise IndexError(f"transpose: a tensor with {input.ndim} axes has no axes {dim0} and {dim1}")
-    low, high = sorted((dim0 % input.ndim, dim1 % input.ndim))
+    check_axes("transpose", input, dim0, dim1)
+    low, high = sorted(dim % max(input.ndim, 1) for dim in (dim0, dim1))
     return _Transpose.apply(input, low, high) if low < high else input.clone(memory_format=torch.contiguous_format)

@@ -31,7 +31,7 @@ def compare(
         leaves = [value.detach().requires_grad_() for value in values]
         result = function(*leaves)
         torch.manual_seed(1)
-        upstream = random(*result.shape).to(result.dtype)
+        upstream = torch.randn(result.shape, device=result.device).bfloat16().to(result.dtype)
         return partial(torch.autograd.grad, result, leaves, upstream, retain_graph=True)
 
     expected = bind(exact or theirs, [value.float() for value in inputs])()
