@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("rows", nargs="*", metavar="PREFIX", help="run only the rows whose names start so")
+    parser.add_argument("rows", nargs="*", metavar="PREFIX", help="only the rows whose names start so")
     parser.add_argument("--suite", choices=("gpu", "cpu", "ops"), help="by default gpu if there is one, else cpu")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="write them as a table")
@@ -45,6 +45,10 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError(f"cannot write to {path}")
     with _as_usage_error():
         report = options.load and Report.load(options.load)
+    if report and options.rows:
+        names = _chosen(options.rows, [*["host"] * bool(report.host), *report.rows])
+        report.rows = {name: row for name, row in report.rows.items() if name in names}
+        report.host = report.host if "host" in names else {}
     report = report or _measure(options)
     console = Console(markup=False, highlight=False)
     for heading, *lines in report.tables():
@@ -56,6 +60,8 @@ def run(options: argparse.Namespace) -> int:
     for fault in report.faults():
         console.print(fault)
     with _as_usage_error():
+        if options.json and options.load:
+            report.save(options.json)
         for path, render in (options.markdown, report.markdown), (options.svg, report.chart):
             if path:
                 path.write_text(render(), encoding="utf-8")
@@ -66,45 +72,54 @@ def _measure(options: argparse.Namespace) -> "Report":
     if not importlib.util.find_spec("torch"):
         raise UsageError("the benchmark needs PyTorch, for its inputs and references: pip install torch")
     import torch
+    from rich.console import Console
     from rich.progress import Progress
 
     from tilewright.cli.bench import measure
     from tilewright.cli.bench.report import Report
 
     suite = options.suite or ("gpu" if torch.cuda.is_available() else "cpu")
-    on_gpu, wanted = suite != "cpu", tuple(options.rows) or ""
+    on_gpu = suite != "cpu"
     if on_gpu and not torch.cuda.is_available():
         raise UsageError(f"the {suite} suite needs an NVIDIA GPU and a PyTorch that can use it; try --suite cpu")
     rows = importlib.import_module(f"{__name__}.{suite}_rows").ROWS
-    offered = [*["host"] * (suite == "gpu"), *rows]
-    if not (names := [name for name in offered if name.startswith(wanted)]):
-        raise UsageError(f"no row starts with {' or '.join(wanted)}; the rows are {', '.join(offered)}")
+    names = _chosen(options.rows, [*["host"] * (suite == "gpu"), *rows])
 
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True
     report = Report(torch.cuda.get_device_name() if on_gpu else f"{_processor()}, {torch.get_num_threads()} threads")
     report.versions = {"Tilewright": VERSION, "PyTorch": str(torch.__version__)}
-    with _cold_caches(), Progress(transient=True) as progress:
+    with _cold_caches(), Progress(console=Console(stderr=True), transient=True) as progress:
         implementations = {"tilewright": measure.load_kernels("tilewright")}
-        if suite == "gpu" and (version := _cutile_version()):
+        if suite == "gpu" and (version := _version("cuda-tile")):
             implementations["cuda.tile"], report.versions["cuTile"] = measure.load_kernels("cuda.tile"), version
+        if suite == "gpu" and (version := _version("triton")):
+            report.versions["Triton"] = version
         task = progress.add_task("", total=len(names))
         for done, name in enumerate(names):
             progress.update(task, description=f"{name:20}", completed=done)
             if name == "host":
-                report.host = {who: measure.host_costs(kernels) for who, kernels in implementations.items()}
+                report.host = {who: measure.host_costs(who) for who in implementations}
             else:
                 report.rows[name] = measure.measure(rows[name](), implementations, on_gpu)
+                progress.console.print(report.summary(name), markup=False, highlight=False)
             if options.json:
                 report.save(options.json)
     return report
 
 
-def _cutile_version() -> str | None:
+def _chosen(prefixes: list[str], offered: list[str]) -> list[str]:
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in offered):
+            raise UsageError(f"no row starts with {prefix}; the rows are {', '.join(offered)}")
+    return [name for name in offered if name.startswith(tuple(prefixes) or "")]
+
+
+def _version(distribution: str) -> str | None:
     from importlib import metadata
 
     with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version("cuda-tile")
+        return metadata.version(distribution)
     return None
 
 

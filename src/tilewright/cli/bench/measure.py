@@ -79,19 +79,23 @@ def measure(row: Row, implementations: dict[str, ModuleType], on_gpu: bool) -> d
     }
 
 
-def host_costs(kernels: ModuleType) -> dict[str, float]:
-    """The host's time for first launches, which have to compile, and for one warm launch."""
+def host_costs(implementation: str) -> dict[str, float]:
+    """The host's time for first launches, with an empty disk cache and with a full one, and for a later launch."""
+    kernels, again = load_kernels(implementation), load_kernels(implementation)
     x, stream, costs = torch.ones(4096, 4096, device="cuda").half(), torch.cuda.current_stream(), {}
     y, out, q = x.clone(), x.clone(), x.view(8, 16, 1024, 128)
     vectors, tiles = (x[0], y[0], out[0]), (128, 128, 64)
     kernels.ct.launch(stream, (8,), kernels.add, (*vectors, 256))  # loads the compiler
-    for name, grid, args in (
-        ("add", (8,), (*vectors, 512)),
-        ("matmul", (1024,), (x, y, out, *tiles)),
-        ("attention", (8, 16, 8), (q, y.view_as(q), q.clone(), out.view_as(q), 0.1, 128, 128, 128, True)),
-    ):
-        (seconds,) = _host_seconds(partial(kernels.ct.launch, stream, grid, getattr(kernels, name), args), 1)
-        costs[f"compile_{name}_ms"] = 1e3 * seconds
+    firsts = {
+        "add": ((8,), (*vectors, 512)),
+        "matmul": ((1024,), (x, y, out, *tiles)),
+        "attention": ((8, 16, 8), (q, y.view_as(q), q.clone(), out.view_as(q), 0.1, 128, 128, 128, True)),
+    }
+    for module, step in (kernels, "compile"), (again, "reload"):
+        for name, (grid, args) in firsts.items():
+            torch.cuda.synchronize()
+            (seconds,) = _host_seconds(partial(module.ct.launch, stream, grid, getattr(module, name), args), 1)
+            costs[f"{step}_{name}_ms"] = 1e3 * seconds
     for name, args in ("add", (*vectors, 512)), ("matmul", (x[:128, :64], y[:64, :128], out[:128, :128], *tiles)):
         kernel, batches = getattr(kernels, name), []
         for _ in range(21):

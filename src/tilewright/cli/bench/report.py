@@ -63,10 +63,15 @@ class Report:
         lines = [["Workload", "Unit", *map(title, self.entrants), *ratios]]
         for name, row in self.rows.items():
             speeds = [f"{column[name]:.2f}" if name in column else "" for column in ratios.values()]
-            unit = "µs" if row["unit"] == CALLS else row["unit"]
-            lines.append([name, unit, *(_rate(row, who) for who in self.entrants), *speeds])
+            lines.append([name, _unit(row), *(_rate(row, who) for who in self.entrants), *speeds])
         means = [f"{statistics.geometric_mean(each.values()):.2f}" if each else "" for each in ratios.values()]
         return [*lines, ["geometric mean", "", *[""] * len(self.entrants), *means]]
+
+    def summary(self, name: str) -> str:
+        """One row on a line."""
+        row = self.rows[name]
+        rates = (f"{title(who)} {_rate(row, who)}" for who in row["rate"] | row["faults"])
+        return f"{name:24}{_unit(row):9}{', '.join(rates)}"
 
     def host_table(self) -> list[list[str]]:
         lines = [["On the host", "Unit", *map(title, self.host)]]
@@ -136,6 +141,10 @@ class Report:
 
 def title(entrant: str) -> str:
     return _TITLES.get(entrant, entrant)
+
+
+def _unit(row: dict) -> str:
+    return "µs" if row["unit"] == CALLS else row["unit"]
 
 
 def _rate(row: dict, entrant: str) -> str:

@@ -1,6 +1,6 @@
 """One workload, and the ways of running it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +32,7 @@ class Row:
     unit: str
     work: float  # in the unit's numerator
     configs: list[Config]
-    library: dict[str, Callable[[], Any]]
+    library: Mapping[str, Callable[[], Any]]
     triton: Candidates = ()
     operation: Callable[[], Any] | None = None  # a call into `tilewright.ops`, in place of configs
 
