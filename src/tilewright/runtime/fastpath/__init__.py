@@ -144,7 +144,7 @@ def _plan(declared: Declaration) -> Plan:
         return sum({1 << (a if a >= 0 else _MAX_RANK - 1 - a) for a in axes if -_MAX_RANK <= a < _MAX_RANK})
 
     extents, strides = mask(declared.array.static_shape_dims), mask(declared.array.static_stride_dims)
-    items, each = tuple(map(_plan, declared.items or ())), declared.each and _plan(declared.each)
+    items, each = tuple(map(_plan, declared.items or ())), _plan(declared.each) if declared.each else None
     return Plan(declared.constant, extents, strides, items, each, {}, declared)
 
 
@@ -192,7 +192,7 @@ def _entry(launcher: Launcher, has_lists: bool) -> bytes:
 
     binary = launcher.binary
     words = [int(launcher.function), binary.threads, binary.shared_bytes, binary.cluster, launcher.resident]
-    words += binary.persistent, binary.cooperative, launcher.may_start_early
+    words += binary.persistent * binary.parts, binary.cooperative, launcher.may_start_early
     words += int(memory.pool(launcher.device.ordinal)) if has_lists else 0, len(binary.tensor_maps)
     for each in binary.tensor_maps:
         words += tensor_maps.data_type(each.dtype), each.dtype.bytes, tensor_maps.SWIZZLES[each.swizzle]

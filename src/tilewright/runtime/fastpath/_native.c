@@ -44,7 +44,7 @@ typedef struct {
     Number extents[MAP_RANK], strides[MAP_RANK - 1];
 } MapPlan;
 typedef struct {
-    int64_t function, threads, shared, cluster, resident, persistent, cooperative, may_start_early, pool, map_count;
+    int64_t function, threads, shared, cluster, resident, parts, cooperative, may_start_early, pool, map_count;
     MapPlan maps[];
 } Entry;
 
@@ -151,7 +151,8 @@ static bool captures_hold(PyObject *kernel) {
     for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++) {
         PyObject *capture = PyTuple_GET_ITEM(captures, i);
         PyObject *holder = PyTuple_GET_ITEM(capture, 0), *name = PyTuple_GET_ITEM(capture, 1);
-        hold = PyTuple_GET_ITEM(capture, 2) == (PyCell_Check(holder) ? PyCell_GET(holder) : PyDict_GetItem(holder, name));
+        PyObject *now = PyCell_Check(holder) ? PyCell_GET(holder) : PyDict_GetItemWithError(holder, name);
+        hold = now == PyTuple_GET_ITEM(capture, 2);
     }
     Py_XDECREF(captures);
     return hold;
@@ -180,7 +181,8 @@ static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool de
     int64_t blocks;
     if (__builtin_mul_overflow(grid[0] * grid[1], grid[2], &blocks) || blocks >> 31) return false;
     if ((entry->cooperative && blocks > entry->resident) || entry->map_count > MAX_MAPS) return false;
-    if (entry->persistent) {
+    if (entry->parts) {  // it is persistent
+        if ((blocks *= entry->parts) >> 31) return false;
         int64_t clusters = cdiv(blocks, entry->cluster), waves = cdiv(clusters, entry->resident / entry->cluster);
         config.grid[0] = cdiv(clusters, waves) * entry->cluster, config.grid[1] = config.grid[2] = 1;
         for (int axis = 0; axis < 3; axis++) r->slots[r->slot_count++] = grid[axis];
@@ -206,6 +208,20 @@ static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool de
     return queued;
 }
 
+/* Among a few entries, comparing the keys is quicker than hashing one. */
+static PyObject *look_up(PyObject *entries, const Reading *r) {
+    PyObject *key, *found;
+    if (PyDict_GET_SIZE(entries) <= 4) {
+        for (Py_ssize_t place = 0; PyDict_Next(entries, &place, &key, &found);)
+            if (PyBytes_GET_SIZE(key) == r->key_size && !memcmp(PyBytes_AS_STRING(key), r->key, r->key_size))
+                return found;
+        return NULL;
+    }
+    found = (key = PyBytes_FromStringAndSize(r->key, r->key_size)) ? PyDict_GetItemWithError(entries, key) : NULL;
+    Py_XDECREF(key);
+    return found;
+}
+
 /* Gives `result`, having dropped any exception but an interrupt. */
 static PyObject *quietly(PyObject *result) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
@@ -221,9 +237,7 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
     if (table && PyTuple_Check(table) && PyBool_Check(args[4]) && read_grid(args[1], grid) && captures_hold(args[2])) {
         Reading r;
         if (read_launch(&r, PyTuple_GET_ITEM(table, 0), args[0], args[3], NULL)) {
-            PyObject *key = PyBytes_FromStringAndSize(r.key, r.key_size);
-            PyObject *found = key ? PyDict_GetItemWithError(PyTuple_GET_ITEM(table, 1), key) : NULL;
-            Py_XDECREF(key);
+            PyObject *found = look_up(PyTuple_GET_ITEM(table, 1), &r);
             const Entry *entry = found ? (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(found, 0)) : NULL;
             started = entry && start(entry, &r, grid, args[4] == Py_True);
         }
@@ -262,7 +276,9 @@ static PyObject *connect_driver(PyObject *module, PyObject *args) {
 
 static PyObject *accept_tensors(PyObject *module, PyObject *args) {
     PyObject *capsule, *tensor, *parameter;
-    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensor, &parameter)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensor, &parameter) ||
+        !(is_neg = PyObject_GetAttrString(tensor, "is_neg")))
+        return NULL;
     bool valid = PyCapsule_IsValid(capsule, "dlpack_exchange_api");
     const Exchange *offered = valid ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     bool usable = offered && offered->major == 1 && offered->view && offered->current_stream;
@@ -288,8 +304,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Warm launches in C.", -1, methods};
     if (!(table_name = PyUnicode_InternFromString("_fastpath")) ||
         !(captures_name = PyUnicode_InternFromString("_captures")) ||
-        !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")) ||
-        !(is_neg_name = PyUnicode_InternFromString("is_neg")))
+        !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntMacro(module, INTERFACE)) Py_CLEAR(module);

@@ -26,7 +26,7 @@ typedef struct {
 enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH, PLAN_RECORDS };
 
 static const Exchange *exchange;
-static PyObject *tensor_types[2], *describe, *is_neg_name;
+static PyObject *tensor_types[2], *describe, *is_neg;
 
 typedef struct {
     int key_size, slot_count, array_count, list_count, table_size;
@@ -148,7 +148,7 @@ static inline bool is_tensor(PyObject *value) {
 static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
     Tensor t;
     if (exchange->view(value, &t) || t.lanes != 1 || (t.rank && !t.strides)) return false;
-    PyObject *negated = PyObject_CallMethodNoArgs(value, is_neg_name);
+    PyObject *negated = PyObject_Vectorcall(is_neg, &value, 1, NULL);
     Py_XDECREF(negated);
     if (negated != Py_False) return false;
     if (r->needs_stream && exchange->current_stream(t.device_type, t.device_id, &r->stream)) return false;
@@ -236,8 +236,9 @@ static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
     bool constant = PyTuple_GET_ITEM(plan, PLAN_CONSTANT) == Py_True;
     int64_t number;
     if (!constant && is_tensor(value)) return read_torch_tensor(r, plan, value);
+    if (constant && PyLong_CheckExact(value)) return read_constant(r, value);
     if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
-    PyObject *fields = PyDict_GetItem(PyTuple_GET_ITEM(plan, PLAN_RECORDS), (PyObject *)Py_TYPE(value));
+    PyObject *fields = PyDict_GetItemWithError(PyTuple_GET_ITEM(plan, PLAN_RECORDS), (PyObject *)Py_TYPE(value));
     if (fields) return read_record(r, fields, value, depth);
     if (constant) return read_constant(r, value);
     if (read_int64(value, &number))

@@ -39,7 +39,7 @@ def _build(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         built = Path(directory) / path.name
-        command = [*shlex.split(os.environ.get("CC") or "cc"), "-O1", "-DNDEBUG", "-shared", "-fPIC"]
+        command = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-DNDEBUG", "-shared", "-fPIC"]
         command += ["-I", sysconfig.get_path("include"), str(_SOURCES[0]), "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
         built.replace(path)
