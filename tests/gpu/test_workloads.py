@@ -98,6 +98,7 @@ ON_HOPPER = {
     "matmul that splits sectors": partial(matmul, 128, 128, k=200),
     "matmul in halves": partial(matmul, 256, 256, k=80),
     "persistent matmul": partial(matmul, 64, 128, resident=4),
+    "persistent matmul in pairs": partial(matmul, 128, 128, resident=3, num_ctas=2),
     "matmul in float8": partial(matmul, 128, 128, ml_dtypes.float8_e4m3fn, k=304),
     "matmul in tfloat32": partial(matmul, 128, 128, f32, k=80),
     "gated matmul": gated_matmul,

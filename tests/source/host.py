@@ -8,6 +8,7 @@ from pathlib import Path
 _ASM = re.compile(r'asm(?: volatile)?\("(.*?)"(.*)\);')
 _OPERAND = re.compile(r'"[=+]?[a-z]"\((.*?)\)(?=, "| :|$)')
 _GUARD = re.compile(r"\{\.reg \.pred p; setp\.ne\.u32 p, (%\d+), 0; @p (.*)\}")
+_CHOICE = re.compile(r"\{\.reg \.pred p; setp\.(lt|gt)\.s32 p, %0, %1; selp\.b32 %0, %0, %1, p;\}")
 _MODES = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}
 _FORMULAS = {
     **{"add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "fma": "fma(a, b, c)"},
@@ -18,6 +19,8 @@ _TYPES = {"f16": "_Float16", "s32": "i32", "s64": "i64", "b16": "u16", "b32": "u
 
 
 def _instruction(text):
+    if chooses := _CHOICE.fullmatch(text):
+        return f"%0 = {'min' if chooses[1] == 'lt' else 'max'}((i32)%0, (i32)%1);"
     opcode, _, rest = text.rstrip(";").partition(" ")
     (name, *words), args = opcode.split("."), re.findall(r"%\d+", rest)
     type = _TYPES.get(words[-1], words[-1])

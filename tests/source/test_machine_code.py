@@ -57,7 +57,7 @@ def test_the_hardware_operations_compile(capability):
         flag = b.value(ops.Load(GLOBAL, b.x, order=MemoryOrder.ACQUIRE, scope=scope), int32)
         b.emit(ops.Store(SHARED, shared, flag, order=MemoryOrder.RELEASE, scope=scope))
         b.emit(ops.Atomic("add", SHARED, shared, flag, order=MemoryOrder.ACQ_REL, scope=scope))
-    b.emit(ops.Prefetch(b.addresses(b.x, 2), b.n, elected))
+    b.emit(ops.Prefetch(b.addresses(b.x, 2), elected))
     b.store(b.value(ops.LoadMatrix(b.addresses(shared, 2), 4, transposed=True), uint32, (8,)))
     b.emit(ops.Barrier(b.value(ops.Special("laneid"), int32), 64, wait=False))
     b.emit(ops.GridSync())

@@ -139,7 +139,7 @@ def _encoding(place: str, each: TensorMap, names: Sequence[str]) -> str:
 
 
 def _description(name: str, binary: Binary) -> str:
-    traits = ("threads", "shared_bytes", "cluster", "persistent", "cooperative")
+    traits = ("threads", "shared_bytes", "cluster", "parts", "persistent", "cooperative")
     fields = ", ".join(f".{trait} = {getattr(binary, trait):d}" for trait in traits)
     return (
         f"static const uint64_t {name}_image[{len(_words(binary))}];\n"

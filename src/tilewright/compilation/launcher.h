@@ -12,7 +12,7 @@ typedef struct tw_loaded {
 typedef struct {
     const void *image;
     const char *symbol;
-    unsigned threads, shared_bytes, cluster;
+    unsigned threads, shared_bytes, cluster, parts;
     bool persistent, cooperative;
     _Atomic(tw_loaded *) loaded;
 } tw_kernel;
@@ -111,8 +111,8 @@ static CUresult tw_launch(tw_kernel *kernel, CUstream stream, const unsigned gri
     TW_TRY(tw_find(kernel, &loaded));
     config.hStream = stream;
     if (kernel->persistent) {  // the fewest clusters that need no more waves than a full device would
-        if ((double)grid[0] * grid[1] * grid[2] > INT32_MAX) return CUDA_ERROR_INVALID_VALUE;
-        unsigned clusters = (grid[0] * grid[1] * grid[2] - 1) / kernel->cluster + 1;
+        if ((double)grid[0] * grid[1] * grid[2] * kernel->parts > INT32_MAX) return CUDA_ERROR_INVALID_VALUE;
+        unsigned clusters = (grid[0] * grid[1] * grid[2] * kernel->parts - 1) / kernel->cluster + 1;
         unsigned waves = (clusters - 1) / (loaded->resident / kernel->cluster) + 1;
         config.gridDimX = ((clusters - 1) / waves + 1) * kernel->cluster;
     } else {

@@ -1,7 +1,8 @@
 """Running a block that is too large for the register file as two halves, one after the other.
 
 Axes that operations tie together form a class. A class that nothing combines along, and that every
-write has, can be halved in every tile at once: the kernel then runs in a loop of two trips.
+write has, can be halved in every tile at once. The kernel then runs in a loop of two trips, or
+leaves it to the schedule to run the halves side by side.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.flow import joins
-from tilewright.ir.nodes import Block, Effect, Op, Value
+from tilewright.ir.nodes import Block, Effect, Op, Value, operation
 from tilewright.ir.types import Handle, Type
 from tilewright.layout import linear
 from tilewright.tile import ops
@@ -26,8 +27,18 @@ WHOLE: Axis = (Value(Type(int32)), 0)
 """Axes that are tied to this one cannot be halved."""
 
 
-def halve(survey: Survey) -> Function | None:
-    """The function with its largest tiles halved, or None if no axis allows it."""
+@operation("part")
+class Part(Op):
+    """An int32 bit of the number of the part of a block that is running."""
+
+    bit: int
+
+
+def halve(survey: Survey, bit: int | None = None) -> Function | None:
+    """The function with its largest tiles halved, or None if no axis allows it.
+
+    With a `bit`, it does only the half that this bit of the part's number names.
+    """
     accesses = list(survey.footprints)
     stores = [op for op in accesses if writes(op)]
     for op in accesses:  # The second half's accesses now follow all of the first's.
@@ -41,14 +52,14 @@ def halve(survey: Survey) -> Function | None:
         tiles = {tile for tile, _ in axes}
         return WHOLE not in axes and len(tiles) == len(axes) and all(tile_of(op) in tiles for op in stores)
 
-    def merit(axes: set[Axis]) -> tuple[int, int]:
-        """The registers saved; then the outer axes, whose halves keep their rows whole."""
+    def merit(axes: set[Axis]) -> tuple[int, int, int]:
+        """The registers saved; then squarer products, or the outer axes, whose halves keep their rows whole."""
         held = {(tile.size, tile.shape[axis], axis - len(tile.shape)) for tile, axis in axes}
         size, side, axis = max(held)
-        return size, side * -axis * -axis
+        return size, side if survey.mmas else side * axis * axis, -axis
 
     best = max(filter(usable, _classes(survey)), key=merit, default=None)
-    return None if best is None else _rewrite(survey.function, dict(best))
+    return None if best is None else _rewrite(survey.function, dict(best), bit)
 
 
 def _classes(survey: Survey) -> Iterator[set[Axis]]:
@@ -110,13 +121,14 @@ def _ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
             yield from ((axis, WHOLE) for axis in _axes(*op.operands(), *op.results))
 
 
-def _rewrite(function: Function, halved: dict[Value, int]) -> Function:
+def _rewrite(function: Function, halved: dict[Value, int], bit: int | None) -> Function:
     mapping: dict[Value, Value] = {}
     inner = function.body.clone(mapping)
     axes = {mapping[tile]: axis for tile, axis in halved.items()}
     for tile, axis in axes.items():
         tile.type = Type(tile.dtype, tuple(side >> (i == axis) for i, side in enumerate(tile.shape)))
-    b, half = Builder(Block(inner.args)), Value(Type(int32), name="half")
+    b = Builder(Block(inner.args))
+    half = Value(Type(int32), name="half") if bit is None else b.value(Part(bit), int32)
     moved: dict[Value, Value] = {}
 
     def shift(block: Block) -> None:
@@ -140,7 +152,10 @@ def _rewrite(function: Function, halved: dict[Value, int]) -> Function:
                     axes[moved[tile]] = 0
 
     shift(inner)
-    inner.args = (half,)
-    b.emit(For(b.constant(0, int32), b.constant(2, int32), b.constant(1, int32), (), inner))
-    b.emit(Yield())
+    if bit is None:
+        inner.args = (half,)
+        b.emit(For(b.constant(0, int32), b.constant(2, int32), b.constant(1, int32), (), inner))
+        b.emit(Yield())
+    else:
+        b.block.ops += inner.ops
     return Function(function.name, function.parameters, b.block, function.hints, function.loc)

@@ -14,7 +14,7 @@ from tilewright.ir.control import For
 from tilewright.ir.nodes import Block, Effect, Op, Value, operation
 from tilewright.tile import ops
 
-SMALLEST_TILE, SHORTEST_RUN = 2048, 128  # bytes
+SMALLEST_TILE, LINE = 2048, 128  # bytes
 MULTIPROCESSORS = 128  # roughly; it only sets how far ahead to look
 
 
@@ -32,16 +32,16 @@ class Unforeseeable(Exception):
     """An address depends on something that is not known until later."""
 
 
-def look_ahead(survey: Survey, resident: int | None) -> list[Op]:
+def look_ahead(survey: Survey, alone: bool) -> list[Op]:
     """Adds prefetches to the survey's function, in place, and gives the loads that they serve.
 
-    Loads outside loops are served only if `resident`, the number of blocks on a multiprocessor, is given.
+    Loads outside loops are served only if a block is `alone` on its multiprocessor.
     """
     served: list[Op] = []
     for op, footprint in survey.footprints.items():
         if not isinstance(op, ops.Load | ops.Gather) or op.order is not MemoryOrder.WEAK:
             continue
-        if op.result.size * footprint.element < SMALLEST_TILE or footprint.element << footprint.run < SHORTEST_RUN:
+        if op.result.size * footprint.element < SMALLEST_TILE or footprint.element << footprint.run < LINE:
             continue
         b = Builder(Block())
         b.loc = op.loc
@@ -49,8 +49,8 @@ def look_ahead(survey: Survey, resident: int | None) -> list[Op]:
             later = b.apply("add", loop.index, loop.step)
             changes, exists = {loop.index: later}, b.apply("lt", later, loop.stop)
             changing = survey.downstream({loop.index, *loop.carried})
-        elif resident:
-            later = b.apply("add", b.value(ops.BlockId(0), int32), resident * MULTIPROCESSORS)
+        elif alone:
+            later = b.apply("add", b.value(ops.BlockId(0), int32), MULTIPROCESSORS)
             changes = {each.result: later for each in survey.ops if isinstance(each, ops.BlockId) and each.axis == 0}
             exists, changing = b.apply("lt", later, b.value(ops.NumBlocks(0), int32)), survey.downstream(set(changes))
         else:

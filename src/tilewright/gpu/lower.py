@@ -11,7 +11,7 @@ from tilewright.gpu.halving import halve
 from tilewright.gpu.lookahead import look_ahead
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
-from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, overflows
+from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, overflows, resident_blocks
 from tilewright.gpu.prepare import prepare
 from tilewright.gpu.schedule import Schedule
 from tilewright.gpu.streams import Ring, Route, Send, find_rings, producer_function
@@ -22,6 +22,7 @@ from tilewright.ir.control import If, Yield
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import fold, merge_common, remove_dead
 from tilewright.ir.types import Type
+from tilewright.layout.linear import log2
 from tilewright.thread import ops as t
 from tilewright.thread.kernel import Kernel
 from tilewright.tile import ops
@@ -48,21 +49,12 @@ RETREATS = ((), ("tma_stores",), ("tma_stores", "pipeline"), ("tma_stores", "pip
 """What is given up, step by step, until a kernel fits in shared memory."""
 
 
-def lower(function: Function, target: Target, disabled: frozenset[str] = frozenset()) -> Kernel:
-    survey = Survey(prepare(function, target))
-    parts = 1
-    while "halving" not in disabled and overflows(survey) and (halved := halve(survey)):
-        survey, parts = Survey(halved), 2 * parts
-    prefetched = []
-    if "prefetch" not in disabled and not survey.mmas:
-        prefetched = look_ahead(survey, Plan(target, disabled).knob("pf", 1 if overflows(survey) else 0))
-        survey = Survey(survey.function) if prefetched else survey
+def lower(function: Function, target: Target, disabled: frozenset[str] = frozenset(), cramped: bool = False) -> Kernel:
+    """If `cramped`, ptxas found too few registers for this function, whatever the estimates say."""
+    first = Plan(target, disabled)
+    survey = _reshape(Survey(prepare(function, target)), first, cramped)
     for retreat in RETREATS:
-        plan = Plan(target, disabled.union(retreat))
-        for op in prefetched:
-            plan.explain(op, "L2 is asked early for the next tile")
-        if parts > 1:
-            plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
+        plan = Plan(target, disabled.union(retreat), decisions=list(first.decisions))
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
         kernel = Assembly(survey, plan).build()
@@ -72,6 +64,27 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
             return kernel
     message = f"the kernel needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
     raise TileUnsupportedFeatureError(message, function.loc)
+
+
+def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
+    """Cuts the block's work into parts that suit a multiprocessor, and adds prefetches."""
+    if survey.mmas and resident_blocks(survey) and plan.allows("halving"):
+        for bit in range(log2(survey.function.hints.num_ctas or 1)):  # Its grid was made that much smaller.
+            if halved := halve(survey, bit):
+                survey = Survey(halved)
+            else:
+                break
+    parts = 1
+    while plan.allows("halving") and (overflows(survey) or (cramped and parts == 1)) and (halved := halve(survey)):
+        survey, parts = Survey(halved), 2 * parts
+    if parts > 1:
+        plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
+    if survey.mmas or not plan.allows("prefetch"):
+        return survey
+    served = look_ahead(survey, alone=overflows(survey))
+    for op in served:
+        plan.explain(op, "L2 is asked early for the next tile")
+    return Survey(survey.function) if served else survey
 
 
 class Assembly:
@@ -97,7 +110,8 @@ class Assembly:
         self.kernel = Kernel(function.name, plan.target, b.block, self.crew.threads, cooperative=cooperative)
 
     def build(self) -> Kernel:
-        kernel, plan = self.kernel, self.plan
+        kernel, plan, schedule = self.kernel, self.plan, self.schedule
+        kernel.persistent, kernel.cluster, kernel.parts = schedule.persistent, schedule.cluster, schedule.parts
         if self.producer:
             self._specialise(self.producer)
         else:
@@ -163,7 +177,6 @@ class Assembly:
         b, kernel, crew, schedule = self.b, self.kernel, self.crew, self.schedule
         consuming, producing = b.region(self._consume), b.region(lambda: self._produce(producer))
         kernel.threads += PRODUCER_THREADS
-        kernel.persistent, kernel.cluster = schedule.persistent, schedule.cluster
 
         registers = self._budget()
         for buffers in self.buffers:

@@ -44,6 +44,7 @@ class Lowering:
         self.ordering = Ordering(survey, team)
         self.block_id: Values = ()
         self.num_blocks: Values = ()
+        self.part: Value | None = None
 
         # What a pipeline changes: loads that are not made here, and steps around the operations that read them.
         self.replaced: dict[Op, Callable[[], None]] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tilewright.core.target import Target
 from tilewright.gpu.survey import Survey, origin
 from tilewright.gpu.tiling import Tiling, Unit, suits_wgmma
-from tilewright.ir.arith import Cast, Constant, Elementwise, Select
+from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Handle
@@ -58,14 +58,15 @@ class Crew:
 
 def overflows(survey: Survey) -> bool:
     """Whether the tiles leave too few registers for anything else, or without products, for a second block."""
-    blocks = 1 if survey.mmas else _resident(survey) or 4
+    blocks = 1 if survey.mmas else resident_blocks(survey) or 4
     return _peak_words(survey, survey.function.body, set()) > min(REGISTER_FILE // blocks, 256 * 200)
 
 
-def _resident(survey: Survey) -> int | None:
-    """How many blocks share a multiprocessor, in a kernel that strides over its work by the size of its grid."""
-    sized = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.NumBlocks)})
-    strides = any(isinstance(op, For) and op.step in sized for op in survey.ops)
+def resident_blocks(survey: Survey) -> int | None:
+    """How many blocks share a multiprocessor, in a kernel whose small grid strides over the work."""
+    varying = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})
+    loops = (op for op in survey.function.body.walk() if isinstance(op, For))
+    strides = any(op.start in varying and op.stop not in varying and constant_of(op.step) != 1 for op in loops)
     return survey.function.hints.occupancy or 1 if strides else None
 
 
@@ -97,9 +98,9 @@ def _streaming_threads(survey: Survey, live: int) -> int:
         return min(32 << log2(warps), 1024)
     tiles = [result for op in survey.ops for result in op.results if not isinstance(result.type, Handle)]
     largest = max((tile.size for tile in tiles), default=1)
-    least = max(512 // (_resident(survey) or 4), 128)
+    least = max(512 // (resident_blocks(survey) or 4), 128)
     wanted = max(min(largest // 8, least), largest // 32, live // 96, 32)
-    return min(1 << log2(wanted), 1024)
+    return min(1 << log2(wanted), 512 if largest <= 512 * 64 and survey.has(ops.Reduce) else 1024)
 
 
 def _peak_words(survey: Survey, block: Block, after: set[Value]) -> int:

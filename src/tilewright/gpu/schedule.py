@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tilewright.core.dtypes import int32, uint32
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.emitter import Emitter
+from tilewright.gpu.halving import Part
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.plan import Plan
 from tilewright.gpu.streams import Ring, Route
@@ -28,14 +29,19 @@ class Schedule:
     persistent: bool = False
     cluster: int = 1
     longest_first: bool = False  # blocks take longer as bid(0) grows
+    parts: int = 1  # of each block, which run as if they were blocks
 
     @staticmethod
     def choose(survey: Survey, plan: Plan, rings: list[Ring], scalar_producer: bool) -> "Schedule":
         ordered = [op for op in survey.footprints if op.order is not MemoryOrder.WEAK]
         spins = any(isinstance(outer, Loop) for op in ordered for outer in survey.enclosing(op))
+        streams = [stream for ring in rings for stream in ring.streams]
+        pairable = scalar_producer and all(s.route is Route.TMA for s in streams) and plan.allows("multicast")
+        if (parts := 1 << sum(isinstance(op, Part) for op in survey.ops)) > 1:
+            plan.explain(None, f"each block is spread over {parts} multiprocessors{', by multicast' * pairable}")
+            return Schedule(persistent=True, cluster=2 if pairable else 1, parts=parts)
         if not rings or spins or survey.has(ops.GridBarrier):
             return Schedule()
-        streams = [stream for ring in rings for stream in ring.streams]
         controls = {outer for s in streams for outer in survey.enclosing(s.op) if isinstance(outer, If | For | Loop)}
         varying = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})
         uneven = [op for op in controls if not varying.isdisjoint(deciders(op))]
@@ -52,8 +58,7 @@ class Schedule:
         loads = [op for op in survey.footprints if isinstance(op, ops.Load | ops.Gather)]
         repeatable = not ordered and not survey.has(ops.Print) and all(map(survey.aliasing.is_read_only, loads))
         wanted = (survey.function.hints.num_ctas or 1) > 1 or any(_splits_sectors(survey, s.op) for s in streams)
-        possible = scalar_producer and not uneven and all(stream.route is Route.TMA for stream in streams)
-        if paired := wanted and possible and repeatable and plan.allows("multicast"):
+        if paired := wanted and pairable and repeatable and not uneven:
             plan.explain(None, "pairs of blocks share the tiles that both load, by multicast")
         return Schedule(persistent=True, cluster=2 if paired else 1)
 
@@ -69,11 +74,12 @@ class Schedule:
             work()
             return
 
-        total = b.apply("mul", b.apply("mul", grid[0], grid[1]), grid[2])
+        total = b.apply("mul", b.apply("mul", grid[0], grid[1]), b.apply("mul", grid[2], self.parts))
 
         def one(number: Value) -> None:
             if self.cluster > 1:
                 number = b.apply("min", b.apply("xor", number, mirror or 0), b.apply("sub", total, 1))
+            number, lw.part = _divide(b, number, b.int32(self.parts))
             rest, x = _divide(b, number, grid[0])
             z, y = _divide(b, rest, grid[1])
             lw.num_blocks, lw.block_id = grid, (x, y, z)

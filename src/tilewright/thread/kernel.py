@@ -45,7 +45,8 @@ class Kernel:
     """The body's arguments are the slots, with addresses as uint64.
 
     A `persistent` kernel has three more int32 arguments, the user's grid, and loops over those
-    blocks itself. It is launched on a 1-D grid of whole clusters that are all resident at once.
+    blocks itself, each of which it does in so many `parts`. It is launched on a 1-D grid of whole
+    clusters that are all resident at once.
     On the device, the tensor maps follow the arguments.
     """
 
@@ -57,6 +58,7 @@ class Kernel:
     min_blocks: int = 0  # per multiprocessor; it caps the registers of a thread. At 0, ptxas chooses.
     cluster: int = 1  # blocks, along x
     persistent: bool = False
+    parts: int = 1
     cooperative: bool = False
     handwritten: bool = False  # whether its loops are a user's, which NVVM unrolls as it would in C++
     tensor_maps: list[TensorMap] = field(default_factory=list)

@@ -127,10 +127,9 @@ class Atomic(Op):
 
 @operation("t.prefetch", Effect.OTHER)
 class Prefetch(Op):
-    """Asks L2 for the int32 number of `bytes` at each global address; both are multiples of 16."""
+    """Asks L2 for the 128-byte line at each global address, which need not be valid."""
 
     addresses: Value
-    bytes: Value
     when: Value | None = None
 
 

@@ -104,7 +104,6 @@ class ThreadVerifier(Verifier):
 
     def check_Prefetch(self, op: ops.Prefetch) -> None:
         self.takes(op, uint64, op.addresses.size, "addresses")
-        self.takes(op, int32, op.addresses.size, "bytes")
         self.takes(op, bool_, op.addresses.size, "when")
 
     def matrix_words(self, op: ops.LoadMatrix | ops.StoreMatrix) -> int:

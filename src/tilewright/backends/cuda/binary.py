@@ -38,6 +38,7 @@ class Binary:
     cluster: int
     persistent: bool
     cooperative: bool
+    parts: int = 1
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if not isinstance(value, bytes)}

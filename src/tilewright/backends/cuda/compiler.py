@@ -41,6 +41,7 @@ class Stages:
             cluster=kernel.cluster,
             persistent=kernel.persistent,
             cooperative=kernel.cooperative,
+            parts=kernel.parts,
         )
 
 

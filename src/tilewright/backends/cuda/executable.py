@@ -44,7 +44,7 @@ class Executable:
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         """Queues the kernel on a stream of the current context."""
         tall = max(grid[1:]) > MOST_BLOCKS_YZ and not self.binary.persistent
-        if (math.prod(grid) if tall or self.binary.persistent else grid[0]) > MOST_BLOCKS:
+        if (math.prod(grid) * self.binary.parts if tall or self.binary.persistent else grid[0]) > MOST_BLOCKS:
             raise TileValueError(f"the grid {grid} of {self.binary.name} has more than 2**31 - 1 blocks")
         if tall:
             return self._flattened.launch((math.prod(grid), 1, 1), (*slots, *grid), stream, dependent)

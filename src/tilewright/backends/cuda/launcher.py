@@ -43,7 +43,7 @@ class Launcher:
         if binary.persistent:
             slots, grid = (
                 (*slots, *grid),
-                (persistent_grid(math.prod(grid), self.resident, binary.cluster), 1, 1),
+                (persistent_grid(math.prod(grid) * binary.parts, self.resident, binary.cluster), 1, 1),
             )
         cells = array.array(
             "Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True))

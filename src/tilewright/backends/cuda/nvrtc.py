@@ -10,6 +10,7 @@ from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFe
 from tilewright.core.target import Target
 
 _OPTIONS = ("-std=c++17", "-w", "-lineinfo", "-Xptxas=-v")
+_UNOPTIMISED = "-Xptxas=-O0"
 _MINIMAL_SINCE = (12, 4)
 _CACHE_SINCE = (12, 9)  # Its own cache starts the driver, which a fork does not survive, and a hit has no ptxas log.
 _INSTALL = "install it with `pip install 'tilewright[cu13]'`, or `[cu12]` for a CUDA 12 driver"
@@ -121,6 +122,20 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
         log = _text(program, "ProgramLog")
         if status:
             raise TileCompilerExecutionError(f"NVRTC could not compile the kernel:\n{log.strip()}")
-        return Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
+        compiled = Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
+    if target.capability >= 90 and _UNOPTIMISED not in options and _may_lose_a_sign(compiled.ptx):
+        return compile(source, target, (*options, _UNOPTIMISED), minimal)
+    return compiled
+
+
+def _may_lose_a_sign(ptx: str) -> bool:
+    """ptxas 13.0 fuses max(max(a, -b), c) of signed integers into one instruction, and forgets the minus.
+
+    The printer steers the usual cases clear of that. This finds those that NVVM makes by itself.
+    """
+    negated = set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
+    extremes = re.findall(r"(?:min|max)\.s32\s+(%r\d+), (\S+), (\S+);", ptx) if negated else []
+    results, operands = {result for result, *_ in extremes}, {each for _, *pair in extremes for each in pair}
+    return any(negated & {a, b} and (result in operands or results & {a, b}) for result, a, b in extremes)

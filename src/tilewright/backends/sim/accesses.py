@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.backends.sim.clocks import LANES
-from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import Warp, spread
 from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
 from tilewright.backends.sim.peers import ClusterMemory
@@ -146,22 +145,7 @@ def atomic(program: Program, op: ops.Atomic) -> Step:
 
 @rules(ops.Prefetch)
 def prefetch(program: Program, op: ops.Prefetch) -> Step:
-    operands, count = program.reader(op.addresses, op.bytes, op.when), op.addresses.size
-
-    def step(warp: Warp) -> None:
-        addresses, sizes, when = operands(warp.values)
-        chosen = warp.chosen(when, count)
-        for address, size in zip(
-            *(flat_addresses(each, count, chosen).tolist() for each in (addresses, sizes))
-        ):
-            if (address | size) % 16 or size < 0:
-                raise Fault(
-                    f"misaligned access: a prefetch of {size} bytes at {address:#x} is not in units of 16"
-                )
-            if size:
-                warp.block.memory.space.holding(address, size)
-
-    return step
+    return lambda warp: None
 
 
 # Eight lanes give the addresses of a matrix's rows, and lane l holds word l % 4 of row l / 4.

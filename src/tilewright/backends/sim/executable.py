@@ -52,7 +52,7 @@ class Simulation:
     def run(self, grid: Grid, slots: Slots, space: AddressSpace) -> None:
         kernel = self.kernel
         if kernel.persistent:
-            needed = -(-math.prod(grid) // kernel.cluster)
+            needed = -(-math.prod(grid) * kernel.parts // kernel.cluster)
             clusters = needed if kernel.cooperative else min(needed, self.clusters)
             slots, grid = (*slots, *grid), (clusters * kernel.cluster, 1, 1)
         tensors = []

@@ -4,6 +4,7 @@ import copy
 
 from tilewright.core.dtypes import int64, uint64
 from tilewright.gpu.emitter import register_type, vector
+from tilewright.gpu.halving import Part
 from tilewright.gpu.lowering import Lowering, expressions, statements
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.nodes import Op, Value
@@ -48,6 +49,12 @@ def bitcast(lw: Lowering, op: Bitcast) -> None:
 @statements(ops.BlockId, ops.NumBlocks)
 def grid(lw: Lowering, op: ops.BlockId | ops.NumBlocks) -> None:
     lw.define(op.result, (lw.block_id if isinstance(op, ops.BlockId) else lw.num_blocks)[op.axis])
+
+
+@statements(Part)
+def part(lw: Lowering, op: Part) -> None:
+    assert lw.part is not None
+    lw.define(op.result, lw.b.apply("and", lw.b.apply("shr", lw.part, op.bit), 1))
 
 
 @statements(ops.GridBarrier)

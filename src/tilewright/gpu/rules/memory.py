@@ -9,7 +9,7 @@ from tilewright.gpu.assign import coalescing
 from tilewright.gpu.convert import convert, exchange
 from tilewright.gpu.emitter import register_type, vector
 from tilewright.gpu.footprint import tile_of
-from tilewright.gpu.lookahead import PrefetchGather, PrefetchLoad
+from tilewright.gpu.lookahead import LINE, PrefetchGather, PrefetchLoad
 from tilewright.gpu.lowering import Lowering, statements
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout import linear, shared
@@ -95,12 +95,10 @@ def load(lw: Lowering, op: ops.Load | ops.Gather) -> None:
 def prefetch(lw: Lowering, op: PrefetchLoad | PrefetchGather) -> None:
     """Each thread names lines of its own."""
     b, footprint = lw.b, lw.survey.footprints[op]
-    size = lw.plan.knob("line", 128)
-    spread = Layout.blocked(footprint.order[linear.log2(size // footprint.element) :], 0, lw.team.bits)
+    spread = Layout.blocked(footprint.order[linear.log2(LINE // footprint.element) :], 0, lw.team.bits)
     layout = Layout.around(spread.threads, footprint.order)
-    lines = b.apply("and", addresses(lw, op, layout, spread.registers), -16)
     when = b.all(validity(lw, op, layout, spread.registers), lw.team.first_of(layout.replicas))
-    b.emit(t.Prefetch(lines, b.int32(size), when))
+    b.emit(t.Prefetch(addresses(lw, op, layout, spread.registers), when))
 
 
 @statements(ops.Store, ops.Scatter)

@@ -7,7 +7,7 @@ from tilewright.backends.cuda.source.casts import convert
 from tilewright.backends.cuda.source.syntax import c_type, literal, signed
 from tilewright.backends.cuda.source.vectors import Uniform, Vector
 from tilewright.backends.cuda.source.writer import Writer
-from tilewright.core.dtypes import DType, bfloat16, bool_, float32
+from tilewright.core.dtypes import DType, bfloat16, bool_, float32, int32
 from tilewright.core.modes import RoundingMode
 from tilewright.ir.arith import Elementwise, Select, constant_of
 from tilewright.ir.rules import Rules
@@ -78,6 +78,8 @@ def _elementwise(out: Writer, op: Elementwise) -> Vector:
     size = max(arg.size for arg in args)
     if out.in_words(dtype, size) and (packed := _word_formula(out, op)):
         return out.map_words(dtype, size, packed, *args)
+    if op.function in ("min", "max") and dtype is int32 and size > 1:
+        return out.map(dtype, f"{op.function}_i32({{}}, {{}})".format, *args)
     if not dtype.is_float:
         return out.map(
             op.result.dtype, partial(integer_formula, op.function, dtype, constant_of(op.args[-1])), *args

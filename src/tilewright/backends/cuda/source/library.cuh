@@ -43,6 +43,16 @@ template <class T, u32 N> struct Packed {
 
 // ---- Arithmetic
 
+// ptxas makes one instruction of these too, but only where it gets a negated operand right.
+DEVICE u32 min_i32(u32 a, u32 b) {
+    asm("{.reg .pred p; setp.lt.s32 p, %0, %1; selp.b32 %0, %0, %1, p;}" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 max_i32(u32 a, u32 b) {
+    asm("{.reg .pred p; setp.gt.s32 p, %0, %1; selp.b32 %0, %0, %1, p;}" : "+r"(a) : "r"(b));
+    return a;
+}
+
 template <class T> DEVICE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
 template <class T> DEVICE T ceil_divide(T a, T b) { return a / b + (a % b != 0 && (a < 0) == (b < 0)); }

@@ -20,7 +20,6 @@ from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import DType, bfloat16, bool_, float32, uint8, uint32, unsigned
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir.control import For, If, Loop
-from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
 from tilewright.ir.rules import Rules
 from tilewright.thread import ops
@@ -28,7 +27,6 @@ from tilewright.thread import ops
 rules = Rules(__name__)
 
 _SCOPES = {MemoryScope.BLOCK: "cta", MemoryScope.CLUSTER: "cluster", MemoryScope.SYS: "sys"}
-_CACHE_LINE = 128
 
 
 def _ordering(out: Writer, order: str, scope: MemoryScope) -> str:
@@ -118,20 +116,8 @@ def _store(out: Writer, op: ops.Store) -> None:
 
 @rules(ops.Prefetch)
 def _prefetch(out: Writer, op: ops.Prefetch) -> None:
-    for i in out.each(op.addresses.size):
-        address, size, when = (
-            out.register(op.addresses, i),
-            out.register(op.bytes, i),
-            out.condition(op.when, i),
-        )
-        if constant_of(op.bytes) in (32, 64, 128):
-            out.line(asm("prefetch.global.L2 [$0]", address, when=when))
-        elif out.target.capability >= 90:
-            out.line(asm("cp.async.bulk.prefetch.L2.global [$0], $1", address, size, when=when))
-        else:
-            line = Register("u64", f"{address.text} + at")
-            with out.nested(f"for (u32 at = 0; at < {size.text}; at += {_CACHE_LINE})", braces=False):
-                out.line(asm("prefetch.global.L2 [$0]", line, when=when))
+    for i in out.each(op.addresses.size, braces=False):
+        out.line(asm("prefetch.global.L2 [$0]", out.register(op.addresses, i), when=out.condition(op.when, i)))
 
 
 @rules(ops.LoadMatrix)
