@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -53,10 +54,12 @@ def run(options: argparse.Namespace) -> int:
     console = Console(markup=False, highlight=False)
     for heading, *lines in report.tables():
         columns = (Column(text, justify="left" if n < 2 else "right") for n, text in enumerate(heading))
-        table = Table(*columns, title=report.device)
+        table = Table(*columns, title=report.device, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
         for line in lines:
             table.add_row(*line)
-        console.print(table)
+        table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+        console.print(table, crop=False)
+        console.line()
     for fault in report.faults():
         console.print(fault)
     with _as_usage_error():
