@@ -80,7 +80,7 @@ class Writer(random.Random):
 
     def shape(self, size: int | None = None, rank: int | None = None) -> Shape:
         size = size or max(self.side(self.largest), self.side(self.largest))
-        sides = [1] * (rank or self.choice([1, 2, 2, 2, 3, 4]))
+        sides = [1] * (rank or self.choice([1, 2, 2, 2, 3, self.mostly(4, 5, 6)]))
         for _ in range(size.bit_length() - 1):
             sides[self.randrange(len(sides))] *= 2
         return tuple(sides)
@@ -128,7 +128,7 @@ class Writer(random.Random):
     def condition(self) -> str:
         scalar = self.scalar()
         relation = self.choice(["<", "<=", "==", "!=", ">", ">="])
-        test = f"{scalar} {relation} {self.randint(scalar.low, scalar.high)}"
+        test = f"{scalar} {relation} {self.mostly(str(self.randint(scalar.low, scalar.high)), self.scalar().text)}"
         return f"{test} {self.choice(['and', 'or', 'and not'])} {self.condition()}" if self.chance(0.2) else test
 
     def mask(self, shape: Shape) -> Tile:

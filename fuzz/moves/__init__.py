@@ -1,10 +1,10 @@
 """The ways in which a generated kernel goes on."""
 
-from fuzz.moves import arithmetic, control, memory, products, shapes
+from fuzz.moves import arithmetic, control, indexing, memory, products, shapes
 from fuzz.program import Program
 from fuzz.writer import Writer
 
-__all__ = ["arithmetic", "control", "generate", "memory", "products", "shapes"]
+__all__ = ["arithmetic", "control", "generate", "indexing", "memory", "products", "shapes"]
 
 _HINTS = {
     "num_ctas": [1, 2, 2, 4],

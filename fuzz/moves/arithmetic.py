@@ -118,8 +118,17 @@ def awkward_values(w: Writer) -> None:
         text = f"{a}.astype(ct.{dtype}{', rounding_mode=ct.RoundingMode.RZ' * (narrows and w.chance(0.5))})"
     elif w.chance(0.3):
         text = f"ct.{w.choice(['minimum', 'maximum'])}({a}, {b}, propagate_nan={w.chance(0.5)})"
+    elif w.chance(0.25):
+        function, axis = w.choice(["min", "max", "argmin", "argmax"]), w.randrange(len(shape))
+        text = f"ct.{function}({a}, {axis}, keepdims=True, propagate_nan={w.chance(0.5)})"
+        dtype, shape = dt.int32 if "arg" in function else dtype, (*shape[:axis], 1, *shape[axis + 1 :])
+    elif w.chance(0.3):
+        tests = [f"{a} {relation} {b}" for relation in ("<", "<=", "==", "!=", ">=")] + [f"ct.isnan({a})"]
+        values = [f"ct.{function}({a})" for function in ("floor", "ceil", "abs", "negative")]
+        text = f"ct.where({w.mostly('', '~')}({w.choice(tests)}), {w.choice(values)}, {w.choice([b, 0, f'{b} * 0'])})"
     else:
         function = w.choice(["add", "sub", "mul", "truediv", "sqrt"])
         mode = f", rounding_mode=ct.RoundingMode.{w.choice(['RN', 'RZ', 'RM', 'RP'])}" * (source.bitwidth > 16)
+        mode += ", flush_to_zero=True" * (source is dt.float32 and w.chance(0.3))
         text = f"ct.{function}({a}{f', {b}' * (function != 'sqrt')}{mode})"
     w.write(w.storing(Tile(text, dtype, shape, 0, 0)))

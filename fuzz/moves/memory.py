@@ -22,7 +22,8 @@ def _read(array: Memory, text: str, shape: Shape) -> Tile:
 def _tile_index(w: Writer, extents: Shape, steps: Shape) -> str:
     """Now and then, of a tile that is wholly outside."""
     counts = [max(-(-extent // step), 1) for extent, step in zip(extents, steps)]
-    return tuple_text([w.index(count) + w.choice(["", "+ 1", "- 1"]) * w.chance(0.05) for count in counts])
+    strays = [" + 1", " - 1", f" {w.choice('+-')} {1 << w.randint(26, 30)}"]  # the last is 0 again in 32-bit offsets
+    return tuple_text([w.index(count) + w.choice(strays) * w.chance(0.05) for count in counts])
 
 
 def _sliced(w: Writer, array: Memory) -> Memory:
@@ -44,6 +45,10 @@ def _load_from(w: Writer, array: Memory, shape: Shape) -> Tile:
     if array.dtype in FLOATS and w.chance(0.15):
         padded = f"ct.load({array}, {index}, {shape}, padding_mode=ct.PaddingMode.{w.choice(['NEG_INF', 'NAN'])})"
         return _read(array, f"ct.maximum({padded}, {array.low})", shape)
+    if w.chance(0.04):
+        options += (
+            f", memory_order=ct.MemoryOrder.{w.choice(['RELAXED', 'ACQUIRE'])}, memory_scope=ct.MemoryScope.DEVICE"
+        )
     return _read(array, f"ct.load({array}, {index}, {shape}, {ZERO}{options})", shape)
 
 
@@ -54,6 +59,8 @@ def load(w: Writer) -> Tile:
     if w.chance(0.08):
         items = [w.layout(dtype, tuple(w.extent(side, 1) for side in shape), small_range(dtype)) for _ in range(3)]
         array = replace(array, text=f"{w.argument('l', items)}[{w.index(3)}]", shape=shape)
+    elif w.chance(0.06):
+        array = replace(array, text=f"({array} if {w.condition()} else {w.input(dtype, array.shape)})")
     elif w.chance(0.02):
         array = w.input(dtype, (0, *shape[1:]))
     elif w.chance(0.2):
@@ -159,6 +166,25 @@ def _window(w: Writer, array: Memory) -> Shape:
     return tuple(w.choice([w.side(extent), 1 << extent.bit_length() - 1]) for extent in array.shape)
 
 
+def _store_into(w: Writer, array: Memory, tile: Tile) -> str:
+    shape, index = tile.shape, _tile_index(w, array.shape, tile.shape)
+    match w.choices(["tile", "scatter", "ordered", "stepped", "rows"], [6, 3, 1, 1, 1])[0]:
+        case "scatter":
+            return f"ct.scatter({array}, {_distinct_indices(w, shape)}, {tile}{_masking(w, shape)})"
+        case "ordered":
+            order, scope = w.choice(["RELAXED", "RELEASE"]), w.choice(["BLOCK", "DEVICE", "SYS"])
+            options = f"memory_order=ct.MemoryOrder.{order}, memory_scope=ct.MemoryScope.{scope}"
+            return f"ct.store({array}, {index}, {tile}, {options})"
+        case "stepped":
+            steps = tuple(w.randint(1, side + 2) for side in shape)
+            view = f"{array}.tiled_view({shape}, traversal_steps={steps})"
+            return f"{view}.store({_tile_index(w, array.shape, steps)}, {tile})"
+        case "rows":
+            indices = [_counting(w, shape[:1], 0), *(f"ct.Slice({w.index(2)}, {side})" for side in shape[1:])]
+            return f"ct.store_advanced_indexing({array}, {tuple_text(indices)}, {tile})"
+    return f"ct.store({array}, {index}, {tile}{w.access_options()})"
+
+
 @move(5)
 def through_scratch(w: Writer) -> Tile | None:
     """Reads and writes that overlap, in different shapes: they must keep their order."""
@@ -168,10 +194,7 @@ def through_scratch(w: Writer) -> Tile | None:
         if w.chance(0.3):
             w.define(_load_from(w, array, shape))
         tile = w.partner(shape, array.dtype).within(array.low, array.high)
-        if w.chance(0.7):
-            w.write(f"ct.store({array}, {_tile_index(w, array.shape, shape)}, {tile}{w.access_options()})")
-        else:
-            w.write(f"ct.scatter({array}, {_distinct_indices(w, shape)}, {tile}{_masking(w, shape)})")
+        w.write(_store_into(w, array, tile))
     array = _scratch(w)
     return w.mostly(_load_from, _gather_from)(w, array, _window(w, array))
 

@@ -39,6 +39,18 @@ def product(w: Writer) -> Tile | None:
     return Tile(f"ct.mma({a}, {b}, {start})", result, shape, -bound, bound)
 
 
+@move(0.4)
+def scaled_product(w: Writer) -> Tile:
+    rows, columns, groups, operand = w.side(128), w.side(128), w.side(4), w.choice(FP8)
+    a, b = (w.partner(shape, operand).within(-2, 2) for shape in [(rows, 32 * groups), (32 * groups, columns)])
+    left, right = (
+        f"{w.fresh(shape, dt.float32, (1, 2))}.astype(ct.float8_e8m0fnu, rounding_mode=ct.RoundingMode.RZ)"
+        for shape in [(rows, groups), (groups, columns)]
+    )
+    start, bound = w.partner((rows, columns), dt.float32).within(-_START, _START), _START + 32 * groups * 16
+    return Tile(f"ct.mma_scaled({a}, {left}, {b}, {right}, {start})", dt.float32, start.shape, -bound, bound)
+
+
 def _operand(w: Writer, dtype: DType, reach: int, shape: Shape, axis: int, depth: int, k: str) -> str:
     """Step `k` along `axis` of an array that is `depth` long there."""
     tiles = w.mostly(1, 2, 3)

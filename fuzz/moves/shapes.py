@@ -73,14 +73,12 @@ def _summable(a: Tile, count: int) -> Tile:
 
 @move(8)
 def reduce(w: Writer) -> Tile:
-    a, function, keep = (
-        w.tile().numeric(),
-        w.choice(["sum", "sum", "max", "min", "argmax", "argmin"]),
-        w.chance(0.5),
-    )
-    axis = w.mostly(w.randrange(a.rank), None)
-    count = a.size if axis is None else a.shape[axis]
-    shape = (1,) * (a.rank * keep) if axis is None else _with_side(a.shape, axis, *[1] * keep)
+    a, keep = w.tile().numeric(), w.chance(0.5)
+    function = w.choice(["sum", "sum", "max", "min", "argmax", "argmin"])
+    axes = w.permutation(a.rank)[: w.mostly(1, a.rank, 1 if function.startswith("arg") else 2)]
+    axis = axes[0] if len(axes) == 1 else None if len(axes) == a.rank else axes
+    count = math.prod(a.shape[at] for at in axes)
+    shape = tuple(1 if at in axes else side for at, side in enumerate(a.shape) if keep or at not in axes)
     a = _summable(a, count) if function == "sum" else a
     text = f"ct.{function}({a}, {axis}, keepdims={keep})"
     if function.startswith("arg"):
