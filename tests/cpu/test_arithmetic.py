@@ -67,9 +67,7 @@ def assert_same(got, expected, args, name, ulps=0):
             a, b = got.astype(np.float64), expected.astype(np.float64)
             same |= np.isnan(a) & np.isnan(b)
             if ulps:
-                distance = np.abs(
-                    numerics.bits_of(got).astype(np.int64) - numerics.bits_of(expected).astype(np.int64)
-                )
+                distance = np.abs(numerics.bits_of(got).astype(np.int64) - numerics.bits_of(expected).astype(np.int64))
                 same |= (distance <= ulps) & (np.signbit(a) == np.signbit(b)) & ~np.isnan(a) & ~np.isnan(b)
     at = int(np.argmin(same))
     assert same.all(), f"{name}{[arg[at] for arg in args]} is {got[at]!r}, not {expected[at]!r}"
@@ -86,9 +84,7 @@ def check_functions(dtype, variants, processor=HOST):
         used = args[: FUNCTIONS[name].arity]
         if name in TRANSCENDENTAL:
             exact = numerics.elementwise(name, [numerics.cast(a, dtype, float64) for a in used], float64)
-            assert_same(
-                got, numerics.cast(exact, float64, dtype), used, name, ulps=4 if dtype.bytes > 2 else 1
-            )
+            assert_same(got, numerics.cast(exact, float64, dtype), used, name, ulps=4 if dtype.bytes > 2 else 1)
         else:
             assert_same(got, numerics.elementwise(name, used, dtype, rounding, flush), used, (name, rounding))
 

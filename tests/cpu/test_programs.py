@@ -47,9 +47,7 @@ class Program(Builder):
 
     def view(self, number, base, rows, columns, *strides):
         if self.random.random() < 0.7:
-            strides = (
-                (self.int(1), strides[1]) if is_column_major(self.seed, number) else (strides[0], self.int(1))
-            )
+            strides = (self.int(1), strides[1]) if is_column_major(self.seed, number) else (strides[0], self.int(1))
         return self.emit(ops.View(base, (rows, columns), strides), Handle(int32, (0, 0)))[0]
 
     def int(self, value):
@@ -114,9 +112,7 @@ class Program(Builder):
             sides[self.random.randrange(4)] *= 2
         axes = tuple(self.random.sample(range(4), 4))
         source = self.reshape(tile, tuple(sides))
-        return self.reshape(
-            self.value(ops.Permute(source, axes), int32, tuple(sides[a] for a in axes)), tile.shape
-        )
+        return self.reshape(self.value(ops.Permute(source, axes), int32, tuple(sides[a] for a in axes)), tile.shape)
 
     def do_broadcast(self, tile):
         shape = tuple(side if side > 1 else other for side, other in zip(tile.shape, self.shape()))
@@ -163,16 +159,12 @@ class Program(Builder):
 
     def coordinates(self, tile):
         steps = self.reshape(self.value(ops.Iota(), int32, (tile.size,)), tile.shape)
-        return self.apply("shr", steps, 5), self.apply(
-            "sub", self.apply("and", steps, 31), self.random.randint(0, 1)
-        )
+        return self.apply("shr", steps, 5), self.apply("sub", self.apply("and", steps, 31), self.random.randint(0, 1))
 
     def do_gather(self, tile):
         indices = self.random.choice([self.coordinates(tile), (self.apply("and", tile, 127),) * 2])
         mask = self.random.choice([None, self.apply("lt", tile, 900)])
-        return self.value(
-            ops.Gather(self.random.choice([self.x, self.y]), indices, mask, tile), int32, tile.shape
-        )
+        return self.value(ops.Gather(self.random.choice([self.x, self.y]), indices, mask, tile), int32, tile.shape)
 
     def do_scatter(self, tile):
         self.emit(ops.Scatter(self.y, self.coordinates(tile), self.apply("lt", tile, 900), tile))
@@ -188,9 +180,7 @@ class Program(Builder):
 
     def do_for(self, tile):
         bounds = self.int(0), self.unknown(self.random.choice([0, 2, 3])), self.int(1)
-        return self.apply(
-            "sub", *self.for_(*bounds, [tile, self.like(tile)], lambda _, *it: self.nested(*it))
-        )
+        return self.apply("sub", *self.for_(*bounds, [tile, self.like(tile)], lambda _, *it: self.nested(*it)))
 
     def do_if(self, tile):
         condition = self.apply("lt", self.unknown(self.random.randint(0, 1)), 1)
@@ -200,9 +190,7 @@ class Program(Builder):
 def outcome(executable, seed):
     generator = np.random.default_rng(seed)
     arrays = [generator.integers(0, 1000, shape, np.int32) for shape in ((150, 131), (70, 90), (1024, 256))]
-    arrays = [
-        np.asfortranarray(array) if is_column_major(seed, n) else array for n, array in enumerate(arrays)
-    ]
+    arrays = [np.asfortranarray(array) if is_column_major(seed, n) else array for n, array in enumerate(arrays)]
     slots = [slot for a in arrays for slot in (a.ctypes.data, *a.shape, *(s // 4 for s in a.strides))]
     executable.launch((1, 1, 1), slots)
     return arrays

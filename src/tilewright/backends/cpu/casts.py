@@ -61,9 +61,7 @@ def widen(x: Vec) -> Vec:
     if dtype is float16 and x.code.machine.converts_float16:
         half = x.code.pure(dtype, x.lanes, f"bitcast {x} to {x.type.replace('i16', 'half')}", x)
         wide = x.type.replace("i16", "float")
-        return x.code.pure(
-            float32, x.lanes, f"fpext {x.type.replace('i16', 'half')} {half.text} to {wide}", half
-        )
+        return x.code.pure(float32, x.lanes, f"fpext {x.type.replace('i16', 'half')} {half.text} to {wide}", half)
     bits = x.bits().to(int32)
     if dtype is bfloat16:
         return (bits << 16).view(float32)
@@ -160,6 +158,4 @@ def _encode(x: Vec, target: DType, mode: RoundingMode) -> Vec:
     code = code.to(uint32) << (13 if target is tfloat32 else 0)
     if form.signed:
         code |= x.sign_bit().to(uint32) << target.bitwidth - 1
-    return x.is_nan().where(
-        constant(x.code, math.nan, target), code.to(unsigned(8 * target.bytes)).view(target)
-    )
+    return x.is_nan().where(constant(x.code, math.nan, target), code.to(unsigned(8 * target.bytes)).view(target))

@@ -45,9 +45,7 @@ class Code:
         self._scopes = [_Scope("entry", 0)]
         self._serials = itertools.count()
 
-    def finish(
-        self, name: str, result: Vec | None = None, linkage: str = "internal", traits: str = ""
-    ) -> None:
+    def finish(self, name: str, result: Vec | None = None, linkage: str = "internal", traits: str = "") -> None:
         """Adds the function to its module."""
         signature = f"{result.type if result else 'void'} @{name}({', '.join(map(str, self.args))})"
         body = "\n".join(["entry:", *self.prologue, *self._scopes[0].lines, f"ret {result or 'void'}"])
@@ -154,15 +152,10 @@ class Code:
             updated = [value.splat(phi.lanes) for value, phi in zip(updated, carried, strict=True)]
         outer.lines += [f"br label %{head}", f"{head}:"]
         for phi, first, last in zip(carried, initial, updated):
-            self.do(
-                f"{phi.text} = phi {phi.type} [{first.text}, %{outer.label}], [{last.text}, %{inner.label}]"
-            )
+            self.do(f"{phi.text} = phi {phi.type} [{first.text}, %{outer.label}], [{last.text}, %{inner.label}]")
         outer.lines += [*inner.lines, f"br {again}, label %{head}, label %{after}"]
         self._begin(after)
-        return [
-            self.emit(last.dtype, last.lanes, f"phi {last.type} [{last.text}, %{inner.label}]")
-            for last in updated
-        ]
+        return [self.emit(last.dtype, last.lanes, f"phi {last.type} [{last.text}, %{inner.label}]") for last in updated]
 
     def repeat(self, count: Vec | int, body: Body, initial: Sequence[Vec] = ()) -> list[Vec]:
         """Runs `body(index, *carried)`, which gives the next carried values, `count` times: at least once."""

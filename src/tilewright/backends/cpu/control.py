@@ -76,9 +76,7 @@ def _if(op: If, low: Lowering) -> list[Tile]:
         low.run(block)
         return join.send(block.yielded)
 
-    return join.receive(
-        low.code.if_(low[op.condition].read(()), lambda: arm(op.then), lambda: arm(op.otherwise))
-    )
+    return join.receive(low.code.if_(low[op.condition].read(()), lambda: arm(op.then), lambda: arm(op.otherwise)))
 
 
 def _trip(op: For | Loop, low: Lowering, join: _Join, scalars: Sequence[Vec]) -> list[Vec]:

@@ -28,18 +28,12 @@ class _Fold:
         # A body that is one commutative function may meet the elements in any order.
         only, *_ = op.body.ops
         plain = (
-            isinstance(only, Elementwise)
-            and op.body.yielded == only.results
-            and set(only.args) == set(op.body.args)
+            isinstance(only, Elementwise) and op.body.yielded == only.results and set(only.args) == set(op.body.args)
         )
-        self.simple = (
-            only if plain and isinstance(only, Elementwise) and FUNCTIONS[only.function].commutative else None
-        )
+        self.simple = only if plain and isinstance(only, Elementwise) and FUNCTIONS[only.function].commutative else None
 
         # Two vectors at a time hide the latency of a long chain.
-        chained = (
-            self.simple and isinstance(op, ops.Reduce) and self.axis.stop > log2(self.code.machine.lanes) + 3
-        )
+        chained = self.simple and isinstance(op, ops.Reduce) and self.axis.stop > log2(self.code.machine.lanes) + 3
         self.width = min(self.bits, log2(self.code.machine.lanes) + bool(chained))
         self.lanes = range(1 << self.width)
         self.across = [1 << place for place in self.axis if place < self.width]
@@ -57,17 +51,13 @@ class _Fold:
         identities = self.op.identities
         if self.simple and self.sources[0].dtype.is_float:
             identities = (_EXACT_IDENTITIES.get(self.simple.function, identities[0]),)
-        values = [
-            casts.constant(self.code, value, tile.dtype) for value, tile in zip(identities, self.sources)
-        ]
+        values = [casts.constant(self.code, value, tile.dtype) for value, tile in zip(identities, self.sources)]
         return [self._widened(value).splat(len(self.lanes)) for value in values]
 
     def _widened(self, value: Vec) -> Vec:
         """16-bit floats are summed in float32, or a long chain would lose most of its terms."""
         return (
-            casts.cast(value, float32)
-            if self.simple and value.dtype.is_float and value.dtype.bitwidth < 32
-            else value
+            casts.cast(value, float32) if self.simple and value.dtype.is_float and value.dtype.bitwidth < 32 else value
         )
 
     def combine(self, earlier: Vecs, later: Vecs) -> list[Vec]:
@@ -75,9 +65,7 @@ class _Fold:
             return [arithmetic.apply(op.function, *earlier, *later, rounding=op.rounding, flush=op.flush)]
         values = dict(zip(self.op.body.args, [*earlier, *later]))
         for inner in self.op.body.ops:
-            operands = [
-                values[value] if value in values else self.low[value].read(()) for value in inner.operands()
-            ]
+            operands = [values[value] if value in values else self.low[value].read(()) for value in inner.operands()]
             if inner.results:
                 values[inner.result] = arithmetic.compute(self.code, inner, *operands)
         return [value.splat(len(self.lanes)) for value in operands]
@@ -106,9 +94,7 @@ def _reduce(op: ops.Reduce, low: Lowering) -> list[Stored]:
             values = fold.read(nests.placed(at, fold.steps, index))
             return fold.combine(totals, values if fold.simple else across_lanes(values))
 
-        totals: Vecs = (
-            low.code.repeat(1 << len(fold.steps), step, fold.identities()) if fold.steps else fold.read(at)
-        )
+        totals: Vecs = low.code.repeat(1 << len(fold.steps), step, fold.identities()) if fold.steps else fold.read(at)
         if fold.simple or not fold.steps:
             totals = across_lanes(totals)
         fold.write(at[: fold.axis.start] + at[fold.axis.stop :], totals)

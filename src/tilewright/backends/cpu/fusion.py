@@ -45,9 +45,7 @@ class Plan:
         self._uses: dict[Value, Use] = {}
         self._chains: dict[Value, int] = defaultdict(int)
         for op in body.walk():
-            if isinstance(
-                op, For | Loop
-            ):  # These go to memory anyway, and if stored at once, maybe in place.
+            if isinstance(op, For | Loop):  # These go to memory anyway, and if stored at once, maybe in place.
                 self._uses.update(dict.fromkeys(op.updated))
         self._decide(body, None)
         for op in order:
@@ -104,9 +102,7 @@ class Plan:
             if updated.size == 1 or updated in self.homes or updated in self.fused or op not in loop.body.ops:
                 continue
             assert op is not None
-            later = [
-                inner for outer in loop.body.ops[loop.body.ops.index(op) + 1 :] for inner in outer.walk()
-            ]
+            later = [inner for outer in loop.body.ops[loop.body.ops.index(op) + 1 :] for inner in outer.walk()]
             if isinstance(op, ops.Mma):
                 aligned, others = [op.acc], [op.a, op.b]
             elif isinstance(op, _POINTWISE) and _keeps_positions(op):

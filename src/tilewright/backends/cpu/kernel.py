@@ -55,7 +55,5 @@ def translate(function: Function, machine: Machine) -> Kernel:
     with low.upcalls.released():
         code.loop([], claim)
     scratch_bytes = low.finish(SYMBOL)
-    waits = any(
-        isinstance(op, Loop | ops.GridBarrier) and control.synchronises(op) for op in function.body.walk()
-    )
+    waits = any(isinstance(op, Loop | ops.GridBarrier) and control.synchronises(op) for op in function.body.walk())
     return Kernel(str(module), Interface(layout, scratch_bytes, waits), low.upcalls.events)

@@ -27,9 +27,7 @@ MOST_THREADS = 8192
 _BATCHES = 1024  # Enough to balance the threads, and few enough that claiming them costs nothing.
 _NO_MORE_BLOCKS = 1 << 62
 _NAP = 50e-6
-_Entry = ctypes.PYFUNCTYPE(
-    None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object
-)
+_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object)
 
 
 class Executable:
@@ -206,7 +204,5 @@ class Worker:
             while launch.barriers_passed == number:
                 self.tick()
                 if launch.arrived == len(launch.workers):
-                    raise TileCheckError(
-                        f"Deadlock: {self} waits at a barrier that another block has skipped", loc
-                    )
+                    raise TileCheckError(f"Deadlock: {self} waits at a barrier that another block has skipped", loc)
                 launch.changed.wait()

@@ -95,9 +95,7 @@ class Lowering:
 
     def copy_of(self, tile: Tile, row: int = 0, order: Sequence[int] = ()) -> Stored:
         """A copy in fresh memory, row-major unless some places are to come first."""
-        return self.fill(
-            self.allocate(tile.dtype, list(dict.fromkeys([*order, *range(tile.bits)]))), tile, row
-        )
+        return self.fill(self.allocate(tile.dtype, list(dict.fromkeys([*order, *range(tile.bits)]))), tile, row)
 
     def straight(self, value: Value) -> Tile:
         """A tile that is cheap to read along its rows."""
@@ -107,8 +105,6 @@ class Lowering:
         """Completes the function, and gives the bytes of scratch memory that it needs."""
         size = self.scratch.arrange()
         for count, buffer in enumerate(self.scratch.buffers, 1):
-            self.code.prologue.append(
-                f"%buffer{count} = getelementptr i8, {self._scratch_base}, i64 {buffer.offset}"
-            )
+            self.code.prologue.append(f"%buffer{count} = getelementptr i8, {self._scratch_base}, i64 {buffer.offset}")
         self.code.finish(name, linkage="")
         return size

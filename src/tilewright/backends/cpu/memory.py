@@ -38,9 +38,7 @@ def _advance(op: ops.Advance, low: Lowering) -> Tile:
 def geometry(op: ops.Access, low: Lowering) -> tuple[Vec, list[Vec], list[Vec]]:
     """An array's address, extents and strides."""
     view = op.array
-    extents, strides = (
-        [value.to(int64) for value in low.scalars(values)] for values in (view.extents, view.strides)
-    )
+    extents, strides = ([value.to(int64) for value in low.scalars(values)] for values in (view.extents, view.strides))
     return low[view.base].read(()), extents, strides
 
 
@@ -93,9 +91,7 @@ def gather(base: Vec, offset: Vec, active: Vec, fill: Vec) -> Vec:
     def apart() -> list[Vec]:
         rest = _in_memory(fill)
         name = f"llvm.masked.gather.{mangled(rest.dtype, lanes)}.v{lanes}p0"
-        call = code.call_text(
-            rest.type, name, base.offset(offset, dtype), code.constant(1, int32), active, rest
-        )
+        call = code.call_text(rest.type, name, base.offset(offset, dtype), code.constant(1, int32), active, rest)
         return [_from_memory(code.emit(rest.dtype, lanes, call), dtype)]
 
     return code.if_(
@@ -114,11 +110,7 @@ def _scatter(base: Vec, offset: Vec, active: Vec, value: Vec) -> None:
 
     def apart() -> None:
         name = f"llvm.masked.scatter.{mangled(value.dtype, value.lanes)}.v{value.lanes}p0"
-        code.do(
-            code.call_text(
-                "void", name, value, base.offset(offset, value.dtype), code.constant(1, int32), active
-            )
-        )
+        code.do(code.call_text("void", name, value, base.offset(offset, value.dtype), code.constant(1, int32), active))
 
     code.if_(
         _is_one_run(offset, active),
@@ -147,9 +139,7 @@ def write_elements(op: ops.Store | ops.Scatter, low: Lowering, locate: Locator) 
     base, code, tile = low[op.array.base].read(()), low.code, low.straight(op.tile)
     if op.order is MemoryOrder.WEAK:
         lanes = range(min(tile.bits, log2(code.machine.lanes)))
-        nests.sweep(
-            code, tile.bits, lanes, lambda at: _scatter(base, *locate(at), tile.read(at)), row_of(op.tile)
-        )
+        nests.sweep(code, tile.bits, lanes, lambda at: _scatter(base, *locate(at), tile.read(at)), row_of(op.tile))
         return
     ordering = "release" if op.order.releases else "monotonic"
 
@@ -161,9 +151,7 @@ def write_elements(op: ops.Store | ops.Scatter, low: Lowering, locate: Locator) 
     _each_element(low, op.tile, store)
 
 
-def _exchange(
-    op: ops.Access, low: Lowering, locate: Locator, fill: Tile, access: Callable[[Vec, At], Vec]
-) -> Tile:
+def _exchange(op: ops.Access, low: Lowering, locate: Locator, fill: Tile, access: Callable[[Vec, At], Vec]) -> Tile:
     """The words that `access(pointer, at)` gives for one element after another."""
     base, dtype = low[op.array.base].read(()), op.result.dtype
     result = low.room_for(op.result)

@@ -15,9 +15,7 @@ from tilewright.tile import ops
 def _converted(low: Lowering, tile: Tile, dtype: DType) -> Tile:
     if tile.dtype is dtype:
         return tile
-    return Formula(
-        low.code, dtype, tile.bits, lambda at: casts.cast(tile.read(at), dtype), tile.grain, tile.light
-    )
+    return Formula(low.code, dtype, tile.bits, lambda at: casts.cast(tile.read(at), dtype), tile.grain, tile.light)
 
 
 @rules(ops.Mma)
@@ -34,9 +32,7 @@ def _mma(op: ops.Mma, low: Lowering) -> Stored:
     a = low[op.a]
     if not (isinstance(a, Stored) and a.dtype in (dtype, tfloat32)):
         a = low.copy_of(_converted(low, a, dtype), row_of(op.a), a.grain if a.is_crooked else ())
-    b = low.copy_of(
-        _converted(low, low[op.b], dtype), row_of(op.b), [*range(panel), *range(n_bits, n_bits + k_bits)]
-    )
+    b = low.copy_of(_converted(low, low[op.b], dtype), row_of(op.b), [*range(panel), *range(n_bits, n_bits + k_bits)])
     acc, result = low.straight(op.acc), low.room_for(op.result)
     if not acc.light:
         acc = low.fill(result, acc, row_of(op.acc))

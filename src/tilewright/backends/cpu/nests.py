@@ -54,15 +54,11 @@ def copy(code: Code, target: Stored, source: Tile, row: int = 0) -> None:
     def transpose(at: At) -> None:
         count = 1 << crossing
         vectors = [source.read(placed(at, entering, k)).splat(count) for k in range(1 << len(entering))]
-        for step, place in enumerate(
-            leaving
-        ):  # Exchange a bit of the lane with a bit of the vector's number.
+        for step, place in enumerate(leaving):  # Exchange a bit of the lane with a bit of the vector's number.
             bit, other = 1 << reading.index(place), 1 << step
             lows = [(lane & ~bit) + (count if lane & bit else 0) for lane in range(count)]
             vectors = [
-                vectors[k & ~other].shuffle(
-                    [low + (bit if k & other else 0) for low in lows], vectors[k | other]
-                )
+                vectors[k & ~other].shuffle([low + (bit if k & other else 0) for low in lows], vectors[k | other])
                 for k in range(len(vectors))
             ]
         exchanged = dict(zip(leaving, entering))

@@ -76,9 +76,7 @@ def _rewired(op: Op, low: Lowering, source: Tile, wires: Sequence[int | Bit]) ->
         return Uniform(source.value, bits)
     if list(wires) == list(range(bits)):
         return source
-    result = low.formula(
-        op, lambda at: source.read(tuple([at[w] if isinstance(w, int) else w for w in wires]))
-    )
+    result = low.formula(op, lambda at: source.read(tuple([at[w] if isinstance(w, int) else w for w in wires])))
     kept = takewhile(lambda wire: isinstance(wire, int), (wires[place] for place in source.grain))
     result.light = source.light
     if not isinstance(op, ops.Broadcast):
@@ -89,9 +87,7 @@ def _rewired(op: Op, low: Lowering, source: Tile, wires: Sequence[int | Bit]) ->
 @rules(ops.Broadcast)
 def _broadcast(op: ops.Broadcast, low: Lowering) -> Tile:
     axes = [places for places, side in zip(axes_of(op.result.shape), op.source.shape) if side > 1]
-    return _rewired(
-        op, low, low.straight(op.source), [place for places in reversed(axes) for place in places]
-    )
+    return _rewired(op, low, low.straight(op.source), [place for places in reversed(axes) for place in places])
 
 
 @rules(ops.Permute)
@@ -119,8 +115,7 @@ def _insert(op: ops.Insert, low: Lowering) -> Formula:
     source, part = low.straight(op.source), low.straight(op.part)
     numbers = _part_numbers(low, op.index, op.source, op.part)
     axes = [
-        (places[: log2(side)], places[log2(side) :])
-        for places, side in zip(axes_of(op.source.shape), op.part.shape)
+        (places[: log2(side)], places[log2(side) :]) for places, side in zip(axes_of(op.source.shape), op.part.shape)
     ]
     within = sorted(place for inner, _ in axes for place in inner)
 

@@ -65,9 +65,7 @@ def weigh(at: At, strides: Sequence[Stride]) -> Vec | int:
         start = end - 1
         (word, place, last), (unit, factor) = at[start], strides[start]
         if isinstance(word, Vec):
-            while (
-                start and at[start - 1][:2] == (word, place - 1) and strides[start - 1] == (unit, factor / 2)
-            ):
+            while start and at[start - 1][:2] == (word, place - 1) and strides[start - 1] == (unit, factor / 2):
                 start, place, factor = start - 1, place - 1, factor // 2
             field = word >> place if last else word >> place & (1 << end - start) - 1
             total += field * (unit * factor)
@@ -175,7 +173,5 @@ class Stored(Tile):
         run = next((n for n, place in enumerate(self.grain) if place not in varying), len(self.grain))
         apart = [place for place in varying if place not in self.grain[:run]]
         first, strides = self.address(at), [self.strides[place] for place in apart]
-        pointers = [
-            first.offset(weigh(bits_of(k, len(apart)), strides), self.dtype) for k in range(1 << len(apart))
-        ]
+        pointers = [first.offset(weigh(bits_of(k, len(apart)), strides), self.dtype) for k in range(1 << len(apart))]
         return pointers, 1 << run, [at[place].place for place in self.grain[:run] + apart]

@@ -140,9 +140,7 @@ def log1p(x: Vec) -> Vec:
 
 def erf(x: Vec) -> Vec:
     scale = 2 / math.sqrt(math.pi)
-    near_zero = x * _polynomial(
-        x * x, [scale * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(11)]
-    )
+    near_zero = x * _polynomial(x * x, [scale * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(11)])
     a = abs(x).at_most(4)  # From 1 on: Abramowitz and Stegun, 7.1.26.
     t = 1 / (a * 0.3275911 + 1)
     tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
@@ -160,9 +158,7 @@ def _circular(name: str, combine: Callable[[Vec, Vec, Vec], Vec]) -> Callable[[V
         cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(6)])
         return combine(sine, cosine, n.to(int32))
 
-    return lambda x: x.code.if_((abs(x) > 2.0**20).any(), lambda: [by_libm(name, x)], lambda: [moderate(x)])[
-        0
-    ]
+    return lambda x: x.code.if_((abs(x) > 2.0**20).any(), lambda: [by_libm(name, x)], lambda: [moderate(x)])[0]
 
 
 def _sine(sine: Vec, cosine: Vec, quadrant: Vec) -> Vec:
@@ -175,9 +171,7 @@ def power(x: Vec, y: Vec) -> Vec:
     magnitude = (y.eq(0) | abs(x).eq(1)).where(1, magnitude)
     whole = y.intrinsic("floor").eq(y)
     odd = whole & ((y * 0.5).intrinsic("floor") * 2).ne(y)
-    return ((x < 0) & (x > -math.inf) & ~whole).where(
-        math.nan, (odd & x.sign_bit()).where(-magnitude, magnitude)
-    )
+    return ((x < 0) & (x > -math.inf) & ~whole).where(math.nan, (odd & x.sign_bit()).where(-magnitude, magnitude))
 
 
 def atan2(y: Vec, x: Vec) -> Vec:

@@ -37,9 +37,7 @@ def literal(value: Number, dtype: DType) -> str:
     return f"inttoptr (i64 {value} to ptr)" if dtype.is_pointer else str(int(value))
 
 
-def _operator(
-    floats: str, signed: str, others: str = "", neutral: int | None = None, swap: bool = False
-) -> Any:
+def _operator(floats: str, signed: str, others: str = "", neutral: int | None = None, swap: bool = False) -> Any:
     def apply(self: "Vec", other: "Vec | Number") -> "Vec":
         if self.dtype.is_float:
             name = floats
@@ -109,9 +107,7 @@ class Vec:
     ne = _operator("fcmp une", "icmp ne")
 
     def __neg__(self) -> "Vec":
-        return (
-            self.code.pure(self.dtype, self.lanes, f"fneg {self}", self) if self.dtype.is_float else 0 - self
-        )
+        return self.code.pure(self.dtype, self.lanes, f"fneg {self}", self) if self.dtype.is_float else 0 - self
 
     def __invert__(self) -> "Vec":
         return self ^ (True if self.dtype is bool_ else -1)
@@ -207,9 +203,7 @@ class Vec:
         if self.lanes == 1:
             return element
         at = number if isinstance(number, Vec) else self.code.constant(number, int32)
-        return self.code.pure(
-            self.dtype, self.lanes, f"insertelement {self}, {element}, {at}", self, element, at
-        )
+        return self.code.pure(self.dtype, self.lanes, f"insertelement {self}, {element}, {at}", self, element, at)
 
     def shuffle(self, picks: Sequence[int], other: "Vec | None" = None) -> "Vec":
         """The picked lanes of this vector followed by `other`."""

@@ -24,9 +24,7 @@ def _origin(op: ops.Load | ops.Store, low: Lowering) -> list[Vec]:
 
 def _locator(op: ops.Load | ops.Store, low: Lowering, shape: Shape) -> memory.Locator:
     axes = list(zip(_origin(op, low), axes_of(shape)))
-    return memory.locator(
-        op, low, lambda at: [start + number(low.code, pick(at, p), int64) for start, p in axes], True
-    )
+    return memory.locator(op, low, lambda at: [start + number(low.code, pick(at, p), int64) for start, p in axes], True)
 
 
 class _Window:
@@ -45,9 +43,7 @@ class _Window:
         self.fits = self.strides[self.inner].eq(1)
         for start, side, extent in zip(self.origin, shape, self.extents):
             self.fits &= (start >= 0) & (start + side <= extent)
-        self.corner = self.base.offset(
-            sum(s * stride for s, stride in zip(self.origin, self.strides)), self.dtype
-        )
+        self.corner = self.base.offset(sum(s * stride for s, stride in zip(self.origin, self.strides)), self.dtype)
 
     def tile(self) -> Stored:
         """The array's memory if the tile fits, and else the stand-in."""
@@ -56,9 +52,7 @@ class _Window:
             if places := self.axes[axis]:
                 unit = self.fits.where(self.strides[axis], strides[places[0]][1])
                 strides[places.start : places.stop] = [(unit, 1 << k) for k in range(len(places))]
-        return Stored(
-            self.dtype, self.fits.where(self.corner, self.stand_in.base), strides, self.stand_in.buffer
-        )
+        return Stored(self.dtype, self.fits.where(self.corner, self.stand_in.base), strides, self.stand_in.buffer)
 
     def each_row(self, body: Callable[[Vec, Vec, Vec, Vec], None]) -> None:
         """Runs `body(row in the stand-in, row in the array, first, end)`: the part inside the array."""
@@ -98,9 +92,7 @@ class _Window:
 
     def copy_out(self) -> None:
         stride, one = self.strides[self.inner], self.code.int64(1)
-        self.each_row(
-            lambda mine, theirs, first, end: _copy_row(self.dtype, theirs, stride, mine, one, first, end)
-        )
+        self.each_row(lambda mine, theirs, first, end: _copy_row(self.dtype, theirs, stride, mine, one, first, end))
 
 
 def _copy_row(dtype: DType, *args: Vec) -> None:
