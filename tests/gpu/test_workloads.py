@@ -104,6 +104,7 @@ ON_HOPPER = {
     "gated matmul": gated_matmul,
     "full attention": partial(attention, 128, 128, 128, False),
     "causal attention": partial(attention, 128, 128, 128, True),
+    "attention with one stage": partial(attention, 256, 128, 128, True),
     "tall attention": partial(attention, 64, 256, 64, True, length=256),
 }
 

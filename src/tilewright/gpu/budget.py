@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.core.target import Target
 from tilewright.gpu.pipeline import BARRIER_BYTES, PRODUCER_THREADS, Buffers
-from tilewright.gpu.plan import REGISTER_FILE, Crew
+from tilewright.gpu.plan import REGISTER_FILE, Crew, Plan
 from tilewright.gpu.survey import Survey
 from tilewright.gpu.tiling import Unit
 
@@ -41,13 +41,13 @@ class Registers:
         return self.consumer >= crew.registers and self.launch >= widest + 32
 
 
-def deepen(survey: Survey, rings: list[Buffers], target: Target, used: int, blocks: int, persistent: bool) -> bool:
+def deepen(survey: Survey, rings: list[Buffers], plan: Plan, used: int, blocks: int, persistent: bool) -> bool:
     """Sets the depth of each ring from the room left. False if the least that works does not fit."""
-    room = (target.shared_bytes + RESERVED_BYTES) // blocks - RESERVED_BYTES - -(-used // 1024) * 1024
+    room = (plan.target.shared_bytes + RESERVED_BYTES) // blocks - RESERVED_BYTES - -(-used // 1024) * 1024
     loops = {buffers: survey.loop_depth(buffers.rings[0].first) for buffers in rings}
     innermost = [buffers for buffers in rings if loops[buffers] == max(loops.values()) and loops[buffers]]
-    for buffers in rings:
-        buffers.depth = 2 if loops[buffers] else 1
+    for buffers in rings:  # A wgmma in flight holds one stage while the next trip waits for another.
+        buffers.depth = 2 if loops[buffers] and plan.allows("in_flight") else 1
 
     def fits() -> bool:
         return sum(each.depth * (each.stage_bytes + 2 * BARRIER_BYTES) for each in rings) <= room
@@ -63,6 +63,8 @@ def deepen(survey: Survey, rings: list[Buffers], target: Target, used: int, bloc
 
     hints = [stream.op.latency or 0 for buffers in innermost for ring in buffers.rings for stream in ring.streams]
     grow(innermost, 3)
+    for buffers in sorted(innermost, key=lambda buffers: buffers.stage_bytes):
+        grow([buffers], 2)
     grow([buffers for buffers in rings if not loops[buffers]], 2 if persistent else 1)
     grow(innermost, max([4, *hints]) if all(hints) else DEEPEST_RING)
     return fits()

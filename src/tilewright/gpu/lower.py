@@ -45,7 +45,7 @@ OPTIMISATIONS = {
 }
 """What `disabled` may name."""
 
-RETREATS = ((), ("tma_stores",), ("tma_stores", "pipeline"), ("tma_stores", "pipeline", "wgmma"))
+RETREATS = ("tma_stores", "in_flight", "pipeline", "wgmma")
 """What is given up, step by step, until a kernel fits in shared memory."""
 
 
@@ -53,7 +53,7 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
     """If `cramped`, ptxas found too few registers for this function, whatever the estimates say."""
     first = Plan(target, disabled)
     survey = _reshape(Survey(prepare(function, target)), first, cramped)
-    for retreat in RETREATS:
+    for retreat in (RETREATS[:count] for count in range(len(RETREATS) + 1)):
         plan = Plan(target, disabled.union(retreat), decisions=list(first.decisions))
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
@@ -75,8 +75,8 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
             else:
                 break
     parts = 1
-    while plan.allows("halving") and (overflows(survey) or (cramped and parts == 1)) and (halved := halve(survey)):
-        survey, parts = Survey(halved), 2 * parts
+    while plan.allows("halving") and ((over := overflows(survey)) or cramped) and (halved := halve(survey)):
+        survey, parts, cramped = Survey(halved), 2 * parts, cramped and over
     if parts > 1:
         plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
     if survey.mmas or not plan.allows("prefetch"):
@@ -205,7 +205,7 @@ class Assembly:
         wanted = 3 if crew.threads == 128 else min(survey.function.hints.occupancy or 1, 2)
         for blocks in range(wanted, 0, -1):
             registers = Registers.share(crew, target, blocks, self.scalar_producer)
-            fits = deepen(survey, self.buffers, target, self.memory.used, blocks, self.schedule.persistent)
+            fits = deepen(survey, self.buffers, self.plan, self.memory.used, blocks, self.schedule.persistent)
             if fits and registers.suffice(crew):
                 break
         self.kernel.min_blocks = blocks

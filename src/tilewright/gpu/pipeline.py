@@ -61,8 +61,8 @@ def allot(b: Emitter, survey: Survey, rings: list[Ring]) -> list[Buffers]:
 
     def follows(ring: Ring, earlier: Ring) -> bool:
         nested = any(one.first in other.block.walk() for one, other in ((ring, earlier), (earlier, ring)))
-        alike = _writers(ring) == _writers(earlier) and survey.loop_depth(ring.first) == survey.loop_depth(earlier.first)
-        return alike and not nested
+        level = survey.loop_depth(ring.first) == survey.loop_depth(earlier.first)
+        return level and not nested and _writers(ring) == _writers(earlier)
 
     allotted: list[Buffers] = []
     for ring in rings:

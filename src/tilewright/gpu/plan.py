@@ -79,7 +79,7 @@ def choose_crew(survey: Survey, plan: Plan) -> Crew:
         if live > 256 * 240:  # more than the registers hold: it spills whatever we do
             threads, wgmma = 512, False
     else:
-        threads = plan.knob("t", _streaming_threads(survey, live))
+        threads = _streaming_threads(survey, live)
 
     fed_by_products = survey.downstream({op.result for op in survey.mmas})
     by_rows = survey.has(ops.Reduce) or any(op.a in fed_by_products for op in survey.mmas)
@@ -94,7 +94,7 @@ def choose_crew(survey: Survey, plan: Plan) -> Crew:
 
 def _streaming_threads(survey: Survey, live: int) -> int:
     """Enough elements per thread to keep many bytes in flight, and few enough to leave room for more blocks."""
-    if warps := survey.function.hints.num_worker_warps:
+    if (warps := survey.function.hints.num_worker_warps) and live <= 32 * warps * 200:
         return min(32 << log2(warps), 1024)
     tiles = [result for op in survey.ops for result in op.results if not isinstance(result.type, Handle)]
     largest = max((tile.size for tile in tiles), default=1)

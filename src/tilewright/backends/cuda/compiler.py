@@ -13,6 +13,7 @@ from tilewright.thread.kernel import Decision, Kernel
 from tilewright.tile.function import Function
 
 _DEMANDING = frozenset({"wgmma", "pipeline"})  # what ptxas may find too few registers for
+_BEARABLE_SPILL = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,23 @@ def compile_stages(function: Function, target: Target, disabled: frozenset[str] 
 
 
 def _attempt(function: Function, target: Target, disabled: frozenset[str]) -> Stages:
+    """Only ptxas knows whether the registers suffice. If they do not, smaller parts may do better."""
+
+    def printed(cramped: bool) -> tuple[Kernel, str]:
+        kernel = lower(function.clone(), target, disabled, cramped)
+        return kernel, source.emit(kernel, watchdog=settings.current().watchdog)
+
     with located(function.loc):
-        kernel = lower(function.clone(), target, disabled)
-        cuda = source.emit(kernel, watchdog=settings.current().watchdog)
-        return Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled)
+        kernel, cuda = printed(cramped=False)
+        tried = [Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled)]
+        if _strain(tried[0]) > _BEARABLE_SPILL:
+            kernel, cuda = printed(cramped=True)
+            if cuda != tried[0].cuda:
+                tried.append(Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled))
+        return min(tried, key=_strain)
+
+
+def _strain(stages: Stages) -> int:
+    """The bytes that a thread spills. Wgmmas that were serialised for want of registers count as a great many."""
+    serialised = any("insufficient register" in line for line in stages.compiled.diagnostics)
+    return stages.compiled.spill_bytes + 1024 * serialised
