@@ -88,6 +88,8 @@ def _measure(options: argparse.Namespace) -> "Report":
     rows = importlib.import_module(f"{__name__}.{suite}_rows").ROWS
     names = _chosen(options.rows, [*["host"] * (suite == "gpu"), *rows])
 
+    if not on_gpu:
+        torch.set_num_threads(importlib.import_module("tilewright.backends.cpu.threads").wanted())
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True
     report = Report(torch.cuda.get_device_name() if on_gpu else f"{_processor()}, {torch.get_num_threads()} threads")
