@@ -5,12 +5,14 @@ import math
 import multiprocessing
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import tilewright as ct
 from tilewright.backends.cpu import launch
+from tilewright.backends.cpu.threads import pool, wanted
 from tilewright.core.errors import TileAssertionError
 
 pytestmark = pytest.mark.timeout(60)
@@ -74,8 +76,21 @@ def test_blocks_may_wait_for_later_ones():
 
 def test_too_many_waiting_blocks_are_refused(monkeypatch):
     monkeypatch.setattr(launch, "MOST_THREADS", 8)
+    monkeypatch.setattr(launch, "_HOPELESS", 0.1)
     with pytest.raises(ct.TileUnsupportedFeatureError, match="50 blocks of this grid wait"):
         ct.launch(None, (50,), wait_for_next, (np.zeros(51, np.int32),))
+
+
+def test_long_loops_that_only_seem_to_wait_are_not_refused(monkeypatch):
+    @ct.kernel
+    def count_up(counts):
+        while ct.atomic_add(counts, ct.bid(0), 1) < 99_999:
+            pass
+
+    monkeypatch.setattr(launch, "MOST_THREADS", 4)
+    counts = np.zeros(40, np.int32)
+    ct.launch(None, (40,), count_up, (counts,))
+    assert (counts == 100_000).all()
 
 
 def test_a_barrier_made_of_atomics():
@@ -152,6 +167,32 @@ def test_the_work_is_shared_among_the_threads(threads, monkeypatch):
     ct.launch(None, (64,), churn, (x,))
     assert len(seen) == threads
     assert (x == 2).all()
+
+
+def test_extra_memory_does_not_grow_with_the_arrays(threads):
+    @ct.kernel
+    def flip(x):
+        tile = ct.load(x, (ct.bid(0), ct.bid(1)), (64, 64))
+        ct.store(x, (ct.bid(0), ct.bid(1)), ct.cumsum(tile.transpose(), 1))
+
+    x = np.ones((4096, 4096), np.float32)[:, ::2]
+    ct.launch(None, (1, 1), flip, (x,))
+    pool.forget()
+    tracemalloc.start()
+    ct.launch(None, (64, 32), flip, (x,))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert x[-1, -64:].tolist() == list(range(1, 65))
+    assert 64 * 64 * 4 < peak < threads * 6 * 64 * 64 * 4
+
+
+@pytest.mark.parametrize(("limit", "cores"), [("max 100000", 64), ("250000 100000", 3), ("9000000 100000", 64)])
+def test_a_container_limits_the_threads(limit, cores, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(limit)
+    monkeypatch.setattr("tilewright.backends.cpu.threads._CPU_MAX", tmp_path / "cpu.max")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.delenv("TILEWRIGHT_CPU_THREADS")
+    assert wanted() == cores
 
 
 def count_all():

@@ -13,7 +13,7 @@ Event = Callable[[Any], None]
 TICK, WAIT = -1, -2
 """The numbers of the events that all kernels share."""
 
-_MAGIC = b"tilewright cpu 1"
+_MAGIC = b"tilewright cpu 2"
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Op, Value, Values
 from tilewright.tile import ops
 
-SPINS = 256
-"""The trips after which a loop that synchronises may be waiting, and lets other blocks run."""
+_PATIENCE = 1 << 19
+"""The work after which a loop that synchronises may be waiting, and lets other blocks run."""
 
 
 def work_of(block: Block) -> int:
@@ -112,9 +112,12 @@ def _for(op: For, low: Lowering) -> list[Tile]:
 def _loop(op: Loop, low: Lowering) -> list[Tile]:
     code, join = low.code, _Join(low, op.carried)
 
+    def wait() -> None:
+        low.upcalls.signal(WAIT)
+
     def trip(count: Vec, *scalars: Vec) -> list[Vec]:
         if synchronises(op):
-            code.if_((count & SPINS - 1).eq(0), lambda: low.upcalls.signal(WAIT))
+            code.if_((count % max(_PATIENCE // work_of(op.body), 16)).eq(0), wait)
         updated = _trip(op, low, join, scalars)
         return [low[op.body.yielded[0]].read(()), count + 1, *updated]
 

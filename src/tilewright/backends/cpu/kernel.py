@@ -1,6 +1,6 @@
 """A tile function as one LLVM function, which runs blocks until the grid has none left.
 
-    void kernel(int64 *arguments, int64 *next_block, void *scratch, PyObject *handler)
+    void kernel(int64 *arguments, int64 *next_block, void *scratch, PyObject *handler, int64 fuel)
 
 The arguments are the grid's three sides, how many blocks to claim at a time, and then the slots.
 """

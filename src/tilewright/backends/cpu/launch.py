@@ -27,7 +27,12 @@ MOST_THREADS = 8192
 _BATCHES = 1024  # Enough to balance the threads, and few enough that claiming them costs nothing.
 _NO_MORE_BLOCKS = 1 << 62
 _NAP = 50e-6
-_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object)
+_GRACE = 250e-6  # for each thread on a core: how long no block may start before more threads do
+_HOPELESS = 10.0  # the same, when there can be no more threads
+_TICK = 0.05  # Ticks take the GIL, which another thread may be slow to give up.
+_LIGHT_WORK = 1 << 19  # what the caller does alone
+_FIRST_FUEL, _MOST_FUEL = 1 << 26, 1 << 29
+_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
 
 
 class Executable:
@@ -60,7 +65,7 @@ class Launch:
         self.changed = threading.Condition()
         self.workers: set[Worker] = set()
         self.waiting: set[Worker] = set()
-        self.waiting_since = 0  # the value of next_block
+        self.stalled_at, self.stalled_since = 0, 0.0  # a value of next_block, and when it was first seen
         self.arrived = self.barriers_passed = 0
 
     @property
@@ -71,7 +76,7 @@ class Launch:
         caller = Worker(self)
         self.workers.add(caller)
         try:
-            caller.run()
+            caller.run(_LIGHT_WORK)
         finally:
             if self.cores:
                 self._join(caller)
@@ -125,16 +130,17 @@ class Worker:
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
+        self.fuel, self.refuelled = _FIRST_FUEL, time.monotonic()
 
     def __str__(self) -> str:
         width, height, _ = self.launch.grid
         return f"block {self.block % width, self.block // width % height, self.block // (width * height)}"
 
-    def run(self) -> None:
+    def run(self, fuel: int) -> None:
         launch, program = self.launch, self.launch.program
         try:
             self.arena = pool.borrow(program.interface.scratch_bytes)
-            program.entry(launch.arguments, launch.next_block, self.arena.address, self)
+            program.entry(launch.arguments, launch.next_block, self.arena.address, self, fuel)
             pool.give_back(self.arena)
         except _Cancelled:
             pass
@@ -146,25 +152,34 @@ class Worker:
         with launch.changed:
             self.started = self in launch.workers  # or the launch is already over
         if self.started:
-            self.run()
+            self.run(self.fuel)
             with launch.changed:
                 launch.workers.discard(self)
                 launch.changed.notify_all()
 
-    def __call__(self, event: int, block: int) -> None:
+    def __call__(self, event: int, block: int) -> int:
         self.block = block
         if event == TICK:
+            self.refuel()
             self.tick()
         elif event == WAIT:
             self.wait()
         else:
             self.launch.program.events()[event](self)
+        return self.fuel
+
+    def refuel(self) -> None:
+        """Paces the ticks by the speed that the kernel has shown."""
+        now = time.monotonic()
+        if self.launch.cores:
+            self.fuel = min(int(self.fuel * _TICK / (now - self.refuelled + _TICK / 8)) + 1, _MOST_FUEL)
+        self.refuelled = now
 
     def read(self, offset: int, type: Type) -> numerics.Array:
         return np.ndarray(type.shape, numerics.host_dtype(type.dtype), self.arena.bytes, offset)
 
     def tick(self) -> None:
-        """Comes every few milliseconds. Merely running Python lets the main thread see Ctrl-C."""
+        """Merely running Python lets the main thread see Ctrl-C."""
         launch = self.launch
         if launch.error:
             raise _Cancelled
@@ -178,15 +193,18 @@ class Worker:
         self.tick()
         launch = self.launch
         with launch.changed:
-            if launch.waiting_since != launch.next_block.value:
-                launch.waiting_since, launch.waiting = launch.next_block.value, set()
+            if launch.stalled_at != launch.next_block.value:
+                launch.stalled_at, launch.stalled_since = launch.next_block.value, time.monotonic()
+                launch.waiting.clear()
             launch.waiting.add(self)
-            count = len(launch.workers)
-            if launch.unclaimed and len(launch.waiting) + launch.arrived >= count:
-                if count >= MOST_THREADS:
+            count, stall = len(launch.workers), time.monotonic() - launch.stalled_since
+            crowding = count / launch.cores
+            if launch.unclaimed and len(launch.waiting) + launch.arrived >= count and stall > _GRACE * crowding:
+                if count >= MOST_THREADS and stall > _HOPELESS:
                     raise launch.too_large()
                 launch.recruit(min(count, MOST_THREADS - count))
-        time.sleep(_NAP * count / launch.cores)
+        if crowding > 1:
+            time.sleep(_NAP * crowding)
 
     def meet(self, loc: Location | None) -> None:
         """A barrier over the grid."""

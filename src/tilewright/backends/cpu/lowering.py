@@ -9,7 +9,7 @@ from tilewright.backends.cpu.scratch import Scratch
 from tilewright.backends.cpu.tiles import At, Formula, Stored, Tile, Uniform, log2
 from tilewright.backends.cpu.upcalls import Upcalls
 from tilewright.backends.cpu.vectors import Vec
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import DType, int64
 from tilewright.core.errors import located
 from tilewright.core.modes import MemoryOrder
 from tilewright.ir.nodes import Block, Op, Value
@@ -29,10 +29,10 @@ def row_of(value: Value) -> int:
 
 class Lowering:
     def __init__(self, function: Function, module: Module) -> None:
-        self.code = Code(module, *[(ADDRESS, 1)] * 4)
-        self.arguments, self.next_block, self._scratch_base, handler = self.code.args
+        self.code = Code(module, *[(ADDRESS, 1)] * 4, (int64, 1))
+        self.arguments, self.next_block, self._scratch_base, handler, fuel = self.code.args
         self.scratch = Scratch()
-        self.upcalls = Upcalls(self.code, handler)
+        self.upcalls = Upcalls(self.code, handler, fuel)
         self.block_id: list[Vec] = []
         self.grid: list[Vec] = []
         self.tiles: dict[Value, Tile] = {}

@@ -1,14 +1,18 @@
 """The threads that help with launches, and their scratch memory."""
 
+import functools
 import os
 import queue
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from tilewright.backends.cpu.scratch import LINE
 from tilewright.core import settings
+
+_CPU_MAX = Path("/sys/fs/cgroup/cpu.max")
 
 
 def wanted() -> int:
@@ -17,7 +21,18 @@ def wanted() -> int:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(present, _quota(_CPU_MAX) or present)
+
+
+@functools.cache
+def _quota(path: Path) -> int | None:
+    """The cores that a container may keep busy, if it is limited."""
+    try:
+        allowed, period = map(int, path.read_text().split())
+    except (OSError, ValueError):
+        return None
+    return -(-allowed // period)
 
 
 class Arena:

@@ -2,7 +2,8 @@
 
 A kernel is entered with the GIL held, and lets go of it. Whatever has no need to be fast (printing,
 raising, waiting, noticing signals) takes the GIL again and calls `handler(event, block)`. If that
-raises, the kernel returns with the exception still set, and ctypes passes it on.
+raises, the kernel returns with the exception still set, and ctypes passes it on. Otherwise it gives
+the *fuel*: how much work may be done, in operations on elements, before the next TICK.
 """
 
 from collections.abc import Iterator
@@ -11,21 +12,17 @@ from contextlib import contextmanager
 from tilewright.backends.cpu.binary import TICK, Event
 from tilewright.backends.cpu.code import ADDRESS, Code
 from tilewright.backends.cpu.vectors import Vec
-from tilewright.core.dtypes import bool_, int64
-
-FIRST_FUEL = 1 << 18
-FUEL = 1 << 24
-"""The work between two ticks, counted in operations on elements. Light launches end before the first."""
+from tilewright.core.dtypes import int64
 
 
 class Upcalls:
-    def __init__(self, code: Code, handler: Vec) -> None:
+    def __init__(self, code: Code, handler: Vec, fuel: Vec) -> None:
         self.code = code
         self.events: list[Event] = []
         self.block = code.constant(0, int64)
         self._handler = handler
         self._fuel = code.emit(ADDRESS, 1, "alloca i64")
-        code.store(self._fuel, code.constant(FIRST_FUEL, int64))
+        code.store(self._fuel, fuel)
         _define_upcall(Code(code.module, (ADDRESS, 1), (ADDRESS, 1), (int64, 1), (int64, 1)))
 
     @contextmanager
@@ -40,31 +37,33 @@ class Upcalls:
         self.events.append(event)
         self.signal(len(self.events) - 1)
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int) -> Vec:
         args = self._thread, self._handler, self.code.int64(number), self.block
-        self.code.leave_if(self.code.emit(bool_, 1, self.code.call_text("i1", "upcall", *args)), "leave")
+        fuel = self.code.emit(int64, 1, self.code.call_text("i64", "upcall", *args))
+        self.code.leave_if(fuel < 0, "leave")
+        return fuel
 
     def charge(self, work: int) -> None:
         """Accounts for work that is about to be done, and ticks when enough has added up."""
         code = self.code
         left = code.load(self._fuel, int64) - work
         code.store(self._fuel, left)
-
-        def tick() -> None:
-            code.store(self._fuel, code.constant(FUEL, int64))
-            self.signal(TICK)
-
-        code.if_(left < 0, tick)
+        code.if_(left < 0, lambda: code.store(self._fuel, self.signal(TICK)))
 
 
 def _define_upcall(code: Code) -> None:
-    """`upcall(thread, handler, event, block)` gives whether the handler raised."""
+    """`upcall(thread, handler, event, block)` gives what the handler does, or -1 if it raised."""
     thread, handler, event, block = code.args
     code.module.symbols["signature"] = '@signature = private constant [3 x i8] c"LL\\00"'
     code.module.symbols["PyObject_CallFunction"] = "declare ptr @PyObject_CallFunction(ptr, ptr, ...)"
     code.do(code.call_text("void", "PyEval_RestoreThread", thread))
     call = f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({handler}, ptr @signature, {event}, {block})"
     result = code.emit(ADDRESS, 1, call)
+    (fuel,) = code.if_(
+        result.view(int64).eq(0),
+        lambda: [code.int64(-1)],
+        lambda: [code.emit(int64, 1, code.call_text("i64", "PyLong_AsLongLong", result))],
+    )
     code.do(code.call_text("void", "Py_DecRef", result))
     code.do(code.call_text("ptr", "PyEval_SaveThread"))
-    code.finish("upcall", result.view(int64).eq(0), traits="cold noinline")
+    code.finish("upcall", fuel, traits="cold noinline")
