@@ -15,6 +15,7 @@ from tilewright.backends.triton.writer import (
     type_name,
 )
 from tilewright.core.dtypes import DType, int64, pointer_to, unsigned
+from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir.arith import constant_of
 from tilewright.ir.types import Shape
@@ -26,6 +27,8 @@ _SCOPES = {MemoryScope.BLOCK: "cta", MemoryScope.SYS: "sys"}
 @rules(ops.View)
 def _view(op: ops.View, w: Writer) -> None:
     """Accesses read its operands, so these need names."""
+    if op.multicast:
+        raise TileUnsupportedFeatureError("only the cuda back end can write to an NVLink multicast address", op.loc)
     w.texts.update((value, w.named(value)) for value in op.operands() if constant_of(value) is None)
 
 

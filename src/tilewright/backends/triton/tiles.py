@@ -2,13 +2,11 @@
 
 from tilewright.backends.triton.arithmetic import converted
 from tilewright.backends.triton.writer import (
-    MOST_ELEMENTS,
     Writer,
     bitcast,
     cast,
     counting,
     operand,
-    refusal,
     reshape,
     rules,
     type_name,
@@ -200,14 +198,19 @@ def _mma(op: ops.Mma, w: Writer) -> str:
     wide = dtype if dtype is float64 or dtype.is_integer else float32
     acc, axis = converted(w[op.acc], dtype, wide), len(batch) + 1
 
-    if k < (32 if op.a.dtype.bytes == 1 else 16) or (min(m, n) < 16 and op.acc.size * k <= _FEW_PRODUCTS):
-        if op.acc.size * k > MOST_ELEMENTS:
-            raise refusal(f"an mma of {op.a.shape} by {op.b.shape}, which is both large and too thin for tl.dot")
+    least_k = 32 if op.a.dtype.bytes == 1 else 16
+    if (k < least_k or min(m, n) < 16) and op.acc.size * k <= _FEW_PRODUCTS:
         a, b = (converted(w[value], value.dtype, wide) for value in (op.a, op.b))
         products = f"tl.reshape({a}, {(*batch, m, k, 1)}) * tl.reshape({b}, {(*batch, 1, k, n)})"
         return converted(f"{operand(acc)} + tl.sum({products}, {axis})", wide, dtype)
 
     a, b, options = w.named(op.a), w.named(op.b), ""
+    while k < least_k:  # Zeros lengthen a product that is too short for tl.dot.
+        a, b = (
+            w.let("padded", _joined(x, f"tl.zeros_like({x})", shape, along))
+            for x, shape, along in ((a, (*batch, m, k), axis), (b, (*batch, k, n), axis - 1))
+        )
+        k *= 2
     if dtype.is_integer:  # Only signed bytes multiply, so an unsigned one counts as 128 more than one of those.
         a, b = (
             w.let("signed", bitcast(f"{x} ^ 0x80", int8)) if it.dtype is uint8 else x
