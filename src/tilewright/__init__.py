@@ -45,6 +45,7 @@ from tilewright.core.errors import (
 )
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
 from tilewright.interop.alias import install
+from tilewright.interop.symmetric import multicast_array_from_torch_symmetric_memory
 from tilewright.lang import *  # noqa: F403
 from tilewright.lang.annotations import (
     ArrayAnnotation,
@@ -65,6 +66,7 @@ __version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
     "kernel", "launch", "backend", "compiler_timeout", "explain", "install",
+    "multicast_array_from_torch_symmetric_memory",
     "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
     "ScalarInt64",
     "DType", "bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -77,7 +79,7 @@ __all__ = [  # noqa: RUF022 (in groups)
 ]  # fmt: skip
 __all__ += lang.__all__
 
-_ON_DEMAND = ("compilation", "distributed", "jax", "ops", "simt", "tune")
+_ON_DEMAND = ("compilation", "distributed", "distributed", "jax", "ops", "simt", "tune")
 
 
 def __getattr__(name: str) -> Any:

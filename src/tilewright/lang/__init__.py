@@ -109,6 +109,16 @@ from tilewright.lang.memory import (
     store,
     store_advanced_indexing,
 )
+from tilewright.lang.multicast import (
+    MulticastArray,
+    multicast_atomic_store_add,
+    multicast_atomic_store_and,
+    multicast_atomic_store_max,
+    multicast_atomic_store_min,
+    multicast_atomic_store_or,
+    multicast_atomic_store_xor,
+    multicast_store,
+)
 from tilewright.lang.ordering import argsort, histogram, sort, topk
 from tilewright.lang.products import matmul, mma, mma_scaled
 from tilewright.lang.randomness import random_bits, random_normal, random_uniform
@@ -130,19 +140,21 @@ from tilewright.lang.tiles import Scalar, Tile
 from tilewright.lang.views import TiledView
 
 __all__ = [
-    "Array", "Scalar", "Slice", "StaticException", "Tile", "TiledView", "abs", "add", "arange", "argmax",
-    "argmin", "argsort", "assert_", "assume_divisible_by", "astile", "astype", "atan2", "atomic_add",
-    "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg", "atomic_xor", "bid",
-    "bitcast", "bitwise_and", "bitwise_lshift", "bitwise_not", "bitwise_or", "bitwise_rshift", "bitwise_xor",
-    "broadcast_to", "cat", "cdiv", "ceil", "cos", "cosh", "cumprod", "cumsum", "divmod", "ensure_constant",
-    "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "extract", "flip", "floor", "floordiv",
-    "foreign_pointer_dtype", "full", "function", "gather", "greater", "greater_equal", "grid_barrier",
-    "grid_dependency_control_launch_dependents", "grid_dependency_control_wait", "histogram", "insert",
-    "isnan", "less", "less_equal", "load", "load_advanced_indexing", "log", "log1p", "log2", "matmul", "max",
-    "maximum", "min", "minimum", "mma", "mma_scaled", "mod", "mul", "negative", "not_equal", "num_blocks",
-    "num_tiles", "ones", "pack_to_bytes", "permute", "pow", "print", "printf", "prod", "random_bits",
-    "random_normal", "random_uniform", "reduce", "reshape", "roll", "rsqrt", "scan", "scatter", "sigmoid",
-    "sin", "sinh", "sort", "sqrt", "static_assert", "static_eval", "static_exception", "static_iter", "store",
-    "store_advanced_indexing", "sub", "sum", "take_along_axis", "tan", "tanh", "topk", "transpose", "truediv",
-    "unpack_from_bytes", "where", "wrapping_add", "wrapping_mul", "wrapping_sub", "zeros",
+    "Array", "MulticastArray", "Scalar", "Slice", "StaticException", "Tile", "TiledView", "abs", "add",
+    "arange", "argmax", "argmin", "argsort", "assert_", "assume_divisible_by", "astile", "astype", "atan2",
+    "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
+    "atomic_xor", "bid", "bitcast", "bitwise_and", "bitwise_lshift", "bitwise_not", "bitwise_or",
+    "bitwise_rshift", "bitwise_xor", "broadcast_to", "cat", "cdiv", "ceil", "cos", "cosh", "cumprod", "cumsum",
+    "divmod", "ensure_constant", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "extract", "flip",
+    "floor", "floordiv", "foreign_pointer_dtype", "full", "function", "gather", "greater", "greater_equal",
+    "grid_barrier", "grid_dependency_control_launch_dependents", "grid_dependency_control_wait", "histogram",
+    "insert", "isnan", "less", "less_equal", "load", "load_advanced_indexing", "log", "log1p", "log2", "matmul",
+    "max", "maximum", "min", "minimum", "mma", "mma_scaled", "mod", "mul", "multicast_atomic_store_add",
+    "multicast_atomic_store_and", "multicast_atomic_store_max", "multicast_atomic_store_min",
+    "multicast_atomic_store_or", "multicast_atomic_store_xor", "multicast_store", "negative", "not_equal",
+    "num_blocks", "num_tiles", "ones", "pack_to_bytes", "permute", "pow", "print", "printf", "prod",
+    "random_bits", "random_normal", "random_uniform", "reduce", "reshape", "roll", "rsqrt", "scan", "scatter",
+    "sigmoid", "sin", "sinh", "sort", "sqrt", "static_assert", "static_eval", "static_exception", "static_iter",
+    "store", "store_advanced_indexing", "sub", "sum", "take_along_axis", "tan", "tanh", "topk", "transpose",
+    "truediv", "unpack_from_bytes", "where", "wrapping_add", "wrapping_mul", "wrapping_sub", "zeros",
 ]  # fmt: skip

@@ -83,12 +83,14 @@ def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: in
     return tile, count(tile), max(parts, 1)
 
 
-def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, out: Tensor | None = None
+) -> Tensor:
     """`[batch, M, K]` times `[batch, K, N]`."""
     (batch, m, k), n = a.shape, b.shape[2]
     tile, tiles, parts = _plan(batch, m, n, k, a.element_size(), *machine(a))
     tf32 = a.is_cuda and a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
-    out = a.new_empty((batch, m, n))
+    out = a.new_empty((batch, m, n)) if out is None else out
     if parts == 1:
         run(product, (tiles, batch), a, b, optional(bias), out, activation, tf32, False, tile)
     else:
@@ -103,16 +105,16 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(a, b)
-        return _multiply(a, b, bias)
+        return multiply(a, b, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         (a, b), wanted, d_out = ctx.saved_tensors, ctx.needs_input_grad, d_out.contiguous()
-        d_a = _multiply(d_out, b.mT) if wanted[0] else None
+        d_a = multiply(d_out, b.mT) if wanted[0] else None
         d_b = None
         if wanted[1]:  # in the layout of b, which for a linear layer is transposed
-            d_b = _multiply(d_out.mT, a).mT if b.stride(1) == 1 else _multiply(a.mT, d_out)
+            d_b = multiply(d_out.mT, a).mT if b.stride(1) == 1 else multiply(a.mT, d_out)
         return d_a, d_b, d_out.sum((0, 1)) if wanted[2] else None
 
 
@@ -131,7 +133,7 @@ def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: st
         shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
         left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
     if not needs_gradient(a, b, bias):
-        return _multiply(left, right, bias, activation).view(shape)
+        return multiply(left, right, bias, activation).view(shape)
     out = _Product.apply(left, right, bias).view(shape)
     return _activations.apply(activation, out) if activation else out
 

@@ -109,6 +109,7 @@ class Store(Op):
     when: Value | None = None
     order: MemoryOrder = MemoryOrder.WEAK
     scope: MemoryScope = MemoryScope.NONE
+    multicast: bool = False  # the addresses are NVLink multicast ones
 
 
 @operation("t.atomic", Effect.READ | Effect.WRITE)
@@ -123,6 +124,7 @@ class Atomic(Op):
     when: Value | None = None
     order: MemoryOrder = MemoryOrder.RELAXED
     scope: MemoryScope = MemoryScope.DEVICE
+    multicast: bool = False
 
 
 @operation("t.prefetch", Effect.OTHER)

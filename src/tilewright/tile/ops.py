@@ -170,12 +170,14 @@ class ListItem(Op):
 class View(Op):
     """A strided array. Extents and strides (in elements) are scalars of one type, int32 or int64.
 
-    The result is a Handle, so an access always finds the View that it goes through.
+    The result is a Handle, so an access always finds the View that it goes through. A `multicast`
+    one lies at an NVLink multicast address, and takes only stores and atomics whose results are unused.
     """
 
     base: Value
     extents: Values
     strides: Values
+    multicast: bool = False
 
 
 class Access(Op):

@@ -117,8 +117,8 @@ def store(lw: Lowering, op: ops.Store | ops.Scatter) -> None:
     with lw.ordering.around(op) as order:
 
         def move(inner: Bases, outer: Bases, where: Value, valid: Value | None) -> Values:
-            data = b.arrange(value, layout.registers, inner + outer)
-            return b.emit(t.Store(t.Space.GLOBAL, where, data, 1 << len(inner), b.all(valid, owner), order, op.scope))
+            data, when, width = b.arrange(value, layout.registers, inner + outer), b.all(valid, owner), 1 << len(inner)
+            return b.emit(t.Store(t.Space.GLOBAL, where, data, width, when, order, op.scope, op.array.multicast))
 
         in_vectors(lw, op, layout, move)
 
@@ -144,8 +144,9 @@ def atomic(lw: Lowering, op: ops.Atomic) -> None:
     with lw.ordering.around(op) as order:
         if not wanted and order.acquires:
             order = MemoryOrder.RELEASE if order.releases else MemoryOrder.RELAXED
+        when = b.all(valid, owner)
         instruction = t.Atomic(
-            op.function, t.Space.GLOBAL, where, update, expected, b.all(valid, owner), order, op.scope
+            op.function, t.Space.GLOBAL, where, update, expected, when, order, op.scope, op.array.multicast
         )
         results = b.emit(instruction, *[update.type] * wanted)
     for old in results:

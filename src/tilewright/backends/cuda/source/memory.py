@@ -18,6 +18,7 @@ from tilewright.backends.cuda.source.syntax import (
 from tilewright.backends.cuda.source.vectors import Array, Index, Uniform, Vector, scaled
 from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import DType, bfloat16, bool_, float32, uint8, uint32, unsigned
+from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Value
@@ -32,6 +33,12 @@ _SCOPES = {MemoryScope.BLOCK: "cta", MemoryScope.CLUSTER: "cluster", MemoryScope
 def _ordering(out: Writer, order: str, scope: MemoryScope) -> str:
     lacking = scope is MemoryScope.CLUSTER and out.target.capability < 90
     return f".{order}.{'gpu' if lacking else _SCOPES.get(scope, 'gpu')}"
+
+
+def _multimem(out: Writer, op: ops.Store | ops.Atomic) -> str:
+    if op.multicast and out.target.capability < 90:
+        raise TileUnsupportedFeatureError(f"NVLink multicast needs sm_90 or later, not {out.target.name}", op.loc)
+    return "multimem." * op.multicast
 
 
 def _unit(dtype: DType, width: int) -> tuple[DType, int]:
@@ -108,7 +115,7 @@ def _store(out: Writer, op: ops.Store) -> None:
     units = _to_units(out, out[op.values], unit, accesses * count)
     order = "release" if op.order.releases else "relaxed"
     ordering = "" if op.order is MemoryOrder.WEAK else _ordering(out, order, op.scope)
-    template = f"st{ordering}.{op.space.value}{_shape(unit, count)} [$0], $1"
+    template = f"{_multimem(out, op)}st{ordering}.{op.space.value}{_shape(unit, count)} [$0], $1"
     for i in out.each(accesses, accesses * op.width, braces=False):
         data = [Register(c_type(unit), units.element(scaled(i, count, part))) for part in range(count)]
         out.line(asm(template, out.register(op.addresses, i), _data(data), when=out.condition(op.when, i)))
@@ -166,7 +173,7 @@ def _atomic(out: Writer, op: ops.Atomic) -> Vector | None:
         operands = [out.register(value, i) for value in (op.addresses, op.expected, op.update) if value]
         when = out.condition(op.when, i)
         if reduces:
-            out.line(asm(f"red{prefix}.{native} [$0], $1", *operands, when=when))
+            out.line(asm(f"{_multimem(out, op)}red{prefix}.{native} [$0], $1", *operands, when=when))
             continue
         old = out.fresh("old")
         out.line(f"{c_type(dtype)} {old} = {operands[1].text if op.expected else 0};")
