@@ -2,8 +2,10 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-# NVIDIA's packages: cu12 for a driver that stops at CUDA 12.
+# NVIDIA's packages: cu12 for a driver that stops at CUDA 12. They do not exist for macOS.
+ifneq ($(shell uname),Darwin)
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q "CUDA Version: 12" && echo cu12 || echo cu13)
+endif
 
 .PHONY: demo test lint dist clean
 
@@ -29,11 +31,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[$(CUDA)]'
+	$(BIN)/pip install -q -e '.$(CUDA:%=[%])'
 	$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[$(CUDA),dev]'
+	$(BIN)/pip install -q -e '.[$(CUDA:%=%,)dev]'
 	$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.run

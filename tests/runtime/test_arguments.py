@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import tilewright as ct
 from tilewright.core.signature import ConstantSpec, ScalarSpec, Size, TupleSpec
-from tilewright.runtime import arrays, specialise, staging
+from tilewright.runtime import specialise, staging
 from tilewright.runtime.arguments import Argument, bind
 from tilewright.runtime.buffers import HOST, Buffer, Device
 
@@ -24,17 +24,6 @@ def spec_of(value, annotation=None):
 
 def at(address, shape, strides, dtype=ct.float16, device=HOST):
     return Buffer(address, dtype, shape, strides, device, None)
-
-
-class Exported:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-class Legacy(Exported):
-    def __init__(self, array):
-        super().__init__(array)
-        self.__dlpack__ = lambda: array.__dlpack__()
 
 
 @pytest.mark.parametrize(("extent", "divisor"), [(0, 16), (1, 1), (4, 1), (24, 8), (48, 16)])
@@ -152,19 +141,6 @@ def test_postponed_annotations_see_enclosing_locals():
         def nested(size: "Tile"): ...
 
     assert bind(Holder.nested, (4,)).specs == (ConstantSpec(4),)
-
-
-@pytest.mark.parametrize("wrap", [Exported, Legacy])
-def test_dlpack_describes_the_same_memory(wrap):
-    view = np.zeros((6, 8), np.int16)[::-2, 1:].T
-    direct, exported = arrays.describe(view), arrays.describe(wrap(view))
-    assert (exported.slots, exported.dtype, exported.read_only) == (direct.slots, ct.int16, False)
-
-
-def test_dlpack_keeps_the_read_only_flag():
-    array = np.zeros(4)
-    array.flags.writeable = False
-    assert arrays.describe(Exported(array)).read_only
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,20 @@ def test_readers_see_whole_entries_while_writers_race_and_die(cache):
     assert writer.returncode == -9 and {*seen, cache.get(key)} <= whole
 
 
+def test_a_truncated_native_launcher_is_built_again(tmp_path):
+    code = f"""
+import pathlib, sys
+from tilewright.runtime.fastpath import loader
+sys.modules[loader._NAME] = None
+sys.exit(loader.load(pathlib.Path({str(tmp_path)!r})) is None)
+"""
+    if subprocess.run([sys.executable, "-c", code]).returncode:
+        pytest.skip("needs a C compiler")
+    (library,) = (tmp_path / "native").iterdir()
+    os.truncate(library, 5000)
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_cutiles_settings(tmp_path, monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_CACHE_DIR")
     monkeypatch.setenv("CUDA_TILE_CACHE_DIR", str(tmp_path))

@@ -1,4 +1,6 @@
 import os
+import select
+import subprocess
 import time
 
 import numpy as np
@@ -35,6 +37,16 @@ def test_late_native_code_is_killed(monkeypatch):
         assert worker.call(os.getpid) != os.getpid()
         Deadline("slow", settings.current()).run_in(worker, time.sleep, 1000)
     assert not worker.is_alive
+
+
+def test_a_late_compilers_own_programs_are_killed_too(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader, workers.borrowed() as worker:
+        worker.call(os.getpid)
+        with pytest.raises(TimeoutError):
+            worker.call(subprocess.run, ["sh", "-c", 'exec >"$0"; echo started; exec sleep 60', pipe], timeout=1)
+        assert reader.read(99) == b"started\n"
+        assert select.select([reader], [], [], 10)[0] and reader.read(99) == b""
 
 
 def test_a_crash_of_the_compiler_is_an_error():

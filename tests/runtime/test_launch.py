@@ -2,10 +2,12 @@ import dataclasses
 import doctest
 import gc
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,7 +32,7 @@ def fresh():
 
 @pytest.mark.parametrize(
     "subject",
-    [ct.kernel, ct.launch, ct.backend, ct.compiler_timeout, ct.tune.exhaustive_search, ct.tune.autotune],
+    [ct.kernel, ct.launch, ct.backend, ct.compiler_timeout, ct.explain, ct.tune.exhaustive_search, ct.tune.autotune],
     ids=lambda subject: subject.__name__,
 )
 def test_docstring_examples(subject):
@@ -117,6 +119,37 @@ def test_nothing_outlives_a_launch():
     del kernel, x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_launches_leak_nothing():
+    def held_after(count):
+        for size in range(count):
+            ct.launch(None, (2,), copy, (np.ones(2 * size + 1), np.ones(7)))
+        gc.collect()
+        sys._clear_type_cache()  # which holds the names of attributes
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(1)
+    tracemalloc.start()
+    try:
+        before = held_after(50)
+        assert held_after(1000) - before < 4000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("backend", ["interp", "cpu", "sim"])
+def test_offsets_past_32_bits(backend, tmp_path):
+    @ct.kernel
+    def last_row(x, out):
+        ct.store(out, (0, 0), ct.load(x, (x.shape[0] - 1, 0), (1, 4)))
+
+    x, out = np.memmap(tmp_path / "sparse", np.int8, "w+", shape=(2**17 + 1, 2**15)), np.zeros((1, 4), np.int8)
+    os.remove(x.filename)
+    x[-1, :4] = 7
+    with ct.backend(backend):
+        ct.launch(None, (1,), last_row, (x, out))
+    assert (out == 7).all()
 
 
 def test_empty_grids_and_arrays_do_nothing():

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -66,6 +68,57 @@ def test_work_follows_the_producers_stream_and_none_follows_torch(torch):
             ct.launch(0, (1,), add_one, (Interface(x, version=3, stream=side.cuda_stream), out, 64))
         torch.cuda.synchronize()
         assert out[0] == value + 1
+
+
+def test_none_follows_cupy_for_its_arrays():
+    cupy = pytest.importorskip("cupy")
+    x = cupy.zeros(64, cupy.float32)
+    ct.launch(None, (1,), add_one, (x, x, 64))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ct.launch(None, (1,), add_one, (x, x, 64))
+        graph = stream.end_capture()
+        graph.launch()
+        graph.launch()
+        assert x.get()[0] == 3
+
+
+def test_many_threads_on_many_streams(torch):
+    def count(row):
+        stream = torch.cuda.Stream()
+        for _ in range(500):
+            ct.launch(stream, (2,), kernel, (row, row, 128))
+        stream.synchronize()
+
+    kernel, x = ct.kernel(add_one._pyfunc), torch.zeros(8, 256, device="cuda")
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(count, x))
+    assert (x == 500).all()
+
+
+def test_pytorchs_stream_for_any_device(torch):
+    x = torch.zeros(64, device="cuda")
+    ct.launch(torch.accelerator.current_stream(), (1,), add_one, (x, x, 64))
+    assert x.all()
+
+
+def test_offsets_past_32_bits(torch):
+    x = torch.zeros(2**32 + 5, dtype=torch.int8, device="cuda")
+    ct.launch(None, (ct.cdiv(len(x), 4096),), add_one, (x, x, 4096))
+    assert [each.item() for each in torch.aminmax(x)] == [1, 1]
+
+
+def test_a_rebound_name_reaches_warm_launches(torch):
+    @ct.kernel
+    def add_step(x):
+        ct.store(x, 0, ct.load(x, 0, 4) + step)
+
+    x = torch.zeros(4, device="cuda")
+    for step in (1, 1, 1, 10, 10):  # noqa: B007
+        ct.launch(0, (1,), add_step, (x,))
+    assert (x == 23).all()
 
 
 def test_mixed_devices(torch):

@@ -1,7 +1,10 @@
+import threading
+
 import numpy as np
 import pytest
 
 import tilewright as ct
+from tilewright.runtime import pipeline
 from tilewright.tune import Measurement, TuningResult, exhaustive_search
 
 SIZE = 512
@@ -49,6 +52,28 @@ def test_without_a_majority_there_is_a_warning():
     with pytest.warns(UserWarning, match="disagree on `out`"):
         result = search([(512, 1, 1.0), (512, 1, 2.0)], np.zeros(SIZE), np.zeros(SIZE))
     assert len(result.successes) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_outputs_may_be_allowed_to_differ():
+    configs = [(512, 1, 1.0), (256, 2, 1.0), (512, 1, 2.0)]
+    assert not search(configs, np.zeros(SIZE), np.zeros(SIZE), compare_outputs=False).failures
+
+
+def test_candidates_compile_side_by_side_under_a_progress_bar(monkeypatch, capsys):
+    build, meeting, x = pipeline.build, threading.Barrier(2, timeout=30), np.zeros(8, np.int16)
+    monkeypatch.setattr(pipeline, "build", lambda *args: (meeting.wait(), build(*args))[1])
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+
+    @ct.kernel
+    def clear(x):
+        ct.store(x, 0, ct.zeros(8, x.dtype))
+
+    exhaustive_search([1, 2], None, lambda _: (1,), lambda _: clear, lambda _: (x.copy(),), lambda n: {"occupancy": n})
+    printed = capsys.readouterr()
+    assert "2 succeeded, 0 failed" in printed.out and "Compiling" in printed.err
 
 
 def test_nothing_to_choose_from():

@@ -183,10 +183,11 @@ def _grouped(spec: Spec, groups: Iterator[int | None]) -> Spec:
 
 
 def _common_device(arguments: Sequence[Argument]) -> Device | None:
+    """An empty array may have no address that tells its GPU, so it counts only if all are empty."""
+    named = [(buffer, argument.name) for argument in arguments for buffer in argument.buffers]
     found: dict[Device, str] = {}
-    for argument in arguments:
-        for buffer in argument.buffers:
-            found.setdefault(buffer.device, argument.name)
+    for buffer, name in [pair for pair in named if pair[0].size] or named[:1]:
+        found.setdefault(buffer.device, name)
     if len(found) > 1:
         places = ", ".join(f"`{name}` is on {device}" for device, name in found.items())
         raise ValueError(f"a kernel's arrays must be on one device, but {places}")

@@ -25,6 +25,8 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
         buffer = _strided(value.data.ptr, value.dtype, value.shape, value.strides, device, value)
     elif isinstance(value, Buffer):
         return value
+    elif is_a(value, "jax.core", "Tracer"):
+        raise TypeError("this array is being traced by JAX and has no memory yet; use ct.jax.cutile_call")
     elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         buffer = dlpack.describe(value, stream)
     elif hasattr(value, "__cuda_array_interface__"):
@@ -92,7 +94,10 @@ def _from_torch(tensor: Any) -> Buffer:
     if tensor.is_neg():
         raise ValueError("the tensor is a lazily negated view; call .resolve_neg() on it")
     device = HOST if tensor.is_cpu else torch_device(tensor)
-    return Buffer(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * dtype.bytes:  # a view of storage that has been freed
+        address = 0
+    return Buffer(address, dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
 
 
 def _from_cuda_array_interface(array: Any, stream: int) -> Buffer:

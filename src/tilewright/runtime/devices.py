@@ -31,8 +31,12 @@ def current_stream(device: Device, array: Any = None) -> int:
 
 
 def stream_handle(stream: Any) -> int:
-    queue = getattr(stream, "sycl_queue", None)
-    return driver.stream_handle(stream) if queue is None else queue
+    """Beyond CUDA's own streams it takes those that PyTorch has for the CPU, for Intel GPUs and for any device."""
+    if is_a(stream, "torch.cpu", "Stream"):
+        return 0
+    if is_a(stream, "torch", "Stream") and not hasattr(stream, "cuda_stream"):
+        return stream.sycl_queue if hasattr(stream, "sycl_queue") else stream.native_handle
+    return driver.stream_handle(stream)
 
 
 def _has_driver(device: Device) -> bool:

@@ -1,16 +1,18 @@
 """The `kernel` decorator."""
 
 import functools
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NoReturn, cast
 
-from tilewright.core.signature import Hints
+from tilewright.core.signature import Hints, Spec
 from tilewright.core.target import Target
 from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import token_for, under_torch_compile
+from tilewright.tile.function import Function
 
 _HINTS = {
     "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
@@ -93,6 +95,14 @@ class kernel:
                 self._compiled, self._fastpath = {}, None
             self._captures = captures
         return self._compiled
+
+    def _translate(self, specs: Sequence[Spec], target: Target, checked: bool) -> Function:
+        """The kernel's IR. A kernel that is not written in Python overrides this."""
+        from tilewright.lang.translate import to_ir
+
+        ir = to_ir(self._pyfunc, specs, self._hints_for(target), target, checked)
+        self._captures = captures_of(self._pyfunc)  # afterwards, as `static_eval` may rebind some
+        return ir
 
     def _hints_for(self, target: Target) -> Hints:
         values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}

@@ -18,7 +18,6 @@ from tilewright.core.signature import Spec
 from tilewright.core.target import Target
 from tilewright.runtime import workers
 from tilewright.runtime.cache import Cache, key_of
-from tilewright.runtime.captures import captures_of
 from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
 from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
@@ -65,14 +64,8 @@ def compiled(
 
 
 def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
-    from tilewright.lang.translate import to_ir
-
-    if own := getattr(function, "_translate", None):  # a kernel that is not written in Python
-        return own(specs, target, checked)
-    function._current_code()
-    ir = to_ir(function._pyfunc, specs, function._hints_for(target), target, checked)
-    function._captures = captures_of(function._pyfunc)  # afterwards, as `static_eval` may rebind some
-    return ir
+    function._current_code()  # which must see a rebound name before this translation notes the new value
+    return function._translate(specs, target, checked)
 
 
 def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:

@@ -19,11 +19,14 @@ _IDLE_SECONDS = 30
 
 
 class Worker:
-    """A fresh Python process that calls module-level functions. It ends when its parent does."""
+    """A fresh Python process that calls module-level functions.
+
+    It ends when its parent does, and takes the programs that it has started with it.
+    """
 
     def __init__(self) -> None:
         command = [sys.executable, "-c", _START, *map(str, sys.path)]
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
 
     @property
     def is_alive(self) -> bool:
@@ -35,7 +38,7 @@ class Worker:
 
         def expire() -> None:
             expired.set()
-            self._process.kill()
+            self._kill()
 
         timer = threading.Timer(timeout or 0, expire)
         try:
@@ -59,7 +62,12 @@ class Worker:
 
     def close(self) -> None:
         with suppress(OSError), self._process:
-            self._process.kill()
+            self._kill()
+
+    def _kill(self) -> None:
+        with suppress(OSError):
+            if self._process.returncode is None:  # once it has been waited for, its number may be another's
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 _idle: dict[Worker, threading.Timer] = {}
@@ -103,7 +111,6 @@ os.register_at_fork(after_in_child=_disown)
 
 def serve() -> None:
     """The worker's side. A thread reads the requests, so that the parent's end is noticed during one."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     requests: queue.SimpleQueue = queue.SimpleQueue()
@@ -113,7 +120,7 @@ def serve() -> None:
             while True:
                 requests.put(pickle.load(sys.stdin.buffer))
         finally:
-            os._exit(1)
+            os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:

@@ -35,6 +35,8 @@ def autotune(
     directory: str | os.PathLike[str] | None = None,
     quiet: bool = True,
     single_run_timeout_sec: float | None = None,
+    flush_l2: bool = True,
+    compare_outputs: bool = True,
 ) -> Callable[[Kernel], "Autotuned"]:
     """Decorates a kernel, so that it runs in the fastest of `configs`.
 
@@ -51,7 +53,13 @@ def autotune(
     >>> float(x.sum())
     1000.0
     """
-    search = functools.partial(exhaustive_search, quiet=quiet, single_run_timeout_sec=single_run_timeout_sec)
+    search = functools.partial(
+        exhaustive_search,
+        quiet=quiet,
+        single_run_timeout_sec=single_run_timeout_sec,
+        flush_l2=flush_l2,
+        compare_outputs=compare_outputs,
+    )
     store = None if directory is None else Store(Path(directory))
     listed = [dict(config) for config in configs]
     return lambda kernel: Autotuned(kernel, listed, grid, search, store)

@@ -43,12 +43,14 @@ def exhaustive_search(
     quiet: bool = False,
     single_run_timeout_sec: float | None = None,
     flush_l2: bool = True,
+    compare_outputs: bool = True,
 ) -> TuningResult[T]:
     """Times a kernel in every configuration of `search_space`, and leaves its arrays as they were.
 
     `grid_fn`, `args_fn` and `hints_fn` give a configuration's grid, arguments and hints; `kernel`
     may be such a function too. A configuration fails if it does not compile or run, or if its output
-    differs from that of the majority. ValueError is raised if all fail.
+    differs from that of the majority. Switch `compare_outputs` off where outputs rightly differ, as
+    partial sums and random numbers do. ValueError is raised if all fail.
 
     With `single_run_timeout_sec`, each configuration first runs in another process, so that one that
     hangs or faults only fails. `flush_l2` empties a GPU's L2 cache before each timed run. Unless
@@ -73,7 +75,7 @@ def exhaustive_search(
     with _progress(quiet) as track:
         search = _Search(candidates, stream, args_fn, track)
         search.compile()
-        search.check(single_run_timeout_sec)
+        search.check(single_run_timeout_sec, compare_outputs)
         successes = search.measure(flush_l2)
     failures = [(each.config, *each.failure) for each in candidates if each.failure]
     if not successes:
@@ -133,15 +135,16 @@ class _Search(Generic[T]):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def check(self, timeout: float | None) -> None:
+    def check(self, timeout: float | None, compare: bool) -> None:
         poll = agreement.Poll()
         for number, candidate, launch in self._launches("Checking"):
             with _guarded(candidate, launch, flush_l2=False) as (rig, _):
                 if timeout is not None:
                     try_isolated(launch, rig, timeout)
                 agreement.poison_outputs(launch, rig)
-                launch.run()
-                poll.record(number, launch, rig)
+                launch.run()  # which also loads the code, so that no timed run does
+                if compare:
+                    poll.record(number, launch, rig)
         outvoted, undecided = poll.outcome()
         for number, name in outvoted.items():
             message = f"what it leaves in `{name}` differs from what most configurations do"

@@ -25,7 +25,7 @@ def load(cache_dir: Path) -> Any:
     try:
         digest = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:16]
         path = cache_dir / "native" / f"fastpath-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
-        if not path.exists():
+        if not _is_whole(path):
             _build(path)
         spec = importlib.util.spec_from_file_location(_NAME, path)
         return spec and importlib.util.module_from_spec(spec)
@@ -42,4 +42,12 @@ def _build(path: Path) -> None:
         command = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-DNDEBUG", "-shared", "-fPIC"]
         command += ["-I", sysconfig.get_path("include"), str(_SOURCES[0]), "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
+        image = built.read_bytes()
+        built.write_bytes(image + hashlib.sha256(image).digest())
         built.replace(path)
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library would crash the process, so each ends in its own checksum."""
+    data, size = path.read_bytes() if path.exists() else b"", hashlib.sha256().digest_size
+    return hashlib.sha256(data[:-size]).digest() == data[-size:]
