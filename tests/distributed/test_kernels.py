@@ -1,5 +1,7 @@
 """Multicast and signalling within one process, where arrays and blocks stand for the ranks."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,16 @@ def test_a_multicast_address_is_written_once_by_multimem(dtype, bits):
     assert ptx.count(".sys.global") == ptx.count("multimem.")
     with pytest.raises(ct.TileUnsupportedFeatureError, match="needs sm_90"):
         ct.explain(write_rows, args, gpu_code="sm_80")
+
+
+def test_a_kernel_with_a_multicast_address_can_be_exported():
+    tools, cubin = ct.compilation, io.BytesIO()
+    layout = {"index_dtype": ct.int32, "stride_lower_bound_incl": 0, "alias_groups": (), "may_alias_internally": False}
+    array = tools.ArrayConstraint(ct.int32, 2, **layout)
+    parameters = [tools.MulticastArrayConstraint(array), array]
+    signature = tools.KernelSignature(parameters, tools.CallingConvention.cutile_python_v3())
+    tools.export_kernel(write_rows, [signature], cubin, gpu_code="sm_90", output_format="cubin")
+    assert cubin.getvalue().startswith(b"\x7fELF") and b"write_rows" in cubin.getvalue()
 
 
 def test_narrow_elements_go_to_each_copy():

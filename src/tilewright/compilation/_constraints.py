@@ -96,7 +96,7 @@ class ArrayConstraint:
 
 @dataclass(frozen=True)
 class MulticastArrayConstraint:
-    """An array in NVLink multicast memory. Its name can be mangled, but no such kernel can be exported."""
+    """An array in NVLink multicast memory. It is passed as an array is, with its multicast address."""
 
     array: ArrayConstraint
 

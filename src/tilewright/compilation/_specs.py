@@ -13,8 +13,8 @@ from tilewright.compilation._constraints import (
     walk,
 )
 from tilewright.core.dtypes import int64
-from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Size, Spec, TupleSpec
+from tilewright.lang.multicast import MulticastArray
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.parameters import Declaration, fields_of
 
@@ -55,7 +55,8 @@ class Specs:
                 return self.array(name, constraint, declared)
             case ListConstraint(element, _, may_alias):
                 return ListSpec(self.array(name, element, declared, may_alias))
-        raise TileUnsupportedFeatureError(f"`{name}` is a multicast array, which Tilewright cannot compile for")
+        switched = TupleSpec((self.array(name, constraint.array, declared),))
+        return TupleSpec((TupleSpec(()), switched), MulticastArray)  # only an address, with no copies
 
     def mismatch(self, name: str, annotated: str) -> TypeError:
         return TypeError(

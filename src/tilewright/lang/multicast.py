@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import ir
@@ -68,11 +69,12 @@ class _Switched(Strided):
 
 
 def _targets(array: Any) -> list[Strided]:
-    """The switch takes elements of 32 and 64 bits."""
     if not isinstance(array, MulticastArray):
         raise expected("The first argument", "a MulticastArray", array)
-    if array._switched and (array.dtype.bitwidth >= 32 or not array._copies):
+    if array._switched and array.dtype.bitwidth >= 32:
         return [_Switched(**vars(memory_of(array._switched[0])))]
+    if not array._copies:
+        raise TileTypeError(f"A multicast address takes elements of 32 or 64 bits, not {array.dtype}")
     return [memory_of(copy) for copy in array._copies]
 
 

@@ -42,10 +42,10 @@ def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, SPLIT: Flag, TILE: Sh
     """The arrays are batches of matrices. With SPLIT there is one product, and `out` gets its parts."""
     TM, TN, TK = TILE
     i, j = grouped(ct.bid(0), ct.cdiv(out.shape[1], TM), ct.cdiv(out.shape[2], TN))
-    batch, start, stop = ct.bid(1), 0, ct.cdiv(a.shape[2], TK)
+    batch, start, stop = 0 if SPLIT else ct.bid(1), 0, ct.cdiv(a.shape[2], TK)
     if SPLIT:
         steps = ct.cdiv(stop, ct.num_blocks(1))
-        batch, start = 0, ct.bid(1) * steps
+        start = steps * ct.bid(1)
         stop = min(stop, start + steps)
     operand = ct.tfloat32 if TF32 else a.dtype
     acc = ct.zeros((TM, TN), ct.float32)

@@ -34,7 +34,7 @@ def compare(
         upstream = torch.randn(result.shape, device=result.device).bfloat16().to(result.dtype)
         return partial(torch.autograd.grad, result, leaves, upstream, retain_graph=True)
 
-    expected = bind(exact or theirs, [value.float() for value in inputs])()
+    expected = bind(exact or library["torch"], [value.float() for value in inputs])()
     calls = {name: bind(function) for name, function in library.items()}
     results = [expected] if isinstance(expected, Tensor) else expected
     gigabytes = sum(each.numel() for each in (*inputs, *results)) * inputs[0].element_size() / 1e9
@@ -65,9 +65,9 @@ def norm(name: str, parameters: int, backward: bool) -> Row:
 def attention(batch: int, groups: int, queries: int, keys: int, d: int, causal: bool, backward: bool = False) -> Row:
     options: dict = {"is_causal": causal, "enable_gqa": groups < 32}
 
-    def on(backend: SDPBackend, *inputs: Tensor) -> Tensor:
+    def on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(*inputs, **options)
+            return F.scaled_dot_product_attention(q, k, v, **options)
 
     def exact(q: Tensor, *kv: Tensor) -> Tensor:
         k, v = (each.repeat_interleave(32 // groups, 1) for each in kv)
@@ -129,7 +129,7 @@ def experts() -> Row:
 
     weights = random(count, hidden, width), random(count, hidden, width), random(count, width, hidden)
     return compare(
-        lambda *x: ops.mixture_of_experts(*x, ids, shares),
+        partial(ops.mixture_of_experts, topk_ids=ids, topk_weights=shares),
         plain,
         random(tokens, width) / 64,
         *weights,
