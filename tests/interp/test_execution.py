@@ -19,7 +19,8 @@ def interpreter():
 def test_every_operation_has_a_rule():
     packages = ("tilewright.ir.", "tilewright.tile.")
     declared = {name for name, cls in OPERATIONS.items() if cls.__module__.startswith(packages)}
-    assert declared - {cls.mnemonic for cls in rules.table | control.table} == {"constant", "yield"}
+    refused = ("per_element", "per_block")
+    assert declared - {cls.mnemonic for cls in rules.table | control.table} == {"constant", "yield", *refused}
 
 
 def test_each_block_waits_for_the_next():

@@ -240,8 +240,8 @@ def unpacked(value: Any) -> Sequence[Any]:
     """The items of something that is iterated at compile time."""
     if isinstance(value, (tuple, list, range, str)):
         return value
-    if isinstance(value, dict):
-        return tuple(value)
+    if isinstance(value, dict) or (isinstance(value, Symbol) and hasattr(value, "__len__")):
+        return tuple(value)  # type: ignore[arg-type]
     if isinstance(value, Range) and all(known(bound) is not None for bound in leaves(value)):
         return range(value.start, value.stop, value.step)
     raise TileTypeError(f"Expected a tuple or a constant range, not {describe(value)}")

@@ -18,7 +18,7 @@ from tilewright.ir.types import Handle
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.layout.registers import Layout
-from tilewright.tile import ops
+from tilewright.tile import foreign, ops
 
 Link = tuple[Value, Value, Bases | None]
 """From a tile to one that can follow its layout, with the map between their indices."""
@@ -81,6 +81,8 @@ def _links(op: Op) -> Iterator[Link]:
     match op:
         case Elementwise() | Cast() | Select() | Bitcast() | ops.Reshape():
             yield from _alike(op.result, *op.operands())
+        case foreign.PerElement():
+            yield from _alike(*op.results, *op.args)
         case ops.Permute(source, axes):
             yield source, op.result, linear.permute(source.shape, axes)
             yield op.result, source, linear.unpermute(source.shape, axes)

@@ -11,7 +11,7 @@ from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Handle
 from tilewright.layout.linear import log2
 from tilewright.thread.kernel import Decision, TensorMap
-from tilewright.tile import ops
+from tilewright.tile import foreign, ops
 
 REGISTER_FILE = 65536
 BOOKKEEPING = 32  # registers for addresses, counters and temporaries
@@ -80,6 +80,8 @@ def choose_crew(survey: Survey, plan: Plan) -> Crew:
             threads, wgmma = 512, False
     else:
         threads = _streaming_threads(survey, live)
+    if fixed := foreign.required_threads(survey.function):
+        threads, wgmma = fixed, wgmma and fixed in (128, 256)
 
     fed_by_products = survey.downstream({op.result for op in survey.mmas})
     by_rows = survey.has(ops.Reduce) or any(op.a in fed_by_products for op in survey.mmas)

@@ -16,6 +16,7 @@ from tilewright.ir.passes import remove_dead
 from tilewright.layout import linear
 from tilewright.layout.shared import SharedLayout
 from tilewright.tile import ops
+from tilewright.tile.foreign import PerBlock
 from tilewright.tile.function import Function
 
 SMALLEST_STREAM = 256  # bytes
@@ -70,6 +71,9 @@ def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
         op for op in survey.ops if isinstance(op, ops.Load | ops.Gather) and _feeds_product(survey, op.result)
     ]
     if not candidates or not plan.target.has_async_copy or not plan.allows("pipeline"):
+        return []
+    if survey.has(PerBlock):
+        plan.explain(candidates[0], "not pipelined: per-thread code needs the whole block")
         return []
     unknown = survey.downstream(
         {result for op in survey.ops if not _is_foreseeable(survey, op) for result in op.results}

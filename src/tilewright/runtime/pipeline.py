@@ -22,6 +22,7 @@ from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
 from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.usage import Usage, usage_of
+from tilewright.tile.foreign import first_foreign
 from tilewright.tile.function import Function
 from tilewright.tile.notes import has_breakpoint
 from tilewright.tile.text import format_function, parse_function
@@ -51,7 +52,9 @@ def compiled(
         return found
     with _compiling.setdefault((function, key), threading.Lock()):
         try:
-            if key not in known:
+            if key not in known and (own := getattr(function, "_compile", None)):  # a kernel without tile IR
+                known[key] = own(specs, backend, target, settings)
+            elif key not in known:
                 deadline = Deadline(function.__name__, settings)
                 ir = deadline.run(translate, function, specs, target, backend.name == "check")
                 if (is_debugged := has_breakpoint(ir)) and backend.package != "interp":
@@ -86,6 +89,12 @@ def optimized(ir: Function, settings: Settings) -> Function:
 
 def build(ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline) -> Executable:
     """An executable for tile IR that is not yet optimised."""
+    if backend.name not in ("cuda", "sim") and (foreign := first_foreign(ir)):
+        raise TileUnsupportedFeatureError(
+            f"the {backend.name} back end cannot run per-thread or foreign code; use a GPU's `cuda`, "
+            'or on the host the simulator: `with ct.backend("sim")` or TILEWRIGHT_BACKEND=sim',
+            foreign.loc,
+        )
     if settings.log_ir:
         print(format_function(ir), file=sys.stderr)
     try:

@@ -10,7 +10,7 @@ from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Op, Value, Values, types_of
 from tilewright.ir.types import Handle, Shape, Type
 from tilewright.ir.verifier import Verifier, require, result_of
-from tilewright.tile import ops
+from tilewright.tile import foreign, ops
 from tilewright.tile.function import Function
 
 INT32 = Type(int32)
@@ -220,6 +220,16 @@ class TileVerifier(Verifier):
         self.check_indexed(op, op.update)
         self.expect(op.expected, op.update.type, "`expected`")
         self.gives(op, op.update.type)
+
+    # ---- Per-thread code
+
+    def check_PerElement(self, op: foreign.PerElement) -> None:
+        shapes = {value.shape for value in (*op.args, *op.results)}
+        require(op.results and len(shapes) == 1, "it needs results, of the shape that every operand has")
+
+    def check_PerBlock(self, op: foreign.PerBlock) -> None:
+        require(op.threads in (32, 64, 128, 256, 512, 1024), "the threads must be a power of two from 32 to 1024")
+        self.gives(op, *(arg.type for arg in op.args if arg.shape))
 
     # ---- Talking to the user
 
