@@ -18,6 +18,7 @@ COMMANDS = [
     "check",
     "trace",
     "explain",
+    "compile",
     "bench",
     "doctor",
     "cache",

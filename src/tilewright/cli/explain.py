@@ -75,13 +75,22 @@ def described_launch(subject: str, texts: Sequence[str]) -> tuple[kernel, tuple[
 
 def _bound(subject: str, texts: Sequence[str]) -> tuple[kernel, Binding]:
     path, _, name = subject.rpartition(":")
+    function = named_kernel(path, name)
+    try:
+        return function, bind(function, examples(texts))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(str(error)) from None
+
+
+def named_kernel(path: str, name: str) -> kernel:
     kernels = {name: value for name, value in import_file(path).items() if isinstance(value, kernel)}
     if name not in kernels:
         raise UsageError(f"{path} has no kernel {name}; it has {', '.join(kernels) or 'none'}")
-    try:
-        return kernels[name], bind(kernels[name], [_example(*pair) for pair in enumerate(texts)])
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(str(error)) from None
+    return kernels[name]
+
+
+def examples(texts: Sequence[str]) -> list[Any]:
+    return [_example(*pair) for pair in enumerate(texts)]
 
 
 def _example(number: int, text: str) -> Any:

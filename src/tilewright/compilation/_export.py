@@ -10,7 +10,7 @@ from typing import IO, Any
 from tilewright.backends.tileir import assembler
 from tilewright.backends.tileir.bytecode.model import Version
 from tilewright.backends.tileir.bytecode.tables import VERSIONS
-from tilewright.backends.tileir.executable import backward_parameters
+from tilewright.backends.tileir.executable import backward_parameters, compile_cubin
 from tilewright.backends.tileir.writer import write
 from tilewright.compilation import _c, _cuda
 from tilewright.compilation._signature import KernelSignature, mangle_kernel_name
@@ -72,11 +72,7 @@ def export_kernel(
         raise TypeError(f"signatures must be a list of KernelSignature, not {signatures!r}")
     export = Export(output_format, gpu_code, bytecode_version, debug_info)
     for signature in signatures:
-        found = Specs(kernel, signature.parameters)
-        function = pipeline.translate(kernel, found.specs, export.target)
-        arrays = [each.name for each in function.parameters if not isinstance(each.spec, ScalarSpec)]
-        symbol = mangle_kernel_name(kernel.__name__, signature) if signature.symbol is None else signature.symbol
-        export.add(replace(function, name=symbol), [name for name, flag in zip(arrays, found.backward) if flag])
+        export.add_kernel(kernel, signature)
     export.save(output_file)
 
 
@@ -92,6 +88,13 @@ class Export:
         self.target = _NO_GPU if gpu_code is None else Target.parse(gpu_code)
         self.functions: list[Function] = []
         self.backward: dict[str, Sequence[str]] = {}
+
+    def add_kernel(self, kernel: Kernel, signature: KernelSignature) -> None:
+        found = Specs(kernel, signature.parameters)
+        function = pipeline.translate(kernel, found.specs, self.target)
+        arrays = [each.name for each in function.parameters if not isinstance(each.spec, ScalarSpec)]
+        symbol = mangle_kernel_name(kernel.__name__, signature) if signature.symbol is None else signature.symbol
+        self.add(replace(function, name=symbol), [name for name, flag in zip(arrays, found.backward) if flag])
 
     def add(self, function: Function, backward: Sequence[str] | None = None) -> None:
         """`backward` names the arrays whose strides may be negative; by default, those with an unknown one."""
@@ -130,8 +133,7 @@ class Export:
             case "tileir_bytecode":
                 return self.bytecode()
             case "cubin" if (choice.override.get() or settings.current().backend) == "tileir":
-                level = min(function.hints.opt_level for function in functions)
-                return assembler.assemble(self.bytecode(), target, level, debug=self.debug_info == "full")
+                return compile_cubin(functions, target, self.backward, debug=self.debug_info == "full")
             case "c":
                 return _c.source(functions, target)
             case "c_header":

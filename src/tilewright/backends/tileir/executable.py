@@ -1,15 +1,18 @@
 """A kernel that `tileiras` compiled. It is loaded and launched as the CUDA back end's kernels are."""
 
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.backends.cuda import driver, executable
 from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.launcher import Launcher
 from tilewright.backends.tileir import assembler
-from tilewright.core.errors import TileUnsupportedFeatureError, located
+from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError, located
 from tilewright.core.signature import ArraySpec, ListSpec, Size
 from tilewright.core.target import Target
 from tilewright.tile.function import Function
+from tilewright.tile.ops import Scan
 
 _PORTABLE_CLUSTER = 8
 
@@ -29,19 +32,15 @@ class Executable(executable.Executable):
 
 def compile_binary(function: Function, target: Target) -> Binary:
     """The cubin fixes its own threads, shared memory and clusters, and is launched as blocks of one thread."""
-    from tilewright.backends.tileir.writer import write  # a start from the disk cache never needs it
-
-    symbol = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name) + "_kernel"
+    symbol = re.sub(r"^[0-9]|[^A-Za-z0-9]", "_", function.name) + "_kernel"
     hints = replace(function.hints, num_ctas=min(function.hints.num_ctas or 0, _PORTABLE_CLUSTER) or None)
     with located(function.loc):
-        named = replace(function, name=symbol.lstrip("0123456789"), hints=hints)
-        bytecode = write(
-            [named], assembler.bytecode_version(), target, backward={named.name: backward_parameters(named)}
+        cubin = compile_cubin(
+            [replace(function, name=symbol, hints=hints)], target, {symbol: backward_parameters(function)}
         )
-        cubin = assembler.assemble(bytecode, target, hints.opt_level)
     return Binary(
         name=function.name,
-        symbol=named.name,
+        symbol=symbol,
         target=target,
         toolkit=assembler.release(),
         disabled=frozenset(),
@@ -55,6 +54,24 @@ def compile_binary(function: Function, target: Target) -> Binary:
         persistent=False,
         cooperative=False,
     )
+
+
+def compile_cubin(
+    functions: Sequence[Function], target: Target, backward: Mapping[str, Collection[str]], debug: bool = False
+) -> bytes:
+    from tilewright.backends.tileir.scans import without_scans  # a start from the disk cache needs neither
+    from tilewright.backends.tileir.writer import write
+
+    def attempt(functions: Sequence[Function]) -> bytes:
+        bytecode = write(functions, assembler.bytecode_version(), target, backward=backward)
+        return assembler.assemble(bytecode, target, min(each.hints.opt_level for each in functions), debug)
+
+    try:
+        return attempt(functions)
+    except TileCompilerExecutionError:
+        if not any(isinstance(op, Scan) for each in functions for op in each.body.walk()):
+            raise
+    return attempt([without_scans(each) for each in functions])
 
 
 def backward_parameters(function: Function) -> list[str]:

@@ -2,7 +2,7 @@
 
 from tilewright.backends.tileir.bytecode.model import Node
 from tilewright.backends.tileir.reader.lifter import Lifter, RuleTable, type_of
-from tilewright.core.dtypes import bool_, float32, float64, int32, unsigned
+from tilewright.core.dtypes import bool_, float32, float64, unsigned
 from tilewright.core.modes import RoundingMode
 from tilewright.ir.arith import Bitcast
 from tilewright.ir.nodes import Value
@@ -100,7 +100,7 @@ def _truncate(lift: Lifter, node: Node) -> Value:
 def _from_float(lift: Lifter, node: Node) -> Value:
     source, dtype = lift.tile(node["a"]), type_of(node.results[0]).dtype
     if dtype is bool_:
-        return lift.cast(lift.cast(source, int32), bool_)
+        return lift.cast(source, bool_)
     target = unsigned(dtype.bitwidth) if node["sign"] == "unsigned" else dtype
     return lift.cast(lift.cast(source, target, _rounding(node)), dtype)
 
