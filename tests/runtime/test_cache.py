@@ -47,6 +47,24 @@ def test_a_second_start_compiles_nothing(cache, builds):
     assert (filled(), filled(), len(builds)) == (1, 1, 1)
 
 
+WARM_START = """
+import sys
+import numpy as np
+from tilewright.cli.examples.vector_add import add_kernel
+from tilewright.core import settings, target
+from tilewright.runtime import arguments, choice, pipeline
+specs = arguments.bind(add_kernel, (*np.zeros((3, 64), np.float32), 64)).specs
+pipeline.compiled(add_kernel, specs, choice.BACKENDS["cuda"], target.Target(90), settings.current())
+print(*(name in sys.modules for name in ("tilewright.tile.passes", "tilewright.gpu.lower", "cuda.bindings.nvrtc")))
+"""
+
+
+def test_a_second_process_does_not_even_load_the_compiler(cache):
+    pytest.importorskip("nvidia.cu13")
+    starts = [subprocess.check_output([sys.executable, "-c", WARM_START], text=True) for _ in range(2)]
+    assert starts == ["True True True\n", "False False False\n"]
+
+
 def test_the_key_covers_helpers_globals_and_settings(cache, builds, monkeypatch):
     assert (filled(), filled(lambda x: 3 * x)) == (1, 3)
     monkeypatch.setitem(globals(), "OFFSET", 10)

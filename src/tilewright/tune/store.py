@@ -123,7 +123,8 @@ def class_of(value: Any, declared: Declaration, stream: int) -> Any:
     if isinstance(value, tuple | list):
         return tuple(class_of(*pair, stream) for pair in zip(value, declared.of_items(len(value))))
     if is_record(value):
-        fields = fields_of(type(value), declared).items()
+        cls: Any = type(value)
+        fields = fields_of(cls, declared).items()
         return tuple(class_of(getattr(value, name), field, stream) for name, field in fields)
     if declared.constant or isinstance(value, bool):
         return value
@@ -152,8 +153,10 @@ def spelled(value: Any) -> Any:
         return value
     if isinstance(value, _ArrayClass | DType):
         return str(value)
-    if isinstance(value, ByTarget | Mapping):
-        return {name: spelled(item) for name, item in getattr(value, "_values", value).items()}
+    if isinstance(value, ByTarget):
+        value = value._values
+    if isinstance(value, Mapping):
+        return {name: spelled(item) for name, item in value.items()}
     if isinstance(value, Sequence):
         return list(map(spelled, value))
     if is_record(value):
