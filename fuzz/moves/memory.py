@@ -60,7 +60,9 @@ def load(w: Writer) -> Tile:
         items = [w.layout(dtype, tuple(w.extent(side, 1) for side in shape), small_range(dtype)) for _ in range(3)]
         array = replace(array, text=f"{w.argument('l', items)}[{w.index(3)}]", shape=shape)
     elif w.chance(0.06):
-        array = replace(array, text=f"({array} if {w.condition()} else {w.input(dtype, array.shape)})")
+        other = w.input(dtype, array.shape)
+        if w.annotations.get(array.text) == w.annotations.get(other.text):
+            array = replace(array, text=f"({array} if {w.condition()} else {other})")
     elif w.chance(0.02):
         array = w.input(dtype, (0, *shape[1:]))
     elif w.chance(0.2):
