@@ -74,6 +74,12 @@ class Code:
         """A name in the current scope, which the caller defines."""
         return Vec(self, dtype, lanes, f"%v{next(self._serials)}", len(self._scopes) - 1)
 
+    def variable(self, initial: Vec | int) -> Vec:
+        """The address of an int64 on the stack. It is made before any control flow."""
+        address = self.emit(ADDRESS, 1, "alloca i64")
+        self.store(address, self.int64(initial))
+        return address
+
     # ---- Instructions
 
     def do(self, text: str) -> None:

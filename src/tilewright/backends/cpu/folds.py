@@ -7,12 +7,19 @@ from tilewright.backends.cpu import arithmetic, casts, nests
 from tilewright.backends.cpu.lowering import Lowering, rules
 from tilewright.backends.cpu.tiles import At, Stored, axes_of, log2
 from tilewright.backends.cpu.vectors import Vec
-from tilewright.core.dtypes import bool_, float32
+from tilewright.core.dtypes import bool_, float32, float64, signed
 from tilewright.ir.arith import FUNCTIONS, Elementwise
 from tilewright.tile import ops
 
 Vecs = Sequence[Vec]
 _EXACT_IDENTITIES = {"add": -0.0, "min": math.nan, "max": math.nan}
+_EXTREMA = {"min": ("smin", 1), "max": ("smax", 0), "nan_min": ("smin", 0), "nan_max": ("smax", 1)}
+"""Floats are compared as integers, which is faster: the intrinsic, and at which end a NaN sorts."""
+
+
+def _sorting_key(bits: Vec) -> Vec:
+    """Turns a float's bits into a signed integer of the same order, and back."""
+    return bits ^ (bits >> bits.dtype.bitwidth - 1 & bits.dtype.limits[1])
 
 
 class _Fold:
@@ -32,6 +39,9 @@ class _Fold:
         )
         self.simple = only if plain and isinstance(only, Elementwise) and FUNCTIONS[only.function].commutative else None
 
+        floats = self.sources[0].dtype.is_float
+        self.extremum = _EXTREMA.get(self.simple.function) if floats and self.simple and not self.simple.flush else None
+
         # Two vectors at a time hide the latency of a long chain.
         chained = self.simple and isinstance(op, ops.Reduce) and self.axis.stop > log2(self.code.machine.lanes) + 3
         self.width = min(self.bits, log2(self.code.machine.lanes) + bool(chained))
@@ -41,10 +51,12 @@ class _Fold:
 
     def read(self, at: At) -> list[Vec]:
         values = [source.read(at).splat(len(self.lanes)) for source in self.sources]
-        return [self._widened(value) for value in values]
+        return [self._encoded(value) for value in values]
 
     def write(self, at: At, values: Vecs) -> None:
         for result, value in zip(self.results, values):
+            if self.extremum:
+                value = _sorting_key(value).view(float64 if result.dtype is float64 else float32)
             result.write(at, casts.cast(value, result.dtype))
 
     def identities(self) -> list[Vec]:
@@ -52,15 +64,20 @@ class _Fold:
         if self.simple and self.sources[0].dtype.is_float:
             identities = (_EXACT_IDENTITIES.get(self.simple.function, identities[0]),)
         values = [casts.constant(self.code, value, tile.dtype) for value, tile in zip(identities, self.sources)]
-        return [self._widened(value).splat(len(self.lanes)) for value in values]
+        return [self._encoded(value).splat(len(self.lanes)) for value in values]
 
-    def _widened(self, value: Vec) -> Vec:
+    def _encoded(self, value: Vec) -> Vec:
         """16-bit floats are summed in float32, or a long chain would lose most of its terms."""
-        return (
-            casts.cast(value, float32) if self.simple and value.dtype.is_float and value.dtype.bitwidth < 32 else value
-        )
+        if self.simple and value.dtype.is_float:
+            value = casts.widen(value)
+        if not self.extremum:
+            return value
+        integer = signed(value.dtype.bitwidth)
+        return value.is_nan().where(integer.limits[self.extremum[1]], _sorting_key(value.view(integer)))
 
     def combine(self, earlier: Vecs, later: Vecs) -> list[Vec]:
+        if self.extremum:
+            return [earlier[0].intrinsic(self.extremum[0], later[0])]
         if op := self.simple:
             return [arithmetic.apply(op.function, *earlier, *later, rounding=op.rounding, flush=op.flush)]
         values = dict(zip(self.op.body.args, [*earlier, *later]))

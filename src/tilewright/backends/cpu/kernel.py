@@ -2,7 +2,8 @@
 
     void kernel(int64 *arguments, int64 *next_block, void *scratch, PyObject *handler, int64 fuel)
 
-The arguments are the grid's three sides, how many blocks to claim at a time, and then the slots.
+The arguments are the grid's three sides, a number of shares, and then the slots. A thread claims one
+share of the remaining blocks at a time: long runs of neighbours at first, and single blocks at the end.
 """
 
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ def translate(function: Function, machine: Machine) -> Kernel:
     module = Module(machine)
     low = Lowering(function, module)
     code = low.code
-    *low.grid, batch = (code.load(low.arguments.offset(n, int64), int64) for n in range(4))
+    *low.grid, shares = (code.load(low.arguments.offset(n, int64), int64) for n in range(4))
     width, height, depth = low.grid
     total = width * height * depth
     layout = "<4q"
@@ -48,6 +49,8 @@ def translate(function: Function, machine: Machine) -> Kernel:
             low.run(function.body)
 
     def claim() -> list[Vec]:
+        claimed = code.emit(int64, 1, f"load atomic i64, {low.next_block} monotonic, align 8")
+        batch = (total - claimed).at_least(0) / shares + 1
         first = code.emit(int64, 1, f"atomicrmw add {low.next_block}, {batch} monotonic")
         code.if_(first < total, lambda: code.repeat(batch.at_most(total - first), lambda k: block(first + k)))
         return [first + batch < total]

@@ -24,7 +24,7 @@ from tilewright.ir import numerics
 from tilewright.ir.types import Type
 
 MOST_THREADS = 8192
-_BATCHES = 1024  # Enough to balance the threads, and few enough that claiming them costs nothing.
+_SHARES = 6  # for each core, so that threads end together although blocks differ
 _NO_MORE_BLOCKS = 1 << 62
 _NAP = 50e-6
 _GRACE = 250e-6  # for each thread on a core: how long no block may start before more threads do
@@ -32,7 +32,9 @@ _HOPELESS = 10.0  # the same, when there can be no more threads
 _TICK = 0.05  # Ticks take the GIL, which another thread may be slow to give up.
 _LIGHT_WORK = 1 << 19  # what the caller does alone
 _FIRST_FUEL, _MOST_FUEL = 1 << 26, 1 << 29
-_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
+_Entry = ctypes.PYFUNCTYPE(
+    None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object, ctypes.c_int64
+)
 
 
 class Executable:
@@ -47,8 +49,8 @@ class Executable:
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         if math.prod(grid) >= _NO_MORE_BLOCKS:
             raise ValueError(f"the grid {grid} has more blocks than the CPU back end can count")
-        batch = 1 if self.interface.waits else -(-math.prod(grid) // _BATCHES)
-        Launch(self, grid, struct.pack(self.interface.layout, *grid, batch, *slots)).run()
+        shares = _NO_MORE_BLOCKS if self.interface.waits else _SHARES * pool.cores
+        Launch(self, grid, struct.pack(self.interface.layout, *grid, shares, *slots)).run()
 
 
 class _Cancelled(Exception):

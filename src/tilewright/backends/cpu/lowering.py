@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tilewright.backends.cpu import nests
 from tilewright.backends.cpu.code import ADDRESS, Code, Module
 from tilewright.backends.cpu.fusion import Plan
+from tilewright.backends.cpu.prefetch import Prefetcher
 from tilewright.backends.cpu.scratch import Scratch
 from tilewright.backends.cpu.tiles import At, Formula, Stored, Tile, Uniform, log2
 from tilewright.backends.cpu.upcalls import Upcalls
@@ -39,6 +40,7 @@ class Lowering:
         self._aliasing = Aliasing(function)
         gathers = (op for op in function.body.walk() if isinstance(op, ops.Gather))
         self.plan = Plan(function.body, pinned={op for op in gathers if not self.is_steady(op)})
+        self.prefetcher = Prefetcher(self.code, function.body, self.plan)
 
     def __getitem__(self, value: Value) -> Tile:
         return self.tiles[value]
@@ -57,15 +59,15 @@ class Lowering:
             with located(op.loc):
                 made = rules[op](op, self)
             for result, tile in zip(op.results, [made] if isinstance(made, Tile) else made or ()):
-                self.tiles[result] = self._settle(result, tile)
+                self.tiles[result] = self._settle(op, result, tile)
         self.scratch.now += 1
 
-    def _settle(self, value: Value, tile: Tile) -> Tile:
+    def _settle(self, op: Op, value: Value, tile: Tile) -> Tile:
         if value.size == 1 and not isinstance(tile, Uniform):
             with self.code.region():
                 return Uniform(tile.read(()))
         if isinstance(tile, Formula) and value not in self.plan.fused:
-            return self.fill(self.room_for(value), tile, row_of(value))
+            return self.fill(self.room_for(value), self.prefetcher.carried_by(op, tile), row_of(value))
         return tile
 
     def formula(self, op: Op, compute: Callable[[At], Vec], light: bool = False) -> Formula:

@@ -6,13 +6,13 @@ from tilewright.backends.cpu import arithmetic, nests
 from tilewright.backends.cpu.lowering import Lowering, row_of, rules
 from tilewright.backends.cpu.tiles import At, Tile, Uniform, log2
 from tilewright.backends.cpu.vectors import Vec, mangled, type_name
-from tilewright.core.dtypes import DType, bool_, int32, int64, uint8, uint64, unsigned
+from tilewright.core.dtypes import DType, bool_, int32, int64, uint8, unsigned
 from tilewright.core.modes import MemoryOrder
 from tilewright.ir.nodes import Value
 from tilewright.tile import ops
 
-Locator = Callable[[At], tuple[Vec, Vec]]
-"""Gives the offsets of the elements at a position, and which of them are accessed."""
+Locator = Callable[[At], tuple[Vec, Vec, Vec]]
+"""For a position, gives a pointer, the elements' offsets from it, and which of them are accessed."""
 
 _ORDERINGS = {
     MemoryOrder.WEAK: "monotonic",
@@ -49,15 +49,21 @@ def locator(
     checked: bool,
     mask: Tile | None = None,
 ) -> Locator:
-    _, extents, strides = geometry(op, low)
+    base, extents, strides = geometry(op, low)
 
-    def locate(at: At) -> tuple[Vec, Vec]:
-        offset, active = low.code.int64(0), mask.read(at) if mask else low.code.constant(True, bool_)
+    def locate(at: At) -> tuple[Vec, Vec, Vec]:
+        pointer, terms, active = base, [], mask.read(at) if mask else low.code.constant(True, bool_)
         for coordinate, extent, stride in zip(coordinates(at), extents, strides):
-            offset = coordinate.to(int64) * stride + offset
+            if coordinate.lanes == 1:
+                pointer = pointer.offset(coordinate.to(int64) * stride, op.view.dtype)
+            else:
+                terms.append((coordinate, stride))
             if checked:
-                active &= coordinate.to(int64).view(uint64) < extent.at_least(0).view(uint64)
-        return offset, active
+                limit = extent.at_least(0).at_most(1 << 31) if coordinate.dtype is int32 else extent.at_least(0)
+                active &= coordinate.bits() < limit.to(coordinate.dtype).bits()
+        if len(terms) == 1 and terms[0][1].known == 1:
+            return pointer, terms[0][0], active  # which may stay 32 bits wide
+        return pointer, sum((index.to(int64) * stride for index, stride in terms), low.code.int64(0)), active
 
     return locate
 
@@ -78,7 +84,8 @@ def _from_memory(word: Vec, dtype: DType) -> Vec:
 
 
 def _is_one_run(offset: Vec, active: Vec) -> Vec:
-    return (active & offset.eq(offset.code.vector(range(offset.lanes), int64) + offset.lane(0))).all()
+    first = offset.lane(0)
+    return (active & offset.eq(offset.code.vector(range(offset.lanes), offset.dtype) + first) & (offset >= first)).all()
 
 
 def gather(base: Vec, offset: Vec, active: Vec, fill: Vec) -> Vec:
@@ -97,7 +104,7 @@ def gather(base: Vec, offset: Vec, active: Vec, fill: Vec) -> Vec:
     return code.if_(
         _is_one_run(offset, active),
         lambda: [code.load(base.offset(offset.lane(0), dtype), dtype, lanes)],
-        apart,
+        lambda: code.if_(active.any(), apart, lambda: [fill]),
     )[0]
 
 
@@ -115,7 +122,7 @@ def _scatter(base: Vec, offset: Vec, active: Vec, value: Vec) -> None:
     code.if_(
         _is_one_run(offset, active),
         lambda: code.store(base.offset(offset.lane(0), value.dtype), value),
-        apart,
+        lambda: code.if_(active.any(), apart),
     )
 
 
@@ -124,9 +131,9 @@ def _each_element(low: Lowering, model: Value, body: Callable[[At], object]) -> 
 
 
 def read_elements(op: ops.Load | ops.Gather, low: Lowering, locate: Locator, fill: Tile) -> Tile:
-    base, code, dtype = low[op.array.base].read(()), low.code, op.result.dtype
+    code, dtype = low.code, op.result.dtype
     if op.order is MemoryOrder.WEAK:
-        return low.formula(op, lambda at: gather(base, *locate(at), fill.read(at)))
+        return low.formula(op, lambda at: gather(*locate(at), fill.read(at)))
     word, ordering = unsigned(8 * dtype.bytes), "acquire" if op.order.acquires else "monotonic"
 
     def load(pointer: Vec, at: At) -> Vec:
@@ -136,15 +143,15 @@ def read_elements(op: ops.Load | ops.Gather, low: Lowering, locate: Locator, fil
 
 
 def write_elements(op: ops.Store | ops.Scatter, low: Lowering, locate: Locator) -> None:
-    base, code, tile = low[op.array.base].read(()), low.code, low.straight(op.tile)
+    code, tile = low.code, low.straight(op.tile)
     if op.order is MemoryOrder.WEAK:
         lanes = range(min(tile.bits, log2(code.machine.lanes)))
-        nests.sweep(code, tile.bits, lanes, lambda at: _scatter(base, *locate(at), tile.read(at)), row_of(op.tile))
+        nests.sweep(code, tile.bits, lanes, lambda at: _scatter(*locate(at), tile.read(at)), row_of(op.tile))
         return
     ordering = "release" if op.order.releases else "monotonic"
 
     def store(at: At) -> None:
-        (offset, active), word = locate(at), _in_memory(tile.read(at))
+        (base, offset, active), word = locate(at), _in_memory(tile.read(at))
         text = f"store atomic {word}, {base.offset(offset, word.dtype)} {ordering}, align {word.dtype.bytes}"
         code.if_(active, lambda: code.do(text))
 
@@ -153,11 +160,10 @@ def write_elements(op: ops.Store | ops.Scatter, low: Lowering, locate: Locator) 
 
 def _exchange(op: ops.Access, low: Lowering, locate: Locator, fill: Tile, access: Callable[[Vec, At], Vec]) -> Tile:
     """The words that `access(pointer, at)` gives for one element after another."""
-    base, dtype = low[op.array.base].read(()), op.result.dtype
-    result = low.room_for(op.result)
+    dtype, result = op.result.dtype, low.room_for(op.result)
 
     def one(at: At) -> None:
-        offset, active = locate(at)
+        base, offset, active = locate(at)
         (old,) = low.code.if_(
             active,
             lambda: [_from_memory(access(base.offset(offset, dtype), at), dtype)],

@@ -52,7 +52,7 @@ class Pool:
         os.register_at_fork(after_in_child=self.forget)
 
     def forget(self) -> None:
-        self._limit = _cores()
+        self.cores = _cores()
         self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
         self._arenas: list[Arena] = []
 
@@ -65,7 +65,7 @@ class Pool:
     def _serve(self, first: list[Callable[[], None]]) -> None:
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         first.pop()()
-        while len(self._idle) < self._limit:
+        while len(self._idle) < self.cores:
             self._idle.append(inbox)
             inbox.get()()
 
@@ -77,7 +77,7 @@ class Pool:
         return arena if arena.bytes.size >= size else Arena(size)
 
     def give_back(self, arena: Arena) -> None:
-        if len(self._arenas) < self._limit:
+        if len(self._arenas) < self.cores:
             self._arenas.append(arena)
 
 

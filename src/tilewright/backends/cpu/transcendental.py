@@ -6,8 +6,8 @@ Each reduces its argument to a short interval and sums a truncated series there.
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.backends.cpu.vectors import Vec, type_name
-from tilewright.core.dtypes import float32, float64, int32, signed
+from tilewright.backends.cpu.vectors import Vec, concatenate, type_name
+from tilewright.core.dtypes import float32, float64, int16, int32, signed
 from tilewright.ir.numerics.formats import format_of
 
 _LN2 = math.log(2)
@@ -69,14 +69,23 @@ def _exponential(x: Vec, natural: bool, halved: bool = False) -> Vec:
     # Computing with subnormals is slow, so a result that is sure to be zero is not computed at all.
     vanishes = x < (form.least_exponent - form.fraction_bits - 2) * unit
     x = vanishes.where(0, x.at_most((4 - form.least_exponent) * unit))
-    if natural:
-        r, n = _split_exponent(x)
-    else:
-        whole, n = _nearest(x)
-        r = x - whole
+    whole, n = _nearest(x * (1 / _LN2) if natural else x)
+    r = _split_exponent(x)[0] if natural else x - whole
     series = _polynomial(r, [(_LN2 / unit) ** k / math.factorial(k) for k in _terms(x, 8, 14)])
-    n -= int(halved)
-    return vanishes.where(0, series * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+    return vanishes.where(0, _scaled(series, whole - 1, n - 1) if halved else _scaled(series, whole, n))
+
+
+def _scaled(x: Vec, whole: Vec, n: Vec) -> Vec:
+    """`x 2^n`, where `whole` is `n` as a float."""
+    code = x.code
+    if x.dtype is float32 and x.lanes > 16 and code.machine.has("avx512f"):
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        return concatenate([_scaled(*[value.shuffle(half) for value in (x, whole, n)]) for half in halves])
+    if x.dtype is float32 and x.lanes == 16 and code.machine.has("avx512f"):
+        every_lane, as_usual = code.constant(-1, int16), code.constant(4, int32)
+        call = code.call_text(x.type, "llvm.x86.avx512.mask.scalef.ps.512", x, whole, x, every_lane, as_usual)
+        return code.pure(float32, 16, call, x, whole)
+    return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
 def _expm1_series(r: Vec) -> Vec:

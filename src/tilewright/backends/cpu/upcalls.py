@@ -21,8 +21,7 @@ class Upcalls:
         self.events: list[Event] = []
         self.block = code.constant(0, int64)
         self._handler = handler
-        self._fuel = code.emit(ADDRESS, 1, "alloca i64")
-        code.store(self._fuel, fuel)
+        self._fuel = code.variable(fuel)
         _define_upcall(Code(code.module, (ADDRESS, 1), (ADDRESS, 1), (int64, 1), (int64, 1)))
 
     @contextmanager

@@ -44,6 +44,8 @@ class _Window:
         for start, side, extent in zip(self.origin, shape, self.extents):
             self.fits &= (start >= 0) & (start + side <= extent)
         self.corner = self.base.offset(sum(s * stride for s, stride in zip(self.origin, self.strides)), self.dtype)
+        rows = next((axis for axis in long if axis != self.inner), self.inner)
+        low.prefetcher.note(op, self.corner, shape[self.inner], self.strides[rows])
 
     def tile(self) -> Stored:
         """The array's memory if the tile fits, and else the stand-in."""
@@ -137,5 +139,5 @@ def _store(op: ops.Store, low: Lowering) -> None:
         memory.write_elements(op, low, _locator(op, low, op.tile.shape))
         return
     window = _Window(op, low, op.tile.shape)
-    low.fill(window.tile(), low[op.tile], row_of(op.tile))
+    low.fill(window.tile(), low.prefetcher.carried_by(op, low[op.tile]), row_of(op.tile))
     low.code.if_(window.fits, lambda: None, window.copy_out)

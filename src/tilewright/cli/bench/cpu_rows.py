@@ -67,6 +67,4 @@ def attention() -> Row:
     return Row(out, expected, 1e-4, "GFLOP/s", 4 * heads * length**2 * d / 1e9, configs, library)
 
 
-ROWS: dict[str, Callable[[], Row]] = {
-    each.__name__: each for each in (matmul, softmax, rms_norm, bias_gelu, attention)
-}
+ROWS: dict[str, Callable[[], Row]] = {each.__name__: each for each in (matmul, softmax, rms_norm, bias_gelu, attention)}
