@@ -10,7 +10,7 @@ from tilewright.ir.arith import constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Values
 from tilewright.ir.rules import Rules
-from tilewright.thread.ops import Wgmma
+from tilewright.thread.ops import MbarrierWait, Wgmma
 
 rules = Rules(__name__)
 
@@ -82,7 +82,7 @@ def _for(out: Writer, op: For) -> Sequence[Vector]:
     else:
         advance = f"{index} = {c_type(dtype)}({stop} - {index}) > {step} ? {index} + {step} : {stop}"
     pragma = '_Pragma("unroll") ' if _is_short(op) else '_Pragma("unroll 1") '
-    if out.kernel.handwritten and not any(isinstance(each, Wgmma) for each in op.walk()):
+    if out.kernel.handwritten and not any(isinstance(each, Wgmma | MbarrierWait) for each in op.walk()):
         pragma = ""
     test = f"{signed(dtype, index)} < {signed(dtype, stop)}"
     _branch(out, f"{pragma}for ({c_type(dtype)} {index} = {start}; {test}; {advance})", op.body, variables)

@@ -1,0 +1,3 @@
+from simt.machines import hopper, machine
+
+__all__ = ["hopper", "machine"]
