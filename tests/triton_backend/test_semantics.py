@@ -150,6 +150,20 @@ def test_a_process_can_both_interpret_and_compile(request):
     assert ".entry awkward" in compile_for(sources[0], GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
+@pytest.mark.timeout(120, method="thread")
+def test_a_loop_that_transposes_its_tile_compiles(sources):
+    @ct.kernel
+    def churn(x, trips: int):
+        tile = first = ct.load(x, (0, 0), (32, 32))
+        for _ in range(trips):
+            tile = tile.transpose() - first
+        ct.store(x, (0, 0), tile @ tile)
+
+    ct.launch(None, (1,), churn, (np.zeros((32, 32), np.float16), 3))
+    assert "while trip < count:" in sources[0].text
+    assert "mma" in compile_for(sources[0], GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+
 def test_the_source_stands_alone_and_quotes_the_kernel(sources, tmp_path):
     ct.launch(None, (1,), ct.kernel(awkward), (np.zeros(4, np.int32), np.zeros(4, np.int32)))
     assert f"# test_semantics.py:{awkward.__code__.co_firstlineno + 3} triton = range // 3" in sources[0].text

@@ -27,22 +27,44 @@ def _carry(op: For | Loop, w: Writer) -> list[str]:
     return names
 
 
+def _rearranges(op: Op) -> bool:
+    if isinstance(op, ops.Reshape):
+        before, after = ([side for side in value.shape if side > 1] for value in (op.source, op.result))
+        return before != after or len(op.source.shape) == len(op.result.shape)
+    return isinstance(op, ops.Permute | ops.Cat | ops.Extract | ops.Insert)
+
+
+def _rearranges_its_state(loop: For) -> bool:
+    """Triton 3.6 never finishes choosing layouts for such a `for`, as in `x = x.T - y`. It does for a `while`."""
+    derived = {value for value in loop.carried if value.size > 1}
+    for op in loop.body.walk():
+        if not derived.isdisjoint(op.operands()):
+            if _rearranges(op):
+                return True
+            derived.update(op.results, *(region.args for region in op.regions()))
+    return False
+
+
 @rules(For)
 def _for(op: For, w: Writer) -> list[str]:
     names, dtype = _carry(op, w), op.index.dtype
     index = w.texts[op.index] = w.fresh(op.index.name or "i")
-    if constant_of(op.step) == 1 and dtype in (int32, int64):
+    as_while = _rearranges_its_state(op)
+    if constant_of(op.step) == 1 and dtype in (int32, int64) and not as_while:
         first = "" if constant_of(op.start) == 0 else f"{w[op.start]}, "
         heading, position = f"for {index} in range({first}{w[op.stop]}):", index
     else:  # Counting trips keeps the index from wrapping around.
         start, stop, step = (w.named(value) for value in (op.start, op.stop, op.step))
-        trip = w.fresh("trip")
-        heading = f"for {trip} in range(trips({start}, {stop}, {step})):"
+        count = w.let("count", f"trips({start}, {stop}, {step})")
+        trip = w.let("trip", constant(0, int64)) if as_while else w.fresh("trip")
+        heading = f"while {trip} < {count}:" if as_while else f"for {trip} in range({count}):"
         position = f"{start} + {cast(trip, dtype)} * {step}"
     with w.indented(heading):
         w.assign([index], [position])
         w.run(op.body)
         w.assign(names, [w[value] for value in op.updated])
+        if as_while:
+            w.line(f"{trip} += 1")
     return names
 
 
