@@ -1,6 +1,7 @@
 """Evaluating expressions."""
 
 import ast
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -208,10 +209,9 @@ def condition(frame: Frame, node: ast.expr) -> Any:
 
 
 def _guarded(frame: Frame, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    before = dict(frame.variables)
+    outer, frame.is_guarded = frame.is_guarded, frame.is_guarded or not isinstance(test, bool)
     result = protocols.choose(test, then, otherwise)
-    if not isinstance(test, bool) and any(frame.variables[name] is not before[name] for name in before):
-        raise TileSyntaxError("`:=` cannot stand where a run-time condition decides whether it is evaluated")
+    frame.is_guarded = outer
     return result
 
 
@@ -220,17 +220,21 @@ def _conditional(frame: Frame, node: ast.IfExp) -> Any:
     return _guarded(frame, test, lambda: evaluate(frame, node.body), lambda: evaluate(frame, node.orelse))
 
 
-def _boolean(frame: Frame, node: ast.BoolOp, at: int = 0) -> Any:
+def _boolean(frame: Frame, node: ast.BoolOp) -> Any:
     """`and` and `or` give a bool, not one of their operands."""
-    test = condition(frame, node.values[at])
-    while test is isinstance(node.op, ast.And) and at < len(node.values) - 1:
-        at += 1
-        test = condition(frame, node.values[at])
-    if at == len(node.values) - 1:
+
+    def truth_of(operand: ast.expr) -> Any:
+        test = condition(frame, operand)
         return test if isinstance(test, bool) else frame.session.wrap(test)
-    if isinstance(node.op, ast.And):
-        return _guarded(frame, test, lambda: _boolean(frame, node, at + 1), lambda: False)
-    return _guarded(frame, test, lambda: True, lambda: _boolean(frame, node, at + 1))
+
+    result = truth_of(node.values[0])
+    for operand in node.values[1:]:
+        test, further = protocols.truth(result), functools.partial(truth_of, operand)
+        if isinstance(node.op, ast.And):
+            result = _guarded(frame, test, further, lambda: False)
+        else:
+            result = _guarded(frame, test, lambda: True, further)
+    return result
 
 
 def _compare(frame: Frame, node: ast.Compare) -> Any:
@@ -267,7 +271,6 @@ def _comprehension(frame: Frame, node: ast.GeneratorExp | ast.ListComp) -> tuple
         items = protocols.items_of(iterable(scope, clauses[0].iter))
         static.check_unrolling(len(items))
         for item in items:
-            inner.session.step()
             assign(inner, clauses[0].target, item)
             if all(_constant_condition(inner, test) for test in clauses[0].ifs):
                 yield from expand(clauses[1:], inner)
@@ -287,6 +290,8 @@ def _constant_condition(frame: Frame, node: ast.expr) -> bool:
 
 
 def _named(frame: Frame, node: ast.NamedExpr) -> Any:
+    if frame.is_guarded:
+        raise TileSyntaxError("`:=` cannot stand where a run-time condition decides whether it is evaluated")
     value = evaluate(frame, node.value)
     assign(frame, node.target, value)
     return value

@@ -29,7 +29,9 @@ Variables = dict[str, Any]
 class Fork:
     """An If under construction. Fill its `blocks`, merge their values, then `close` it."""
 
-    def __init__(self, condition: Value) -> None:
+    def __init__(self, condition: Value, before: Variables | None = None) -> None:
+        self.before = before or {}
+        """Variables as they were ahead of the branches. Most stay so, and need no merging."""
         self.session = session()
         self.session.nest()
         self.builder = self.session.builder
@@ -66,15 +68,14 @@ class Fork:
         """Where a side lacks a variable, or is None, nothing will read what that side gives."""
         if first is None and second is None:
             return None
-        first, second, merged = first or {}, second or {}, {}
-        for name in first | second:
-            if name not in first or name not in second:
-                merged[name] = self._export(first[name], 0) if name in first else self._export(second[name], 1)
-            elif first[name] is second[name]:
-                merged[name] = first[name]
-                continue
-            else:
+        first, second, before = first or {}, second or {}, self.before
+        merged = first | second
+        changed = [name for side in (first, second) for name, it in side.items() if before.get(name, side) is not it]
+        for name in dict.fromkeys(changed):
+            if name in first and name in second:
                 merged[name] = self.merge(first[name], second[name])
+            else:
+                merged[name] = self._export(merged[name], side=int(name in second))
             name_after(name.lstrip("$"), merged[name])
         return merged
 

@@ -63,6 +63,8 @@ class Frame:
         self.loop: Looping | None = None
         self.unrolling = False
         self.is_captured = False
+        self.is_guarded = False
+        """Whether a run-time condition decides if the current part of an expression is evaluated."""
         self.on_yield: Callable[[Any], None] | None = None
         self._open: list[tuple[Fork, int, Outcome]] = []
         self._floor = 0
@@ -127,7 +129,7 @@ class Frame:
     def branch(self, condition: bool | Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        fork, before, outcomes = Fork(condition), self.variables, []
+        fork, before, outcomes = Fork(condition, self.variables), self.variables, []
         for side, body in enumerate((then, otherwise)):
             fork.enter(side)
             self.variables, self.left = dict(before), None
@@ -164,7 +166,7 @@ class Frame:
             self.left = outcome.left
             return
         if outcome.left is not None:
-            self._keep_open(Fork(ir(outcome.has_left)), 1, Outcome(None, outcome.left, True))
+            self._keep_open(Fork(ir(outcome.has_left), dict(outcome.stayed)), 1, Outcome(None, outcome.left, True))
         self.variables, self.left = outcome.stayed, None
 
     def _keep_open(self, fork: Fork, side: int, other: Outcome) -> None:

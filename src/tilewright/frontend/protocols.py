@@ -228,6 +228,7 @@ def items_of(value: Any) -> tuple[Any, ...]:
     items = unpacked(value)
     if isinstance(items, range):
         check_unrolling(len(items))
+    session().step(len(items))
     return tuple(items)
 
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 MAX_UNROLLED = 4096
 """Iterations of one unrolled loop or comprehension."""
-MAX_STEPS = 100_000
-"""Statements, calls, operators and IR operations in a kernel, after inlining and unrolling."""
+MAX_STEPS = 65_536
+"""Statements, calls, operators, items and IR operations in a kernel, after inlining and unrolling."""
 MAX_CALL_DEPTH = 200
 MAX_NESTING = 64
 """Run-time branches and loops around a statement."""
@@ -66,8 +66,8 @@ class Session:
     closures: dict[Any, Any] = field(default_factory=dict)
     """The host functions that have been called, ready for inlining."""
 
-    def step(self) -> None:
-        self.steps += 1
+    def step(self, count: int = 1) -> None:
+        self.steps += count
         if self.steps > MAX_STEPS:
             raise TileValueError(
                 f"The kernel has more than {MAX_STEPS:,} steps after inlining and unrolling; "

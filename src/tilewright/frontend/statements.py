@@ -118,7 +118,6 @@ def _for(frame: Frame, node: ast.For) -> None:
     outer, frame.unrolling = frame.unrolling, True
     for item in items:
         if frame.left is None:
-            frame.session.step()
             iteration(item)
     frame.unrolling = outer
 

@@ -89,13 +89,22 @@ def arguments(call: ast.Call, keyword: Callable[..., Any], most: int = 1) -> lis
 
 def evaluate(frame: Frame, node: ast.expr) -> Any:
     with _in_python(frame):
-        return map_leaves(frame.session.language.adopt, _run(frame, node))
+        return _adopted(frame, _run(frame, node))
 
 
 def iterate(frame: Frame, node: ast.expr) -> list[Any]:
     with _in_python(frame):
         items = list(itertools.islice(_run(frame, node), MAX_UNROLLED + 1))
-    return [map_leaves(frame.session.language.adopt, item) for item in items]
+    check_unrolling(len(items))
+    return [_adopted(frame, item) for item in items]
+
+
+def _adopted(frame: Frame, value: Any) -> Any:
+    def adopt(leaf: Any) -> Any:
+        frame.session.step()
+        return frame.session.language.adopt(leaf)
+
+    return map_leaves(adopt, value)
 
 
 def check_unrolling(length: int) -> None:

@@ -1,0 +1,69 @@
+"""What a kernel may not do gets an error of the right class, which names the cause and the line."""
+
+import linecache
+
+import numpy as np
+import pytest
+from frontend.snippets import kernel_of, printed
+
+import tilewright as ct
+
+SYNTAX, TYPE, VALUE = ct.TileSyntaxError, ct.TileTypeError, ct.TileValueError
+REFUSED = [
+    (SYNTAX, "`assert` statements; use assert_", "assert n  #!"),
+    (SYNTAX, "`import` statements", "from math import pi  #!"),
+    (SYNTAX, "`nonlocal` statements", "def f():\n  nonlocal n  #!\nf()"),
+    (SYNTAX, "cannot catch", "try:  #!\n  pass\nexcept Exception: pass"),
+    (SYNTAX, "`else` after a loop", "while n:  #!\n  pass\nelse: pass"),
+    (SYNTAX, "in an unrolled loop", "for i in ct.static_iter((1, 2)):\n  break  #!"),
+    (SYNTAX, "static_exception", "raise ValueError()  #!"),
+    (SYNTAX, "`nowhere` is not defined", "m = 1\nnowhere  #!"),
+    (SYNTAX, "`:=` cannot stand", "n and (m := 1)  #!"),
+    (SYNTAX, "directly after the `in`", "ct.static_iter((1,))  #!"),
+    (SYNTAX, "did not yield", "@contextlib.contextmanager\ndef f():\n  if False: yield\n---\nwith f(): pass  #!"),
+    (TYPE, "`m` is used before", "print(m)  #!\nm = 1"),
+    (TYPE, "`m` is not assigned on every path", "if n: m = 1\nprint(m)  #!"),
+    (TYPE, "`i` is not assigned on every path", "for i in range(n): pass\nprint(i)  #!"),
+    (TYPE, "`m` differs between the branches", "m = 1\nif n: m = 1.5\nprint(m)  #!"),
+    (TYPE, "`m` differs from one iteration", "m = 0\nfor i in range(n):\n  m = m + 0.5  #!"),
+    (TYPE, r"the result of f\(\) differs", "def f():\n  if n: return 1\nf()  #!"),
+    (TYPE, r"f\(\): missing a required argument: 'y'", "def f(x, y): pass\nf(1)  #!"),
+    (TYPE, "must be a scalar", "if ct.load(x, 0, 4):  #!\n  pass"),
+    (TYPE, "index of a tuple must be a constant", "(1, 2)[n]  #!"),
+    (TYPE, "cannot be changed in place", "x[0] = 1  #!"),
+    (TYPE, "cannot return a value", "return n  #!"),
+    (TYPE, r"sorted\(\) cannot be called in a kernel", "sorted((2, 1))  #!"),
+    (TYPE, "declared as a host function", "@ct.function(host=True, tile=False)\ndef f(): pass\n---\nf()  #!"),
+    (TYPE, "annotate the parameter", "ct.load(x, 0, n)  #!"),
+    (TYPE, "power of two", "ct.load(\n  x, 0, 4) + ct.zeros(3, ct.int32)  #!"),
+    (TYPE, "only arithmetic on scalars", "def f(a, b):\n  return ct.load(x, a, ())  #!\nct.reduce(ct.load(x, 0, 4), 0, f, 0)"),
+    (VALUE, "division", "1 // 0  #!"),
+    (VALUE, "3 values cannot be unpacked into 2", "p, q = 1, 2, 3  #!"),
+    (VALUE, "cannot be zero", "for i in range(0, n, 0):  #!\n  pass"),
+    (VALUE, "300 is out of range for int8", "ct.int8(n) + 300  #!"),
+    (ct.TileStaticAssertionError, "failed: rank 1", "ct.static_assert(x.ndim == 2, f'rank {x.ndim}')  #!"),
+    (ct.TileStaticEvalError, "happens at run time", "ct.static_eval(ct.gather(x, 0))  #!"),
+    (ct.StaticException, "KeyError", "raise ct.static_exception(KeyError(1))  #!"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("error", "cause", "source"), REFUSED, ids=[cause for _, cause, _ in REFUSED])
+def test_refused(error, cause, source):
+    with pytest.raises(error, match=cause) as caught:
+        printed(kernel_of(source, "x, n"), np.zeros(4, np.int32), 3)
+    assert linecache.getline(caught.value.loc.file, caught.value.loc.line).endswith("#!\n")
+
+
+def test_error_in_a_helper_shows_each_call():
+    with pytest.raises(ct.TileTypeError) as caught:
+        printed(kernel_of("def inner(n): return n.missing\ndef outer(n): return inner(n)\n---\nouter(ct.bid(0))"))
+    assert [(at.function, at.line) for at in caught.value.loc.chain()] == [("kernel", 5), ("outer", 2), ("inner", 1)]
+
+
+def test_variable_may_change_its_type_where_nothing_reads_it():
+    assert printed(kernel_of("m = 1\nif n: m = 1.5\nfor i in range(n): m = (i,)\nm = 2\nprint(m)", "n"), 3) == "2\n"
+
+
+def test_operations_refuse_to_run_on_the_host():
+    with pytest.raises(ct.TileError, match="only inside a kernel"):
+        ct.bid(0)
