@@ -1,6 +1,5 @@
 """What a kernel's author can say about its parameters, and about values that depend on the GPU."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -77,7 +76,7 @@ class ByTarget(Generic[T]):
 
     def __init__(self, *, default: T | None = None, **value_by_target: T) -> None:
         for name in value_by_target:
-            if not re.fullmatch(r"sm_\d{2,3}", name):
+            if not (name.startswith("sm_") and name[3:].isdecimal() and len(name) in (5, 6)):  # Dynamo can trace this
                 raise ValueError(f"{name!r} does not name a GPU architecture; write it like sm_90")
         self._values: dict[str, T] = value_by_target | ({} if default is None else {"default": default})
 
