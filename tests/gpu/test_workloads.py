@@ -105,6 +105,7 @@ ON_HOPPER = {
     "full attention": partial(attention, 128, 128, 128, False),
     "causal attention": partial(attention, 128, 128, 128, True),
     "attention with one stage": partial(attention, 256, 128, 128, True),
+    "attention with like products": partial(attention, 64, 64, 64, False, length=192),
     "tall attention": partial(attention, 64, 256, 64, True, length=256),
 }
 

@@ -63,6 +63,14 @@ class Survey:
             op = self.parents[op]
             yield op
 
+    def loops_without(self, op: Op, value: Value) -> list[Op]:
+        """The loops around `op` that `value` comes into from outside, innermost first."""
+
+        def defines(loop: Op) -> bool:
+            return any(value in inner.results or any(value in b.args for b in inner.regions()) for inner in loop.walk())
+
+        return [outer for outer in self.enclosing(op) if isinstance(outer, For | Loop) and not defines(outer)]
+
     def loop_depth(self, op: Op) -> int:
         return sum(isinstance(outer, For | Loop) for outer in self.enclosing(op))
 

@@ -1,6 +1,7 @@
 """Matrix products: by wgmma, by mma.sync, or by ordinary arithmetic."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.core.dtypes import bool_, uint32, uint64
 from tilewright.gpu.emitter import vector
@@ -169,6 +170,23 @@ def _left_matrix(lw: Lowering, tiling: Tiling) -> Matrix | None:
     return _staged(lw, tiling, "a")
 
 
+def _fragments(lw: Lowering, tiling: Tiling) -> dict[int, Value]:
+    """The left operand's words, for each index at which one of this warpgroup's instructions starts."""
+    b, whole, fragment = lw.b, tiling.layout("a"), tiling.bits("a", tiling.fragment("a"))
+    value, starts = lw.get(tiling.op.a, whole), linear.span(linear.without(whole.registers, fragment))
+    return {at: b.bitcast(b.arrange(value, whole.registers, fragment, at), uint32) for at in starts}
+
+
+def _keep(lw: Lowering, tiling: Tiling) -> None:
+    """Gives a left operand that every trip shares another use: a store that never happens.
+
+    If wgmmas are all that read it, ptxas 13.0 may put a like operand of the same trip in its registers.
+    """
+    never = lw.b.apply("lt", lw.team.warp, 0)
+    for words in _fragments(lw, tiling).values():
+        lw.b.emit(t.Store(t.Space.SHARED, lw.team.memory.base, words, words.size, never))
+
+
 def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     b, op, layout = lw.b, tiling.op, tiling.layout("acc")
     count = 1 << len(tiling.repeats)
@@ -177,9 +195,11 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     if left:
         lefts = left.descriptors(lw, tiling, "a")
     else:
-        whole, fragment = tiling.layout("a"), tiling.bits("a", tiling.fragment("a"))
-        value, starts = lw.get(op.a, whole), linear.span(linear.without(whole.registers, fragment))
-        lefts = {at: b.bitcast(b.arrange(value, whole.registers, fragment, at), uint32) for at in starts}
+        lefts = _fragments(lw, tiling)
+        if op.a in lw.survey.formulas:
+            _keep(lw, tiling)
+        elif loops := lw.survey.loops_without(op, origin(op.a)):
+            lw.after[loops[-1]].append(partial(_keep, lw, tiling))
 
     fresh = constant_of(op.acc) == 0
     chained = len(lw.survey.users[op.acc]) == 1 and lw.layouts.get(op.acc) == layout
