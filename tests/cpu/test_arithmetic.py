@@ -63,7 +63,7 @@ def samples(dtype, position=0):
 def assert_same(got, expected, args, name, ulps=0):
     with np.errstate(all="ignore"):
         same = numerics.bits_of(got) == numerics.bits_of(expected)
-        if got.dtype.kind not in "biu":
+        if got.dtype.kind not in "biu" and got.dtype != "V1":
             a, b = got.astype(np.float64), expected.astype(np.float64)
             same |= np.isnan(a) & np.isnan(b)
             if ulps:

@@ -10,7 +10,7 @@ import pytest
 from tilewright.core import dtypes as dt
 from tilewright.core.modes import RoundingMode as R
 from tilewright.ir.arith import FUNCTIONS
-from tilewright.ir.numerics import bitcast, bits_of, cast, constant, elementwise, host_dtype
+from tilewright.ir.numerics import bitcast, bits_of, cast, constant, elementwise, host_dtype, number_of
 
 INTEGERS = [dtype for dtype in dt.ALL if dtype.is_integer]
 NARROW = [dtype for dtype in dt.ALL if dtype.is_float and dtype.bitwidth <= 16]
@@ -54,7 +54,7 @@ def test_every_cast_keeps_a_one():
         for target in dt.ALL:
             for mode in (None, R.RZ, R.RP):
                 result = cast(constant(1, source), source, target, mode)
-                assert (result.shape, result.dtype, float(result)) == ((), host_dtype(target), 1)
+                assert (result.shape, result.dtype, number_of(result, target)) == ((), host_dtype(target), 1)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
@@ -160,3 +160,8 @@ def test_bitcast_changes_the_last_axis():
     nibbles = bitcast(words, dt.uint32, dt.float4_e2m1fn)
     assert bits_of(nibbles)[1, :3].tolist() == [7, 15, 0]
     assert (bitcast(nibbles, dt.float4_e2m1fn, dt.uint32) == words).all()
+
+
+def test_the_numbers_of_e5m3():
+    codes = np.uint8([0, 1, 7, 8, 15 << 3, 0xFE, 0xFF]).view(host_dtype(dt.float8_e5m3fnu))
+    assert_same(cast(codes, dt.float8_e5m3fnu, dt.float32), [0, 2**-17, 7 * 2**-17, 2**-14, 1, 114688, np.nan])

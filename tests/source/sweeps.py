@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.core import dtypes
@@ -26,7 +25,6 @@ RN, RZ, RM, RP, RA = (RoundingMode[name] for name in ("RN", "RZ", "RM", "RP", "R
 EXACT = {"add", "sub", "mul", "div", "fma", "sqrt", "neg", "abs", "rem", "mod", "floor", "ceil"}
 EXACT |= {"min", "max", "nan_min", "nan_max", "eq", "ne", "lt", "le"}
 
-ON_THE_HOST = [dtype for dtype in dtypes.ALL if dtype is not dtypes.float8_e5m3fnu or hasattr(ml_dtypes, dtype.name)]
 
 
 def samples(dtype, seed=0):
@@ -145,7 +143,7 @@ def casts(source, capability):
 
     def convert(at, size):
         values = sweep.load(at(start, source), source, size)
-        for target in (dtype for dtype in ON_THE_HOST if dtype is not source):
+        for target in (dtype for dtype in dtypes.ALL if dtype is not source):
             rounds = target is not bool_ and (target.is_float or source.is_float)
             for mode in (
                 (None, RN if target.is_integer else RZ, RM, RP, RA) if rounds and size == 1 else (None,)
@@ -320,7 +318,7 @@ def long_movement(dtype, capability):
 ARITHMETIC = [dtype for dtype in dtypes.ALL if not dtype.is_storage_only]
 MOVED = [bool_, dtypes.float4_e2m1fn, dtypes.int8, dtypes.bfloat16, float32, dtypes.int64]
 ALL = [
-    *((casts, dtype) for dtype in ON_THE_HOST),
+    *((casts, dtype) for dtype in dtypes.ALL),
     *((functions, dtype) for dtype in ARITHMETIC),
     *((atomics, dtype) for dtype in ARITHMETIC if dtype is not bool_),
     *((movement, dtype) for dtype in MOVED),

@@ -58,7 +58,7 @@ def _rounded(number: float, dtype: DType) -> float:
         return array.array("f", [number])[0]
     from tilewright.ir import numerics  # NumPy is slow to import
 
-    return float(numerics.constant(number, dtype))
+    return numerics.number_of(numerics.constant(number, dtype), dtype)
 
 
 def adopt(value: Any) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.core.dtypes import DType
-from tilewright.ir.numerics.formats import host_dtype
+from tilewright.core.dtypes import DType, float64
+from tilewright.ir.numerics.formats import cast, host_dtype
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.launch import Launch
 from tilewright.tune.rig import Rig
@@ -89,7 +89,7 @@ def _agree(first: np.ndarray, second: np.ndarray, dtype: DType) -> bool:
     if (same := np.array_equal(first, second)) or not dtype.is_float:
         return same
     with np.errstate(all="ignore"):
-        x, y = (bits.view(host_dtype(dtype)).astype(np.float64) for bits in (first, second))
+        x, y = (cast(bits.view(host_dtype(dtype)), dtype, float64) for bits in (first, second))
         finite = np.isfinite(x) & np.isfinite(y)
         if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
             return False

@@ -42,7 +42,7 @@ def from_bits(bits: int, dtype: DType) -> bool | int | float:
     if dtype is bool_:
         return bool(bits)
     held = np.array(bits << _TF32_SHIFT if dtype is tfloat32 else bits, f"u{dtype.bytes}")
-    return held.view(numerics.host_dtype(dtype)).item()
+    return numerics.number_of(held.view(numerics.host_dtype(dtype)), dtype)
 
 
 def to_data(number: bool | int | float, dtype: DType) -> bytes:

@@ -68,7 +68,7 @@ def constant(value: bool | int | float, dtype: DType, shape: Shape = ()) -> str:
         text = f"tl.full({shape}, {int(value)}, {type_name(word)})"
         return text if word is dtype else cast(text, dtype)
     rounded = numerics.constant(value, dtype)
-    number, bits = float(rounded), int(numerics.bits_of(rounded))
+    number, bits = numerics.number_of(rounded, dtype), int(numerics.bits_of(rounded))
     if dtype.bytes == 1:
         return constant(bits, dtypes.uint8, shape)
     if math.isnan(number) or (number == 0 and bits):  # Triton would drop the sign of a zero.

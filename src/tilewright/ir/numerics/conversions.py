@@ -5,7 +5,7 @@ import numpy as np
 from tilewright.core.dtypes import DType, bool_, float16, float32, float64, tfloat32
 from tilewright.core.modes import RoundingMode
 from tilewright.ir.numerics.exact import step, to_odd, two_sum
-from tilewright.ir.numerics.formats import Array, bits_of, host_dtype, round_to, to_integral
+from tilewright.ir.numerics.formats import Array, bits_of, host_dtype, round_to, to_integral, widened
 
 
 def constant(value: bool | int | float, dtype: DType) -> Array:
@@ -13,6 +13,11 @@ def constant(value: bool | int | float, dtype: DType) -> Array:
     if dtype.is_float:
         return cast(np.array(float(value)), float64, dtype)
     return np.array(bool(value) if dtype is bool_ else dtype.wrap(int(value)), host_dtype(dtype))
+
+
+def number_of(element: Array, dtype: DType) -> bool | int | float:
+    """The Python number that one element stands for."""
+    return (cast(element, dtype, float64) if dtype.is_float else element).item()
 
 
 def cast(array: Array, source: DType, target: DType, rounding: RoundingMode | None = None) -> Array:
@@ -28,7 +33,7 @@ def cast(array: Array, source: DType, target: DType, rounding: RoundingMode | No
         return array.astype(host_dtype(target))
     with np.errstate(all="ignore"):
         if source.is_float and source.bitwidth < 32:
-            array, source = array.astype(np.float32), float32
+            array, source = widened(array, source), float32
         if target is bool_:
             return np.asarray(array != 0)
         if not target.is_float:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import DType, tfloat32
+from tilewright.core.dtypes import DType, float8_e5m3fnu, tfloat32
 from tilewright.core.modes import RoundingMode
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -14,7 +14,12 @@ Array = np.ndarray[Any, np.dtype[Any]]
 
 @functools.cache
 def host_dtype(dtype: DType) -> np.dtype[Any]:
-    """The NumPy type that holds one element. A pointer is a uint64 and a tfloat32 a float32."""
+    """The NumPy type that holds one element. A pointer is a uint64 and a tfloat32 a float32.
+
+    Few versions of `ml_dtypes` have float8_e5m3fnu, so it is an opaque byte, which only `cast` can read.
+    """
+    if dtype is float8_e5m3fnu:
+        return np.dtype("V1")
     if dtype.is_pointer:
         return np.dtype(np.uint64)
     if dtype is tfloat32:
@@ -49,8 +54,18 @@ class Format:
 def format_of(dtype: DType) -> Format:
     if dtype is tfloat32:
         return Format(10, -126, (2 - 2.0**-10) * 2.0**127, saturates=False, signed=True)
+    if dtype is float8_e5m3fnu:
+        return Format(3, -14, float(_E5M3[0xFE]), saturates=True, signed=False)
     info = (np if hasattr(np, dtype.name) else _ml_dtypes()).finfo(host_dtype(dtype))
     return Format(info.nmant, info.minexp, float(info.max), dtype.bitwidth < 16, float(info.min) < 0)
+
+
+_E5M3 = np.float32([*(((code & 7) + 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 18) for code in range(255)), np.nan])
+
+
+def widened(array: Array, dtype: DType) -> Array:
+    """A narrow float as float32, which is exact."""
+    return np.asarray(_E5M3[bits_of(array)]) if dtype is float8_e5m3fnu else array.astype(np.float32)
 
 
 def to_integral(values: Array, mode: RoundingMode) -> Array:
@@ -90,6 +105,8 @@ def round_to(values: Array, dtype: DType, mode: RoundingMode) -> Array:
     if form.fraction_bits == 0:
         exponents = np.frexp(np.maximum(rounded, 2.0**form.least_exponent))[1] - 1 - form.least_exponent
         return np.where(np.isnan(values), 0xFF, exponents).astype(np.uint8).view(host_dtype(dtype))
+    if dtype is float8_e5m3fnu:
+        return np.asarray(np.searchsorted(_E5M3, rounded), np.uint8).view(host_dtype(dtype))
     if dtype.bitwidth == 4:
         rounded = np.where(np.isnan(values), form.largest, rounded)
     return rounded.astype(host_dtype(dtype))

@@ -124,7 +124,8 @@ class Folder(Rewriter):
         if source.dtype is dtype:
             return self.forward(op, source)
         if isinstance(source.op, Constant):
-            return self.fill(op, numerics.cast(_element(source), source.dtype, dtype, op.rounding).item())
+            element = numerics.cast(_element(source), source.dtype, dtype, op.rounding)
+            return self.fill(op, numerics.number_of(element, dtype))
         if (
             isinstance(source.op, Cast)
             and source.op.source.dtype is dtype
@@ -148,9 +149,9 @@ class Folder(Rewriter):
         old, new = op.source.dtype, op.result.dtype
         elements = np.full(max(new.bitwidth // old.bitwidth, 1), _element(op.source))
         recast = numerics.bitcast(elements, old, new)
-        number = recast[0].item()
+        number = numerics.number_of(recast[:1], new)
         exact = numerics.bits_of(numerics.constant(number, new)) == numerics.bits_of(recast)
-        has_nan = math.isnan(number) or math.isnan(elements[0].item())
+        has_nan = math.isnan(number) or math.isnan(numerics.number_of(elements[:1], old))
         return self.fill(op, number) if exact.all() and not has_nan else None
 
     # ---- Control flow
