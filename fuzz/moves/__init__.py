@@ -25,7 +25,7 @@ def generate(seed: int) -> Program:
         w.go_on(w.mostly(0, 1, 2))
     elif w.chance(0.04):  # a tile that overflows the registers
         w.largest = w.choice([1 << 15, 1 << 16, 1 << 17])
-        w.define(w.fresh(w.shape(w.largest), w.dtype()))
+        w.define(w.mostly(w.fresh(shape := w.shape(w.largest), w.dtype()), shapes.counted(shape)))
         w.go_on(w.randint(1, 3))
     else:
         w.go_on(w.randint(2, 12))

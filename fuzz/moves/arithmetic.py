@@ -52,14 +52,39 @@ def bits(w: Writer) -> Tile:
     return Tile(text if twin is a.dtype else f"ct.bitcast({text}, ct.{twin})", twin, a.shape, *twin.limits)
 
 
+@move(4)
+def expression(w: Writer) -> Tile:
+    """A tree of the small operations that an assembler fuses into single instructions."""
+    first = w.tile().to(w.mostly(dt.int32, *INTEGERS, *FLOATS)).numeric()
+    leaves = [first, *(w.partner(first.shape, first.dtype, broadcasts=True) for _ in range(2))]
+
+    def tree(depth: int, leaf: Tile) -> Tile:
+        a = tree(depth - 1, leaf) if depth else leaf
+        if depth:
+            b = tree(w.randrange(depth), w.choice(leaves))
+            a = _chosen(w, a, b, w.choice(leaves)) if w.chance(0.2) else combined(w, a, b)
+        return _signed(w, a) if w.chance(0.35) else a
+
+    return tree(w.randint(2, 3), first)
+
+
+def _chosen(w: Writer, a: Tile, b: Tile, other: Tile) -> Tile:
+    test = f"{w.choice([a, b])} {w.choice(['<', '>=', '=='])} {w.choice([other, 0])}"
+    return a.computed(f"ct.where({test}, {a}, {b})", a.low, a.high, b.low, b.high)
+
+
+def _signed(w: Writer, a: Tile) -> Tile:
+    if a.dtype.kind is dt.Kind.UNSIGNED or w.chance(0.4):
+        return a.computed(f"ct.abs({a})", 0, a.reach)
+    return a.computed(f"(-{a})", -a.low, -a.high)
+
+
 @move(2)
 def unary(w: Writer) -> Tile:
     a = w.tile().numeric()
     if a.dtype.is_float and w.chance(0.4):
         return a.computed(f"ct.{w.choice(['floor', 'ceil'])}({a} * 0.25)", a.low, a.high, 0)
-    if a.dtype.kind is dt.Kind.UNSIGNED or w.chance(0.5):
-        return a.computed(f"ct.abs({a})", 0, a.reach)
-    return a.computed(f"(-{a})", -a.low, -a.high)
+    return _signed(w, a)
 
 
 @move(4)

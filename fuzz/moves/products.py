@@ -79,6 +79,17 @@ def _trip_count(w: Writer, most: int) -> str:
     return w.mostly(w.argument("n", most), str(most), w.index(most + 1), f"min(b + 1, {most})")
 
 
+def _trips(w: Writer, count: str) -> str:
+    return w.mostly(count, f"{w.index(3)}, {count}", f"{w.index(2)}, {count}, {w.choice(['2', f'{w.index(2)} + 1'])}")
+
+
+def _trip_test(w: Writer, k: str, most: int, count: str) -> str:
+    """Mostly a condition that changes once in the course of the loop, which can then be split."""
+    relation = w.choice(["<", "<=", ">", ">=", ">="])
+    test = w.mostly(f"{k} {relation} {w.index(most)}", f"{k} == 0", f"{k} != {count} - 1", w.condition())
+    return w.mostly(test, f"not ({test})", f"b > 0 and ({test})", f"b == 1 or ({test})")
+
+
 @move(4)
 def product_loop(w: Writer) -> None:
     if w.depth > 1:
@@ -107,9 +118,11 @@ def product_loop(w: Writer) -> None:
         for total in totals + w.mostly([], [], totals[:1]):
             right = loaded((step, columns), 0)
             update = f"{total} = ct.mma({left}, {right}, {w.mostly(total, total, f'-{total}')})"
-            w.write(f"if {w.condition()}:\n    {update}" if w.chance(0.08) else update)
+            if operand.bitwidth > 8 and result is not dt.float16 and w.chance(0.15):
+                update = f"{total} += ct.mma({left}, {right}, ct.zeros({shape}, ct.{result}))"
+            w.write(f"if {_trip_test(w, k, trips, count)}:\n    {update}" if w.chance(0.12) else update)
         w.go_on(w.mostly(0, 1, 2))
-    w.write(f"for {k} in range({count}):", body=tuple(body))
+    w.write(f"for {k} in range({_trips(w, count)}):", body=tuple(body))
     for total in totals:
         if w.chance(0.7):
             w.write(w.storing(total.to(w.mostly(result, dt.float32))))
@@ -144,7 +157,7 @@ def chained_products(w: Writer) -> None:
             row, column = (f"ct.arange({side}, dtype=ct.int32)" for side in (rows, keys))
             edge = w.choice([f"b * {rows} + {row}[:, None]", str(length - 1)])
             masking = f"{scores} = ct.where({k} * {keys} + {column} <= {edge}, {scores}, {-bound})"
-            when = w.mostly(f"{k} >= {w.index(trips)}", f"{k} < {w.index(trips)}", w.condition(), "True")
+            when = w.mostly(_trip_test(w, k, trips, count), "True")
             w.write(f"if {when}:\n    {masking}")
         higher = variable(f"ct.maximum({peak}, ct.max({scores}, 1, keepdims=True))", peak.shape, bound)
         weights = variable(f"ct.maximum({scores} - {higher} + 2, 0)", scores.shape, 2)
@@ -154,5 +167,5 @@ def chained_products(w: Writer) -> None:
         start = w.mostly(f"{result} * {decay}", result.text)
         w.write(f"{result} = ct.mma({weights}.astype(ct.{operand}), {values}, {start})\n{peak} = {higher}")
         w.go_on(w.chance(0.1))
-    w.write(f"for {k} in range({count}):", body=tuple(body))
+    w.write(f"for {k} in range({_trips(w, count)}):", body=tuple(body))
     w.write(w.storing(result.moved(f"({result} + {total})", result.shape)))

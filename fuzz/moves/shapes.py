@@ -59,10 +59,15 @@ def extract_or_insert(w: Writer) -> Tile:
 @move(2)
 def counting(w: Writer) -> Tile:
     shape, dtype = w.shape(), w.dtype()
-    size, value = math.prod(shape), w.randint(*small_range(dtype))
+    value = w.randint(*small_range(dtype))
     if w.chance(0.3):
         return Tile(f"ct.full({shape}, {value}, ct.{dtype})", dtype, shape, value, value)
-    return Tile(f"ct.arange({size}, dtype=ct.int32)", dt.int32, (size,), 0, size - 1).reshaped(shape).to(dtype)
+    return counted(shape).to(dtype)
+
+
+def counted(shape: Shape) -> Tile:
+    size = math.prod(shape)
+    return Tile(f"ct.arange({size}, dtype=ct.int32)", dt.int32, (size,), 0, size - 1).reshaped(shape)
 
 
 def _summable(a: Tile, count: int) -> Tile:
