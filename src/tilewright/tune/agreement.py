@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.core.dtypes import DType, float64
-from tilewright.ir.numerics.formats import cast, host_dtype
+from tilewright.ir.numerics import cast, host_dtype
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.launch import Launch
 from tilewright.tune.rig import Rig
