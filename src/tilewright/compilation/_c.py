@@ -121,7 +121,7 @@ def _launcher(function: Function, binaries: dict[str, Binary]) -> str:
         launch = f"return tw_launch(&{name}, stream, grid, (void *[]){{{parameters}}});"
         if maps:
             encodings = (_encoding(place, each, names) for place, each in zip(maps, binary.tensor_maps))
-            lines += [f"_Alignas(64) CUtensorMap maps[{len(maps)}];", "if (" + " &&\n        ".join(encodings) + ")"]
+            lines += [f"_Alignas(128) CUtensorMap maps[{len(maps)}];", "if (" + " &&\n        ".join(encodings) + ")"]
         lines.append("    " * bool(maps) + launch)
     return f"{_prototype(function)}\n{{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
 

@@ -1,5 +1,6 @@
 """Constraints as the letters of a symbol, and back. docs/export.md has the grammar, which is cuTile's."""
 
+import dataclasses
 import enum
 import re
 import struct
@@ -38,7 +39,8 @@ _AXIS_FACTS = {  # in the order in which they are written, each with the value t
     "v": ("stride_divisible_by", 1),
     "l": ("stride_lower_bound_incl", None),
 }
-_ESCAPE = r"__|_[0-9a-f]{2}|_u[0-9a-f]{4}|_w00(?:0[0-9a-f]|10)[0-9a-f]{4}"
+_ESCAPE = r"__|_k|_[0-9a-f]{2}|_u[0-9a-f]{4}|_w00(?:0[0-9a-f]|10)[0-9a-f]{4}"
+_LETTERS = {"__": "_", "_k": "K"}
 _DEEPEST = 100
 
 
@@ -62,13 +64,15 @@ def _integer(number: int) -> str:
 
 
 def _string(text: str) -> str:
+    """It has no K, so the last one in a symbol always ends the function's name."""
+
     def escape(match: re.Match) -> str:
         code = ord(match[0])
-        if match[0] == "_":
-            return "__"
+        if match[0] in "_K":
+            return "_" + match[0].lower()
         return f"_{code:02x}" if code < 1 << 8 else f"_u{code:04x}" if code < 1 << 16 else f"_w{code:08x}"
 
-    return re.sub(r"[^A-Za-z0-9]", escape, text) + "_z"
+    return re.sub(r"[^A-JL-Za-z0-9]", escape, text) + "_z"
 
 
 def _class(cls: type) -> str:
@@ -156,7 +160,7 @@ class _Demangler:
 
     def string(self) -> str:
         text = self.take(f"(?:[A-Za-z0-9]|{_ESCAPE})*_z", "a string")[:-2]
-        return re.sub(_ESCAPE, lambda match: "_" if match[0] == "__" else chr(int(match[0].lstrip("_uw"), 16)), text)
+        return re.sub(_ESCAPE, lambda match: _LETTERS.get(match[0]) or chr(int(match[0].lstrip("_uw"), 16)), text)
 
     def cls(self, listing: str) -> Any:
         module, name = self.string(), self.string()
@@ -185,7 +189,10 @@ class _Demangler:
             case "T":
                 return TupleConstraint(self.several(depth))
             case "D":
-                return DataclassConstraint(self.cls("allowed_dataclasses"), self.several(depth))
+                cls, fields = self.cls("allowed_dataclasses"), self.several(depth)
+                if len(fields) != len(dataclasses.fields(cls)):
+                    self.fail(f"{cls.__name__} does not have {len(fields)} fields")
+                return DataclassConstraint(cls, fields)
         return ConstantConstraint(self.constant(code))
 
     def constant(self, code: str) -> ConstantValue:

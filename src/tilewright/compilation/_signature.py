@@ -119,18 +119,13 @@ def demangle_kernel_name(
     symbol: str, *, allowed_dataclasses: Iterable[type] = (), allowed_enums: Iterable[type] = ()
 ) -> tuple[str, KernelSignature]:
     """The function's name and the signature in a mangled name. Any class that it names must be listed as allowed."""
-    classes, enums = list(allowed_dataclasses), list(allowed_enums)
-    complaint = f"{symbol!r} is not a mangled kernel name"
-    for mark in re.finditer(r"_K(t[0-9]+)", symbol):  # the function's own name may have one too
-        try:
-            parameters = _mangling.demangle(symbol, mark.end(), classes, enums)
-            signature = KernelSignature(parameters, CallingConvention.from_code(mark[1]), symbol)
-        except (TypeError, ValueError) as error:
-            complaint = str(error)
-            continue
-        if mangle_kernel_name(symbol[: mark.start()], signature) == symbol:
-            return symbol[: mark.start()], signature
-    raise ValueError(complaint)
+    if not (match := re.fullmatch(r"(.*)_K(t[0-9]+)[^K]*", symbol, re.DOTALL)):
+        raise ValueError(f"{symbol!r} is not a mangled kernel name")
+    parameters = _mangling.demangle(symbol, match.end(2), allowed_dataclasses, allowed_enums)
+    signature = KernelSignature(parameters, CallingConvention.from_code(match[2]), symbol)
+    if (usual := mangle_kernel_name(match[1], signature)) != symbol:
+        raise ValueError(f"{symbol!r} is not a mangled kernel name; its signature is spelt {usual!r}")
+    return match[1], signature
 
 
 def _checked(convention: Any) -> CallingConvention:

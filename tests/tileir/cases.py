@@ -1,0 +1,58 @@
+"""The conformance cases, run from bytecode instead of from Python."""
+
+import linecache
+import os
+import sys
+from types import ModuleType
+from unittest import mock
+
+from conformance.test_cases import CASES, PRELUDE, Host, compare
+
+import tilewright as ct
+from tilewright.core.signature import ConstantSpec, TupleSpec
+from tilewright.core.target import Target
+from tilewright.runtime import pipeline
+from tilewright.runtime.arguments import bind
+from tilewright.tile.passes import optimize
+
+VALID = [case for case in CASES if "raises" not in case]
+HOPPER = Target(90)
+
+
+def sample(cases, step):
+    return cases if os.environ.get("CONFORMANCE") == "all" else cases[::step]
+
+
+def kernel_of(case, package="tilewright"):
+    module, file = ModuleType("case"), f"{package}/{case['name']}.py"
+    text = PRELUDE.replace("tilewright", package) + case["source"]
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    with mock.patch.dict(sys.modules, case=module):
+        exec(compile(text, file, "exec"), vars(module))
+    return module.kernel
+
+
+def arguments_of(case, home=None):
+    return tuple(map((home or Host()).argument, case["args"]))
+
+
+def function_of(case):
+    kernel = kernel_of(case)
+    return optimize(pipeline.translate(kernel, bind(kernel, arguments_of(case)).specs, HOPPER))
+
+
+def without_constants(argument, spec):
+    if isinstance(spec, TupleSpec):
+        return tuple(map(without_constants, argument, spec.items))
+    return () if isinstance(spec, ConstantSpec) else argument
+
+
+def check(case, bytecode, backend="interp"):
+    original, home = kernel_of(case), Host()
+    arguments = arguments_of(case, home)
+    passed = map(without_constants, original._parameters.grouped(arguments), bind(original, arguments).specs)
+    (kernel,) = ct.compilation.load_kernels(bytecode).values()
+    with ct.backend(backend):
+        ct.launch(None, tuple(case["grid"]), kernel, tuple(passed))
+    for got, expected in zip(home.results(), case["after"], strict=True):
+        compare(got, expected, case)
