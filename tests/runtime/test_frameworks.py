@@ -37,6 +37,7 @@ class Side(enum.Enum):
 class Options:
     side: ct.Constant[Side]
     dtype: ct.Constant
+    notes: ct.Constant = (None, "text", True, 0.5)
 
 
 @ct.kernel

@@ -36,6 +36,8 @@ def fresh():
     ids=lambda subject: subject.__name__,
 )
 def test_docstring_examples(subject):
+    if subject is ct.explain:
+        pytest.importorskip("cuda.bindings")
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(subject, globs={"ct": ct, "np": np, "__name__": "example"}):
         runner.run(test)

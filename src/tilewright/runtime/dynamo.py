@@ -55,7 +55,7 @@ def _spell(value: Any) -> Any:
         return "by_target", _spell(tuple(value._values.items()))
     if isinstance(value, enum.Enum):
         return "enum", _class_token(type(value)), value.name
-    if hasattr(type(value), "__dataclass_fields__"):
+    if value is not None and hasattr(type(value), "__dataclass_fields__"):
         fields = [_spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
         return "record", _class_token(type(value)), *fields
     return value
