@@ -6,6 +6,7 @@ import multiprocessing
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,6 +108,38 @@ def test_a_barrier_made_of_atomics():
     values[0] = np.arange(40)
     ct.launch(None, (40,), rotate, (np.zeros(5, np.int32), values))
     assert values[5].tolist() == np.roll(np.arange(40), -5).tolist()
+
+
+@ct.kernel
+def meet_unless(absent: int, values):
+    ct.store(values, (0, ct.bid(0)), ct.bid(0))
+    if ct.bid(0) != absent:
+        ct.grid_barrier()
+    ct.store(values, (1, ct.bid(0)), ct.sum(ct.load(values, (0, 0), (1, 32))))
+
+
+def test_a_barrier_over_the_grid():
+    values = np.zeros((2, 32), np.int32)
+    ct.launch(None, (32,), meet_unless, (-1, values))
+    assert (values[1] == 496).all()
+
+
+@pytest.mark.parametrize("absent", [0, 31])
+def test_a_skipped_barrier_is_a_deadlock(absent):
+    with pytest.raises(ct.TileCheckError, match="Deadlock"):
+        ct.launch(None, (32,), meet_unless, (absent, np.zeros((2, 32), np.int32)))
+
+
+def test_launches_from_several_threads_share_the_helpers():
+    def launch_often():
+        visits = np.zeros((1, 100, 100), np.int32)
+        for _ in range(300):
+            with ct.backend("cpu"):
+                ct.launch(None, (100, 100, 1), count, (visits,))
+        return np.unique(visits).tolist()
+
+    with ThreadPoolExecutor(3) as callers:
+        assert [job.result() for job in [callers.submit(launch_often) for _ in range(3)]] == [[300]] * 3
 
 
 def test_a_failed_assertion_names_the_line_the_block_and_the_element():

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-SYMBOL = "kernel"
+SYMBOL, ENTRY = "kernel", "enter"
+"""The kernel, for a thread that does not hold the GIL, and for one that does."""
 
 Event = Callable[[Any], None]
 """Something that machine code asks of Python. It takes the `launch.Worker` whose block is asking."""
@@ -13,7 +14,7 @@ Event = Callable[[Any], None]
 TICK, WAIT = -1, -2
 """The numbers of the events that all kernels share."""
 
-_MAGIC = b"tilewright cpu 2"
+_MAGIC = b"tilewright cpu 3"
 
 
 @dataclass(frozen=True)

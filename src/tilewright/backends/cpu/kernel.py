@@ -1,9 +1,10 @@
 """A tile function as one LLVM function, which runs blocks until the grid has none left.
 
-    void kernel(int64 *arguments, int64 *next_block, void *scratch, PyObject *handler, int64 fuel)
+    void kernel(int64 *arguments, int64 *counters, void *scratch, PyObject *handler, int64 fuel)
 
 The arguments are the grid's three sides, a number of shares, and then the slots. A thread claims one
 share of the remaining blocks at a time: long runs of neighbours at first, and single blocks at the end.
+The two counters hold the next block to claim, and how many threads are in the kernel.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tilewright.backends.cpu.code import Module
 from tilewright.backends.cpu.lowering import Lowering
 from tilewright.backends.cpu.machine import Machine
 from tilewright.backends.cpu.tiles import Uniform
+from tilewright.backends.cpu.upcalls import LEAVE, define_entry
 from tilewright.backends.cpu.vectors import Vec
 from tilewright.core.dtypes import float64, int64
 from tilewright.ir.control import Loop
@@ -49,14 +51,17 @@ def translate(function: Function, machine: Machine) -> Kernel:
             low.run(function.body)
 
     def claim() -> list[Vec]:
-        claimed = code.emit(int64, 1, f"load atomic i64, {low.next_block} monotonic, align 8")
+        claimed = code.emit(int64, 1, f"load atomic i64, {low.counters} monotonic, align 8")
         batch = (total - claimed).at_least(0) / shares + 1
-        first = code.emit(int64, 1, f"atomicrmw add {low.next_block}, {batch} monotonic")
+        first = code.emit(int64, 1, f"atomicrmw add {low.counters}, {batch} monotonic")
         code.if_(first < total, lambda: code.repeat(batch.at_most(total - first), lambda k: block(first + k)))
         return [first + batch < total]
 
-    with low.upcalls.released():
-        code.loop([], claim)
+    code.do(f"atomicrmw add {low.counters.offset(1, int64)}, i64 1 seq_cst")
+    code.loop([], claim)
+    code.place(LEAVE)
+    code.do(f"atomicrmw sub {low.counters.offset(1, int64)}, i64 1 seq_cst")
     scratch_bytes = low.finish(SYMBOL)
+    define_entry(code)
     waits = any(isinstance(op, Loop | ops.GridBarrier) and control.synchronises(op) for op in function.body.walk())
     return Kernel(str(module), Interface(layout, scratch_bytes, waits), low.upcalls.events)

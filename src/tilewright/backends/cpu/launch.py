@@ -16,8 +16,8 @@ import numpy as np
 
 from tilewright.backends.base import Grid, Slots
 from tilewright.backends.cpu import machine, threads
-from tilewright.backends.cpu.binary import SYMBOL, TICK, WAIT, Event, Interface, pack
-from tilewright.backends.cpu.threads import pool
+from tilewright.backends.cpu.binary import ENTRY, SYMBOL, TICK, WAIT, Event, Interface, pack
+from tilewright.backends.cpu.threads import Helper, pool
 from tilewright.core.errors import TileCheckError, TileUnsupportedFeatureError
 from tilewright.core.location import Location
 from tilewright.ir import numerics
@@ -32,16 +32,14 @@ _HOPELESS = 10.0  # the same, when there can be no more threads
 _TICK = 0.05  # Ticks take the GIL, which another thread may be slow to give up.
 _LIGHT_WORK = 1 << 19  # what the caller does alone
 _FIRST_FUEL, _MOST_FUEL = 1 << 26, 1 << 29
-_Entry = ctypes.PYFUNCTYPE(
-    None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object, ctypes.c_int64
-)
+_Entry = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 
 
 class Executable:
     def __init__(self, interface: Interface, image: bytes, events: Callable[[], list[Event]]) -> None:
         self.interface, self.events = interface, functools.cache(events)
-        self._image, self._library = image, machine.link(image, SYMBOL)
-        self.entry = _Entry(self._library[SYMBOL])
+        self._image, self._library = image, machine.link(image, SYMBOL, ENTRY)
+        self.address, self.entry = self._library[SYMBOL], _Entry(self._library[ENTRY])
 
     def to_bytes(self) -> bytes:
         return pack(self.interface, self._image)
@@ -57,64 +55,74 @@ class _Cancelled(Exception):
     """Stops a thread after another has failed."""
 
 
+class _Counters(ctypes.Structure):
+    _fields_ = (("next_block", ctypes.c_int64), ("running", ctypes.c_int64))
+
+
 class Launch:
     def __init__(self, program: Executable, grid: Grid, arguments: bytes) -> None:
-        self.program, self.grid, self.arguments = program, grid, arguments
-        self.next_block = ctypes.c_int64(0)
+        self.program, self.grid = program, grid
+        self.arguments, self.counters = ctypes.create_string_buffer(arguments), _Counters()
         self.error: BaseException | None = None
         self.cores = 0  # until helpers are first wanted
         # The rest is only touched under this lock.
         self.changed = threading.Condition()
-        self.workers: set[Worker] = set()
+        self.helpers: list[tuple[Helper, Worker]] = []
         self.waiting: set[Worker] = set()
         self.stalled_at, self.stalled_since = 0, 0.0  # a value of next_block, and when it was first seen
         self.arrived = self.barriers_passed = 0
 
     @property
     def unclaimed(self) -> int:
-        return max(math.prod(self.grid) - self.next_block.value, 0)
+        return max(math.prod(self.grid) - self.counters.next_block, 0)
 
     def run(self) -> None:
         caller = Worker(self)
-        self.workers.add(caller)
         try:
-            caller.run(_LIGHT_WORK)
+            self.program.entry(*caller.job, _LIGHT_WORK)
+        except BaseException as error:
+            self.fail(error)
         finally:
-            if self.cores:
-                self._join(caller)
+            while self.cores and not self._joined():
+                pass
+        pool.give_back(caller.arena)
         if self.error:
             try:
                 raise self.error
             finally:
                 self.error = None
 
-    def _join(self, caller: "Worker") -> None:
-        """Not even Ctrl-C may return while a helper can still write to the arrays."""
-        while True:
-            try:
-                with self.changed:
-                    self.workers.discard(caller)
-                    self.changed.notify_all()
-                    self.changed.wait_for(lambda: not any(worker.started for worker in self.workers))
-                    self.workers.clear()
-                return
-            except BaseException as error:
-                self.fail(error)
+    def _joined(self) -> bool:
+        """Not even Ctrl-C may end a launch while a helper can still write to the arrays."""
+        try:
+            with self.changed:  # No blocks remain, so after this nobody recruits.
+                self.waiting.clear()
+            while self.helpers:
+                self.helpers[-1][0].settle()
+                helper, worker = self.helpers.pop()
+                pool.release(helper)
+                pool.give_back(worker.arena)
+        except BaseException as error:
+            self.fail(error)
+        return not self.helpers
 
     def fail(self, error: BaseException) -> None:
         if self.error is None or isinstance(error, KeyboardInterrupt):
             self.error = error
-        self.next_block.value = _NO_MORE_BLOCKS
+        self.counters.next_block = _NO_MORE_BLOCKS
+        with self.changed:
+            self.changed.notify_all()
 
     def recruit(self, count: int) -> None:
         """Starts helpers, as far as there are blocks for them."""
         for _ in range(min(count, self.unclaimed)):
             worker = Worker(self)
-            self.workers.add(worker)
             try:
-                pool.start(worker.help)
+                helper = pool.hire()
             except RuntimeError as error:
                 raise self.too_large() from error
+            self.helpers.append((helper, worker))
+            helper.call(self.program.address, *worker.job, worker.fuel)
 
     def too_large(self, loc: Location | None = None) -> Exception:
         return TileUnsupportedFeatureError(
@@ -127,48 +135,33 @@ class Launch:
 class Worker:
     """One thread's part in a launch. Machine code calls it with events."""
 
-    started = False
     block = 0
 
     def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+        self.launch, self.arena = launch, pool.borrow(launch.program.interface.scratch_bytes)
         self.fuel, self.refuelled = _FIRST_FUEL, time.monotonic()
+        self.job = ctypes.addressof(launch.arguments), ctypes.addressof(launch.counters), self.arena.address, id(self)
 
     def __str__(self) -> str:
         width, height, _ = self.launch.grid
         return f"block {self.block % width, self.block // width % height, self.block // (width * height)}"
 
-    def run(self, fuel: int) -> None:
-        launch, program = self.launch, self.launch.program
+    def __call__(self, event: int, block: int) -> int:
+        self.block = block
         try:
-            self.arena = pool.borrow(program.interface.scratch_bytes)
-            program.entry(launch.arguments, launch.next_block, self.arena.address, self, fuel)
-            pool.give_back(self.arena)
+            if event == TICK:
+                self.refuel()
+                self.tick()
+            elif event == WAIT:
+                self.wait()
+            else:
+                self.launch.program.events()[event](self)
+            return self.fuel
         except _Cancelled:
             pass
         except BaseException as error:
-            launch.fail(error)
-
-    def help(self) -> None:
-        launch = self.launch
-        with launch.changed:
-            self.started = self in launch.workers  # or the launch is already over
-        if self.started:
-            self.run(self.fuel)
-            with launch.changed:
-                launch.workers.discard(self)
-                launch.changed.notify_all()
-
-    def __call__(self, event: int, block: int) -> int:
-        self.block = block
-        if event == TICK:
-            self.refuel()
-            self.tick()
-        elif event == WAIT:
-            self.wait()
-        else:
-            self.launch.program.events()[event](self)
-        return self.fuel
+            self.launch.fail(error)
+        return -1
 
     def refuel(self) -> None:
         """Paces the ticks by the speed that the kernel has shown."""
@@ -195,11 +188,11 @@ class Worker:
         self.tick()
         launch = self.launch
         with launch.changed:
-            if launch.stalled_at != launch.next_block.value:
-                launch.stalled_at, launch.stalled_since = launch.next_block.value, time.monotonic()
+            if launch.stalled_at != launch.counters.next_block:
+                launch.stalled_at, launch.stalled_since = launch.counters.next_block, time.monotonic()
                 launch.waiting.clear()
             launch.waiting.add(self)
-            count, stall = len(launch.workers), time.monotonic() - launch.stalled_since
+            count, stall = len(launch.helpers) + 1, time.monotonic() - launch.stalled_since
             crowding = count / launch.cores
             if launch.unclaimed and len(launch.waiting) + launch.arrived >= count and stall > _GRACE * crowding:
                 if count >= MOST_THREADS and stall > _HOPELESS:
@@ -217,12 +210,12 @@ class Worker:
         with launch.changed:
             number = launch.barriers_passed
             launch.arrived += 1
-            launch.recruit(blocks - len(launch.workers))
+            launch.recruit(blocks - 1 - len(launch.helpers))
             if launch.arrived == blocks:
                 launch.arrived, launch.barriers_passed = 0, number + 1
                 launch.changed.notify_all()
             while launch.barriers_passed == number:
                 self.tick()
-                if launch.arrived == len(launch.workers):
+                if not launch.unclaimed and launch.arrived == launch.counters.running:
                     raise TileCheckError(f"Deadlock: {self} waits at a barrier that another block has skipped", loc)
-                launch.changed.wait()
+                launch.changed.wait(_TICK + _NAP * blocks)

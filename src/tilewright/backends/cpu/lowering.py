@@ -31,7 +31,7 @@ def row_of(value: Value) -> int:
 class Lowering:
     def __init__(self, function: Function, module: Module) -> None:
         self.code = Code(module, *[(ADDRESS, 1)] * 4, (int64, 1))
-        self.arguments, self.next_block, self._scratch_base, handler, fuel = self.code.args
+        self.arguments, self.counters, self._scratch_base, handler, fuel = self.code.args
         self.scratch = Scratch()
         self.upcalls = Upcalls(self.code, handler, fuel)
         self.block_id: list[Vec] = []

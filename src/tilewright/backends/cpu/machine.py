@@ -62,9 +62,11 @@ def host() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def link(image: bytes, symbol: str) -> Any:
+def link(image: bytes, *symbols: str) -> Any:
     """Loads an object file. `library[symbol]` is an address for as long as the library lives."""
-    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(symbol)
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
     with _lock:
         return builder.link(_linker(), f"kernel{next(_serials)}")
 

@@ -1,18 +1,18 @@
 """Calls from machine code into Python.
 
-A kernel is entered with the GIL held, and lets go of it. Whatever has no need to be fast (printing,
-raising, waiting, noticing signals) takes the GIL again and calls `handler(event, block)`. If that
-raises, the kernel returns with the exception still set, and ctypes passes it on. Otherwise it gives
-the *fuel*: how much work may be done, in operations on elements, before the next TICK.
+A kernel runs without the GIL. Whatever has no need to be fast (printing, raising, waiting, noticing
+signals) takes it and calls `handler(event, block)`. That gives the *fuel*: how much work may be done,
+in operations on elements, before the next TICK. If it gives less than none, the kernel returns. So it
+does if the handler raises, with the exception still set for ctypes to pass on.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from tilewright.backends.cpu.binary import TICK, Event
+from tilewright.backends.cpu.binary import ENTRY, SYMBOL, TICK, Event
 from tilewright.backends.cpu.code import ADDRESS, Code
 from tilewright.backends.cpu.vectors import Vec
-from tilewright.core.dtypes import int64
+from tilewright.core.dtypes import int32, int64
+
+LEAVE = "leave"
+"""The label at which a kernel gives up."""
 
 
 class Upcalls:
@@ -22,24 +22,16 @@ class Upcalls:
         self.block = code.constant(0, int64)
         self._handler = handler
         self._fuel = code.variable(fuel)
-        _define_upcall(Code(code.module, (ADDRESS, 1), (ADDRESS, 1), (int64, 1), (int64, 1)))
-
-    @contextmanager
-    def released(self) -> Iterator[None]:
-        """Code that runs without the GIL."""
-        self._thread = self.code.emit(ADDRESS, 1, self.code.call_text("ptr", "PyEval_SaveThread"))
-        yield
-        self.code.place("leave")
-        self.code.do(self.code.call_text("void", "PyEval_RestoreThread", self._thread))
+        _define_upcall(Code(code.module, (ADDRESS, 1), (int64, 1), (int64, 1)))
 
     def call(self, event: Event) -> None:
         self.events.append(event)
         self.signal(len(self.events) - 1)
 
     def signal(self, number: int) -> Vec:
-        args = self._thread, self._handler, self.code.int64(number), self.block
+        args = self._handler, self.code.int64(number), self.block
         fuel = self.code.emit(int64, 1, self.code.call_text("i64", "upcall", *args))
-        self.code.leave_if(fuel < 0, "leave")
+        self.code.leave_if(fuel < 0, LEAVE)
         return fuel
 
     def charge(self, work: int) -> None:
@@ -50,12 +42,21 @@ class Upcalls:
         code.if_(left < 0, lambda: code.store(self._fuel, self.signal(TICK)))
 
 
+def define_entry(kernel: Code) -> None:
+    """Calls the kernel with the GIL let go."""
+    code = Code(kernel.module, *[(arg.dtype, 1) for arg in kernel.args])
+    thread = code.emit(ADDRESS, 1, code.call_text("ptr", "PyEval_SaveThread"))
+    code.do(code.call_text("void", SYMBOL, *code.args))
+    code.do(code.call_text("void", "PyEval_RestoreThread", thread))
+    code.finish(ENTRY, linkage="")
+
+
 def _define_upcall(code: Code) -> None:
-    """`upcall(thread, handler, event, block)` gives what the handler does, or -1 if it raised."""
-    thread, handler, event, block = code.args
+    """`upcall(handler, event, block)` gives what the handler does, or -1 if it raised."""
+    handler, event, block = code.args
     code.module.symbols["signature"] = '@signature = private constant [3 x i8] c"LL\\00"'
     code.module.symbols["PyObject_CallFunction"] = "declare ptr @PyObject_CallFunction(ptr, ptr, ...)"
-    code.do(code.call_text("void", "PyEval_RestoreThread", thread))
+    before = code.emit(int32, 1, code.call_text("i32", "PyGILState_Ensure"))
     call = f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({handler}, ptr @signature, {event}, {block})"
     result = code.emit(ADDRESS, 1, call)
     (fuel,) = code.if_(
@@ -64,5 +65,5 @@ def _define_upcall(code: Code) -> None:
         lambda: [code.emit(int64, 1, code.call_text("i64", "PyLong_AsLongLong", result))],
     )
     code.do(code.call_text("void", "Py_DecRef", result))
-    code.do(code.call_text("ptr", "PyEval_SaveThread"))
+    code.do(code.call_text("void", "PyGILState_Release", before))
     code.finish("upcall", fuel, traits="cold noinline")
