@@ -11,6 +11,7 @@ from tilewright.backends.sim import arguments
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.memory import AddressSpace
 from tilewright.backends.sim.program import Program
+from tilewright.backends.sim.ptx import without_foreign_code
 from tilewright.backends.sim.scheduler import Launch
 from tilewright.backends.sim.tensor_maps import Tensor, check_box
 from tilewright.core import settings
@@ -41,6 +42,7 @@ class Simulation:
         scatters: Collection[Location | None] = (),
     ) -> None:
         verify(kernel)
+        kernel = without_foreign_code(kernel)
         _check_resources(kernel)
         self.kernel, self.seed = kernel, seed
         self.clusters = clusters or (3 if kernel.cluster == 1 else 2)

@@ -33,9 +33,14 @@ def _step_of(program: Program, op: Op, plainer: Op) -> Step:
 
 
 @rules(simt.Ptx, simt.Call)
-def foreign(program: Program, op: simt.Ptx | simt.Call) -> NoReturn:
-    what = "inline PTX" if isinstance(op, simt.Ptx) else "CUDA C++"
-    raise TileUnsupportedFeatureError(f"the simulator cannot run {what}", op.loc)
+def foreign(program: Program, op: simt.Ptx | simt.Call) -> Step:
+    """All that `sim.ptx` has left of foreign code is what it does not model."""
+
+    def step(warp: Warp) -> NoReturn:
+        what = op.code if isinstance(op, simt.Ptx) else op.function
+        raise TileUnsupportedFeatureError(f"the simulator cannot run the foreign code `{what}`; a GPU can", op.loc)
+
+    return step
 
 
 # ---- Parts of a warp
