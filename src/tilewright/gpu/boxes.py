@@ -16,7 +16,7 @@ from tilewright.thread.kernel import Slot, TensorMap
 LONGEST_SIDE = 8  # bits
 
 
-def obstacle(plan: Plan, survey: Survey, op: Tiled) -> str | None:
+def obstacle(plan: Plan, survey: Survey, op: Tiled, swizzled: bool = True) -> str | None:
     """Why TMA cannot make this access."""
     view, facts, tile = op.array, survey.facts, tile_of(op)
     element, inner = tile.dtype.bytes, _inner_axis(op)
@@ -38,7 +38,7 @@ def obstacle(plan: Plan, survey: Survey, op: Tiled) -> str | None:
         return "the distance between rows is not a multiple of 16 bytes"
     if tile.shape[inner] * element < 16 or op.steps[inner] * facts.divisor(op.index[inner]) * element % 16:
         return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
-    if tile.size < 8 * tile.shape[inner]:
+    if swizzled and tile.size < 8 * tile.shape[inner]:
         return "the tile has fewer than eight rows"
     return None
 

@@ -67,44 +67,62 @@ class Send(Op):
 
 
 def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
-    candidates = [
-        op for op in survey.ops if isinstance(op, ops.Load | ops.Gather) and _feeds_product(survey, op.result)
-    ]
+    rows = {op for op in survey.ops if plan.allows("row_streams") and _is_repeated_row(survey, plan, op)}
+    loads = (op for op in survey.ops if isinstance(op, ops.Load | ops.Gather))
+    candidates = [op for op in loads if op in rows or _feeds_product(survey, op.result)]
     if not candidates or not plan.target.has_async_copy or not plan.allows("pipeline"):
         return []
     if survey.has(PerBlock):
         plan.explain(candidates[0], "not pipelined: per-thread code needs the whole block")
         return []
     unknown = survey.downstream(
-        {result for op in survey.ops if not _is_foreseeable(survey, op) for result in op.results}
+        {result for op in survey.ops if op in rows or not _is_foreseeable(survey, op) for result in op.results}
     )
     rings: dict[Op, Ring] = {}
+    ring: Ring | None = None
     for op in candidates:
         if not _is_frozen(survey, op):
             plan.explain(op, "not pipelined: the memory may change while the kernel runs")
         elif not unknown.isdisjoint(_inputs(survey, op)):
             plan.explain(op, "not pipelined: where or whether it loads depends on computed tiles or changing memory")
-        elif stream := _stream(survey, plan, op):
+        elif stream := _row_stream(op) if op in rows else _stream(survey, plan, op):
             block = survey.blocks[op]
             readers = survey.readers(op.result) | (survey.readers(stream.rounding.result) if stream.rounding else set())
             order = [
                 other for other in block.ops if other is not stream.rounding and not readers.isdisjoint(other.walk())
             ]
-            ring = rings.setdefault(order[0], Ring(block, order[0], order[-1], []))
+            # A row shares the barriers of the load before it, and so adds no wait.
+            if not (op in rows and ring and ring.first in block.ops[: block.ops.index(order[0])]):
+                ring = rings.setdefault(order[0], Ring(block, order[0], order[-1], []))
             ring.last = max(ring.last, order[-1], key=block.ops.index)
             ring.streams.append(stream)
     return list(rings.values())
 
 
-def _feeds_product(survey: Survey, tile: Value) -> bool:
-    """Whether `tile` reaches a product's left or right operand by elementwise steps, without growing."""
+def _is_repeated_row(survey: Survey, plan: Plan, op: Op) -> bool:
+    """Whether each trip of a loop waits for one row, which it repeats across a product's operand."""
+    if not isinstance(op, ops.Load) or not survey.in_loop(op) or not op.result.dtype.is_float:
+        return False
+    if op.padding not in (PaddingMode.ZERO, PaddingMode.UNDETERMINED) or obstacle(plan, survey, op, swizzled=False):
+        return False
+    is_row = op.result.size == 1 << len(Boxes.of(op).bits[0])
+    return is_row and _feeds_product(survey, op.result, growing=True)
+
+
+def _row_stream(op: ops.Load | ops.Gather) -> Stream:
+    return Stream(op, Route.TMA, SharedLayout.ordered(linear.index_bits(op.result.shape), op.result.dtype.bytes))
+
+
+def _feeds_product(survey: Survey, tile: Value, growing: bool = False) -> bool:
+    """Whether `tile` reaches a product's left or right operand by elementwise steps: with a broadcast, or without."""
     pending, seen = [tile], {tile}
+    steps = (Reindexing | Cast | Bitcast | Elementwise | Select, *[ops.Broadcast] * growing)
     while pending:
         value = pending.pop()
         for op in survey.users.get(value, ()):
             if isinstance(op, ops.Mma) and value in (op.a, op.b):
-                return tile.size * tile.dtype.bytes >= SMALLEST_STREAM
-            if isinstance(op, Reindexing | Cast | Bitcast | Elementwise | Select) and op.result not in seen:
+                return tile.size * tile.dtype.bytes >= SMALLEST_STREAM and growing == (value.size > tile.size)
+            if isinstance(op, steps) and op.result not in seen:
                 seen.add(op.result)
                 pending.append(op.result)
     return False
