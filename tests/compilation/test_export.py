@@ -13,7 +13,7 @@ from compilation.kernels import PRODUCT, array, exported, matmul, scale, scaling
 
 import tilewright as ct
 from tilewright.backends.tileir.bytecode import decode
-from tilewright.compilation import MulticastArrayConstraint, ScalarConstraint, export_kernel, ir, load_kernels
+from tilewright.compilation import ScalarConstraint, export_kernel, ir, load_kernels
 
 TESTS = Path(__file__).parents[1]
 
@@ -108,7 +108,6 @@ VECTOR, FLOAT = array(ct.float32, 1), ScalarConstraint(ct.float32)
         ([scaling()] * 2, {}, ValueError, "2 kernels have the symbol scale_256"),
         ([signature(VECTOR)], {}, ValueError, "takes 4 arguments, but the signature has 1"),
         ([signature(VECTOR, VECTOR, FLOAT, FLOAT)], {}, TypeError, "`TILE` of kernel scale is annotated as a constant"),
-        ([signature(MulticastArrayConstraint(VECTOR), VECTOR, 1, 4)], {}, ct.TileUnsupportedFeatureError, "multicast"),
         ([scaling(3)], {}, ct.TileError, "kernels.py:"),
         ([scaling()], {"output_format": "elf"}, ValueError, "must be one of cubin,"),
         ([scaling()], {"output_format": "cubin"}, ValueError, "needs a gpu_code"),

@@ -4,8 +4,8 @@ import linecache
 import os
 import sys
 from types import ModuleType
-from unittest import mock
 
+import pytest
 from conformance.test_cases import CASES, PRELUDE, Host, compare
 
 import tilewright as ct
@@ -27,7 +27,8 @@ def kernel_of(case, package="tilewright"):
     module, file = ModuleType("case"), f"{package}/{case['name']}.py"
     text = PRELUDE.replace("tilewright", package) + case["source"]
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    with mock.patch.dict(sys.modules, case=module):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "case", module)
         exec(compile(text, file, "exec"), vars(module))
     return module.kernel
 
