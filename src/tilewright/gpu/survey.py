@@ -71,6 +71,11 @@ class Survey:
 
         return [outer for outer in self.enclosing(op) if isinstance(outer, For | Loop) and not defines(outer)]
 
+    def is_invariant(self, op: Op, value: Value) -> bool:
+        """Whether `op` is in a loop whose every trip gives `value` the same."""
+        loop = next((outer for outer in self.enclosing(op) if isinstance(outer, For | Loop)), None)
+        return loop is not None and value not in self.downstream(set(loop.body.args), within=loop)
+
     def loop_depth(self, op: Op) -> int:
         return sum(isinstance(outer, For | Loop) for outer in self.enclosing(op))
 
@@ -112,11 +117,11 @@ class Survey:
                 edges.setdefault(source, []).append(value)
         return edges
 
-    def downstream(self, seeds: set[Value]) -> set[Value]:
-        """`seeds` and every value that depends on one of them, through data or through control."""
-        reached, pending = set(seeds), list(seeds)
+    def downstream(self, seeds: set[Value], within: Op | None = None) -> set[Value]:
+        """`seeds` and every value that depends on one of them, through data or through control, `within` a loop."""
+        reached, pending, beyond = set(seeds), list(seeds), set(within.results if within else ())
         while pending:
-            fresh = set(self._dependents.get(pending.pop(), ())) - reached
+            fresh = set(self._dependents.get(pending.pop(), ())) - reached - beyond
             reached |= fresh
             pending += fresh
         return reached

@@ -196,10 +196,10 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
         lefts = left.descriptors(lw, tiling, "a")
     else:
         lefts = _fragments(lw, tiling)
-        if op.a in lw.survey.formulas:
-            _keep(lw, tiling)
-        elif loops := lw.survey.loops_without(op, origin(op.a)):
+        if op.a not in lw.survey.formulas and (loops := lw.survey.loops_without(op, origin(op.a))):
             lw.after[loops[-1]].append(partial(_keep, lw, tiling))
+        elif lw.survey.is_invariant(op, op.a):  # NVVM may yet move it out of the loop
+            _keep(lw, tiling)
 
     fresh = constant_of(op.acc) == 0
     chained = len(lw.survey.users[op.acc]) == 1 and lw.layouts.get(op.acc) == layout

@@ -1,0 +1,91 @@
+"""Kernels of the shapes that each need a path of their own through the lowering."""
+
+import numpy as np
+import pytest
+from gpu.running import HOPPER, PLACES, distance, empty, normal, run
+
+import tilewright as ct
+
+f16, f32, i32 = np.float16, np.float32, np.int32
+Int, ZERO = ct.Constant[int], ct.PaddingMode.ZERO
+
+
+@ct.kernel
+def normalise(x, out, TM: Int, TN: Int):
+    tile = ct.load(x, (ct.bid(0), 0), (TM, TN), padding_mode=ZERO)
+    ct.store(out, (ct.bid(0), 0), tile / ct.sum(tile * tile, 1, keepdims=True))
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("tm", "tn"), [(1, 131072), (256, 1024)])
+def test_tiles_larger_than_the_registers(tm, tn, place):
+    x, out = (normal(tm, tn - 24, dtype=f32) for _ in "xy")
+    run(place, normalise, (1,), (x, out, tm, tn))
+    assert distance(out, x / (x.astype(float) ** 2).sum(1, keepdims=True)) < 1e-5
+
+
+@ct.kernel
+def column_sums(x, out, TN: Int):
+    total = ct.zeros((4, TN), ct.float32)
+    for i in range(ct.bid(0), ct.num_tiles(x, 0, (4, TN)), ct.num_blocks(0)):
+        total += ct.load(x, (i, 0), (4, TN), padding_mode=ZERO)
+    ct.store(out, (ct.bid(0), 0), ct.sum(total, 0, keepdims=True))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_striding_loop_that_prefetches(place):
+    x, out = normal(37, 1000, dtype=f32), empty(3, 1000, dtype=f32)
+    run(place, column_sums, (3,), (x, out, 1024))
+    assert distance(out.sum(0), x.astype(float).sum(0)) < 1e-6
+
+
+@ct.kernel
+def gathered_product(x, ids, w, out):
+    rows, acc = ct.load(ids, (ct.bid(0),), (64,)), ct.zeros((64, 64), ct.float32)
+    for k in range(ct.num_tiles(x, 1, (64, 32))):
+        left = ct.gather(x, (rows[:, None], k * 32 + ct.arange(32, dtype=ct.int32)[None, :]))
+        acc = ct.mma(left, ct.load(w, (k, 0), (32, 64), padding_mode=ZERO), acc)
+    ct.store(out, (ct.bid(0), 0), acc)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_gathered_operand(place):
+    x, w, out = normal(50, 112, dtype=f16), normal(112, 64, dtype=f16), empty(128, 64, dtype=f32)
+    ids = np.arange(128, dtype=i32) * 11 % 50
+    run(place, gathered_product, (2,), (x, ids, w, out))
+    assert distance(out, x[ids].astype(float) @ w.astype(float)) < 1e-5
+
+
+@ct.kernel
+def two_loops(a, b, out, first: int, second: int):
+    acc = ct.zeros((64, 64), ct.float32)
+    for k in range(first):
+        acc = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), acc)
+    for k in range(second):
+        acc = ct.mma(ct.load(a, (0, k), (64, 16)), ct.load(b, (k, 0), (16, 64)), acc)
+    ct.store(out, (ct.bid(0), 0), acc)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (0, 3), (3, 0), (5, 11)])
+def test_loops_that_share_a_ring(first, second, place):
+    a, b, out = normal(64, 320, dtype=f16), normal(320, 64, dtype=f16), normal(256, 64, dtype=f32)
+    run(place, two_loops, (4,), (a, b, out, first, second))
+    expected = sum(a[:, :k].astype(float) @ b[:k].astype(float) for k in (64 * first, 16 * second))
+    np.testing.assert_allclose(out, np.tile(expected, (4, 1)), atol=1e-3)
+
+
+@ct.kernel
+def negated_peaks(x, out):
+    tile = -ct.load(x, (0, 0), (128, 16))
+    ct.store(out, (0, 0), tile)
+    ct.store(out, (1, 0), tile - ct.max(tile, 1, keepdims=True))
+    ct.store(out, (2, 0), ct.reduce(tile, 1, lambda a, b: ct.where(a < b, a, b), 1 << 30, keepdims=True) + tile)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_extremes_of_negated_integers(place):
+    x, out = empty(128, 16, dtype=i32), empty(384, 16, dtype=i32)
+    x[...] = np.random.default_rng(0).integers(-99, 99, x.shape)
+    run(place, negated_peaks, (1,), (x, out))
+    assert (out == np.concatenate([-x, x.min(1, keepdims=True) - x, -x.max(1, keepdims=True) - x])).all()
