@@ -8,4 +8,14 @@ from tilewright.ir.numerics.conversions import bitcast, cast, constant, number_o
 from tilewright.ir.numerics.formats import Array, bits_of, host_dtype
 from tilewright.ir.numerics.functions import elementwise, implementation
 
-__all__ = ["Array", "bitcast", "bits_of", "cast", "constant", "elementwise", "host_dtype", "implementation", "number_of"]
+__all__ = [
+    "Array",
+    "bitcast",
+    "bits_of",
+    "cast",
+    "constant",
+    "elementwise",
+    "host_dtype",
+    "implementation",
+    "number_of",
+]
