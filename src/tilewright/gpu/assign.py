@@ -17,7 +17,7 @@ from tilewright.ir.nodes import Op, Value
 from tilewright.ir.types import Handle
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
-from tilewright.layout.registers import Layout
+from tilewright.layout.registers import LANE_BITS, Layout
 from tilewright.tile import foreign, ops
 
 Link = tuple[Value, Value, Bases | None]
@@ -47,8 +47,23 @@ def coalescing(survey: Survey, access: ops.Access, thread_bits: int) -> Layout:
     """The layout that suits an access. If rows are to be folded, warps take different rows."""
     footprint: Footprint = survey.footprints[access]
     vector = 0 if isinstance(access, ops.Atomic) else footprint.vector
-    folds = survey.has(ops.Reduce) or survey.has(ops.Scan)
-    return Layout.blocked(footprint.order, vector, thread_bits, footprint.order[footprint.run :] if folds else ())
+    rows = footprint.order[footprint.run :] if survey.has(ops.Reduce) or survey.has(ops.Scan) else ()
+    if len(rows) < thread_bits - LANE_BITS and _joins_rows(survey, tile_of(access), rows):
+        rows = ()  # Warps must share rows anyway; with columns of their own, they need not also share those.
+    return Layout.blocked(footprint.order, vector, thread_bits, rows)
+
+
+def _joins_rows(survey: Survey, tile: Value, rows: Bases) -> bool:
+    """Whether a tile of this shape is folded to one row, or made by repeating one."""
+    pairs = [(op.result, op.source) for op in survey.ops if isinstance(op, ops.Broadcast)]
+    pairs += [(op.sources[0], op.results[0]) for op in survey.ops if isinstance(op, ops.Reduce)]
+    return any(
+        large.shape == tile.shape
+        and small.size << len(rows) == tile.size
+        and small not in survey.formulas
+        and not any(linear.compose(linear.project(large.shape, small.shape), rows))
+        for large, small in pairs
+    )
 
 
 def _anchors(survey: Survey, tilings: dict[Op, Tiling], thread_bits: int) -> Iterator[tuple[Value, Layout]]:

@@ -18,6 +18,7 @@ from tilewright.gpu.streams import Ring, Route, Send, find_rings, producer_funct
 from tilewright.gpu.survey import Survey
 from tilewright.gpu.team import SharedMemory, Team
 from tilewright.gpu.tiling import Tiling
+from tilewright.gpu.unrolling import unroll
 from tilewright.ir.control import If, Yield
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import fold, merge_common, remove_dead
@@ -31,12 +32,15 @@ from tilewright.tile.function import Function
 OPTIMISATIONS = {
     "vectors": "accesses of up to 16 bytes",
     "halving": "a block whose tiles overflow the registers, run in parts",
+    "unrolling": "short loops over small tiles, written out",
     "prefetch": "asking L2 for the tile that the next trip or a later block will load",
     "wgmma": "products by warpgroups, instead of mma.sync",
     "pipeline": "a producer warpgroup that loads ahead, into rings in shared memory",
     "tma": "loads and stores by TMA",
+    "row_streams": "a row that each trip repeats across an operand, loaded ahead too",
     "tma_stores": "stores by TMA",
     "in_flight": "a wgmma that overlaps the next trip of its loop",
+    "own_rings": "with `in_flight`, separate buffers for the operands that a trip reads one after another",
     "register_operands": "a small loop-invariant operand kept in registers",
     "pingpong": "two warpgroups taking turns at the tensor cores",
     "persistence": "resident blocks that run many of the grid's blocks",
@@ -45,7 +49,7 @@ OPTIMISATIONS = {
 }
 """What `disabled` may name."""
 
-RETREATS = ("tma_stores", "in_flight", "pipeline", "wgmma")
+RETREATS = ("tma_stores", "in_flight", "own_rings", "pipeline", "wgmma")
 """What is given up, step by step, until a kernel fits in shared memory."""
 
 
@@ -57,8 +61,12 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
         plan = Plan(target, disabled.union(retreat), decisions=list(first.decisions))
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
-        kernel = Assembly(survey, plan).build()
-        if kernel.shared_bytes <= target.shared_bytes:
+        assembly = Assembly(survey, plan)
+        if (kernel := assembly.build()).shared_bytes <= target.shared_bytes:
+            if assembly.idles and plan.allows("in_flight"):
+                leaner = Plan(target, plan.disabled | {"in_flight"}, decisions=list(first.decisions))
+                leaner.explain(None, "without in_flight, so that a second block fits and works in this one's pauses")
+                kernel = max(kernel, Assembly(survey, leaner).build(), key=lambda each: each.min_blocks)
             for tidy in (fold, merge_common, remove_dead):
                 tidy(kernel.body)
             return kernel
@@ -74,6 +82,10 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
                 survey = Survey(halved)
             else:
                 break
+    if not survey.mmas and plan.allows("unrolling") and (loops := unroll(survey)):
+        survey = Survey(survey.function)
+        for loop in loops:
+            plan.explain(loop, "unrolled, so that its loads start together")
     parts = 1
     while plan.allows("halving") and ((over := overflows(survey)) or cramped) and (halved := halve(survey)):
         survey, parts, cramped = Survey(halved), 2 * parts, cramped and over
@@ -105,7 +117,7 @@ class Assembly:
         self.memory = SharedMemory(b.value(t.SharedBase(), int32))
         self.thread = b.special("tid.x")
         self.warp = b.shuffle("idx", b.apply("shr", self.thread, 5), b.int32(0))
-        self.buffers = allot(b, survey, rings)
+        self.buffers = allot(b, survey, rings, crowded=plan.disabled >= {"own_rings", "in_flight"})
         cooperative = survey.has(ops.GridBarrier)
         self.kernel = Kernel(function.name, plan.target, b.block, self.crew.threads, cooperative=cooperative)
 
@@ -121,6 +133,13 @@ class Assembly:
         self.b.emit(Yield())
         kernel.shared_bytes, kernel.tensor_maps, kernel.decisions = (self.memory.used, plan.tensor_maps, plan.decisions)
         return kernel
+
+    @property
+    def idles(self) -> bool:
+        """Whether, as built, one warpgroup is alone with tensor cores that wait for its work between products."""
+        fed = self.survey.downstream({op.result for op in self.survey.mmas})
+        alone = self.crew.uses_wgmma and self.crew.threads == 128 and self.kernel.min_blocks == 1
+        return alone and any(op.a in fed for op in self.survey.mmas)
 
     def _lowering(self, survey: Survey, threads: int, barrier: int, tilings: dict[Op, Tiling]) -> Lowering:
         team = Team(self.b, self.plan.target, self.memory, self.thread, self.warp, threads, barrier)

@@ -56,10 +56,19 @@ def _writers(ring: Ring) -> int:
     return ring.uses(Route.TMA) + PRODUCER_THREADS * (ring.uses(Route.COPY) + ring.uses(Route.REGISTERS))
 
 
-def allot(b: Emitter, survey: Survey, rings: list[Ring]) -> list[Buffers]:
-    """A loop's ring carries on in the buffers of an earlier loop's, which the producer then fills without a gap."""
+def allot(b: Emitter, survey: Survey, rings: list[Ring], crowded: bool) -> list[Buffers]:
+    """A loop's ring carries on in the buffers of an earlier loop's, which the producer then fills without a gap.
+
+    If `crowded`, rings of like size also take turns within a trip. No wgmma may then stay in flight between trips.
+    """
+
+    def takes_turns(ring: Ring, earlier: Ring) -> bool:
+        position, (small, large) = ring.block.ops.index, sorted((ring.offset(), earlier.offset()))
+        return large <= 2 * small and position(earlier.last) < position(ring.streams[0].op)
 
     def follows(ring: Ring, earlier: Ring) -> bool:
+        if crowded and ring.block is earlier.block:
+            return takes_turns(ring, earlier) and _writers(ring) == _writers(earlier)
         nested = any(one.first in other.block.walk() for one, other in ((ring, earlier), (earlier, ring)))
         level = survey.loop_depth(ring.first) == survey.loop_depth(earlier.first)
         return level and not nested and _writers(ring) == _writers(earlier)
@@ -130,6 +139,8 @@ class Reader(Cursor):
         self.lw.define_shared(cast.result, tile)
 
     def _acquire(self, ring: Ring) -> None:
+        # If rings take turns, the stage may be one that a wgmma of this trip still reads.
+        self.lw.flight.settle(lambda group: any(lender is self and ticket for lender, ticket in group.loans))
         self.wait(self.full())
         if ring.uses(Route.COPY) and self.lw.plan.target.has_hopper:
             self.b.emit(t.Fence("proxy.async.shared::cta"))

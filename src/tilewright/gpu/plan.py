@@ -96,11 +96,12 @@ def choose_crew(survey: Survey, plan: Plan) -> Crew:
 
 def _streaming_threads(survey: Survey, live: int) -> int:
     """Enough elements per thread to keep many bytes in flight, and few enough to leave room for more blocks."""
-    if (warps := survey.function.hints.num_worker_warps) and live <= 32 * warps * 200:
+    warps, resident = survey.function.hints.num_worker_warps or 0, resident_blocks(survey)
+    if warps and live <= 32 * warps * 200 and warps * (resident or 16) >= 16:  # fewer would leave memory idle
         return min(32 << log2(warps), 1024)
     tiles = [result for op in survey.ops for result in op.results if not isinstance(result.type, Handle)]
     largest = max((tile.size for tile in tiles), default=1)
-    least = max(512 // (resident_blocks(survey) or 4), 128)
+    least = max(512 // (resident or 4), 128)
     wanted = max(min(largest // 8, least), largest // 32, live // 96, 32)
     return min(1 << log2(wanted), 512 if largest <= 512 * 64 and survey.has(ops.Reduce) else 1024)
 
