@@ -145,7 +145,8 @@ def benchmark(device, dtype, count):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
-    theirs = GPT2LMHeadModel(GPT2Config(n_layer=6)).to(device, dtype).eval()
+    with torch.device(device):
+        theirs = GPT2LMHeadModel(GPT2Config(n_layer=6)).to(dtype).eval()
     ours, prompt = GPT2(theirs.config.to_dict(), theirs.state_dict(), device, dtype), list(range(100, 132))
     ids = torch.tensor([prompt], device=device)
     with torch.no_grad():
@@ -161,11 +162,11 @@ def benchmark(device, dtype, count):
         entrants["Tilewright, CUDA graph"] = lambda: ours.generate(prompt, count)
     for name, generate in entrants.items():
         seconds = []
-        for _ in range(4):
+        for _ in range(3):
             start = time.perf_counter()
             generate()
             seconds.append(time.perf_counter() - start)
-        print(f"{name:24}{count / min(seconds):8.0f} tokens/s")
+        print(f"{name:24}{count / min(seconds):8.0f} tokens/s", flush=True)
 
 
 def main():

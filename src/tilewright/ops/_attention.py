@@ -41,6 +41,8 @@ def _tiles(q: Tensor, v: Tensor) -> _Tiles:
         sides = (side(q.shape[2], 128), 128), (64, 64), (64, 64)
     elif q.element_size() == 4 or max(features) > 128:
         sides = (64, 64), (64, 32), (32, 64)
+    elif max(features) <= 64:  # Small enough for several blocks to share a multiprocessor.
+        sides = (64, 128), (64, 64), (64, 64)
     else:
         sides = (side(q.shape[2], 128, 64), 128), (128, 64), (64, 128)
     return _Tiles(*(each + features for each in sides))

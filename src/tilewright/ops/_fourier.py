@@ -94,7 +94,7 @@ def _in_one_pass(x: Tensor, roots: Tensor, gain: float) -> Tensor:
 def _by_factors(x: Tensor, roots: Tensor, gain: float) -> Tensor:
     length, done = x.shape[1], 1
     for radix in _radices(length) or [1]:
-        out, tile = x.new_empty(x.shape), (64, side(radix, _RADIX))
+        out, tile = x.new_empty(x.shape), (32, side(radix, _RADIX))
         grid = cdiv(len(x) * length // radix, tile[0]), cdiv(radix, tile[1])
         run(fourier_pass, grid, x, roots, out, radix, done, gain, tile)
         x, done, gain = out, done * radix, 1.0

@@ -75,12 +75,16 @@ def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: in
         """Waves, times a wave's cost: its multiplications, or for a small tile its loads."""
         return cdiv(batch * count(tile), slots) * max(tile[0] * tile[1], 84 * (tile[0] + tile[1]))
 
-    if on_gpu:
-        tile = (*min(((128, 256), (128, 128), (64, 256), (64, 128), (64, 64)), key=time), 128 // item)
-    else:
+    if not on_gpu:
         tile = side(m, 256), side(n, 256), side(k, 128)
-    parts = min(slots // max(count(tile), 1), k // (16 * tile[2])) if batch == 1 else 1
-    return tile, count(tile), max(parts, 1)
+    elif m <= 16:  # Only the reading of `b` counts: many narrow blocks, each with much of it in flight.
+        tile = 16, 32, side(k, 512 // item, 32)
+    else:
+        tile = (*min(((128, 256), (128, 128), (64, 256), (64, 128), (64, 64)), key=time), 128 // item)
+    if batch > 1 or count(tile) >= slots:
+        return tile, count(tile), 1
+    resident = 3 if on_gpu and tile[:2] == (64, 64) else 1
+    return tile, count(tile), max(min(resident * slots // max(count(tile), 1), k // (16 * tile[2])), 1)
 
 
 def multiply(

@@ -18,12 +18,12 @@ from tilewright.ops._host import (
     optional,
     row_tiling,
     run,
-    side,
     wrong_shapes,
 )
-from tilewright.ops._tiles import Flag, Shape, positions, read, row_reader, row_sums, write
+from tilewright.ops._tiles import Flag, Shape, positions, read, row_reader, row_sums, write, write_matrix
 
 _WIDEST_ROW = 16384
+_WIDEST_BACKWARD = 8192
 
 
 @ct.kernel
@@ -51,26 +51,44 @@ def norm_forward(x, weight, bias, out, saved, eps, CENTRED: Flag, TILE: Shape, W
 
 
 @ct.kernel
-def norm_backward_input(x, weight, means, scales, d_out, d_x, CENTRED: Flag, TILE: Shape, WHOLE: Flag):
-    block, width = ct.bid(0), x.shape[1]
-    count = 1 if WHOLE else ct.num_tiles(x, 1, TILE)
-    x_at, d_out_at = row_reader(x, TILE, WHOLE), row_reader(d_out, TILE, WHOLE)
-    mean, scale = read(means, (block, 0), (TILE[0], 1)), read(scales, (block, 0), (TILE[0], 1))
+def norm_backward(x, weight, means, scales, d_out, d_x, sums, CENTRED: Flag, TILE: Shape):
+    """For rows that fit a tile. `sums[0]` and `sums[1]` get this block's terms of the weight's and bias's gradients."""
+    width, column = x.shape[1], (TILE[0], 1)
+    d_weight, d_bias = ct.zeros(TILE, ct.float32), ct.zeros(TILE, ct.float32)
+    for i in range(ct.bid(0), ct.num_tiles(x, 0, TILE), ct.num_blocks(0)):
+        upstream, scale = read(d_out, (i, 0), TILE), read(scales, (i, 0), column)
+        normal = (read(x, (i, 0), TILE) - read(means, (i, 0), column)) * scale
+        d_weight += upstream * normal
+        d_bias += upstream
+        d_normal = upstream * read(weight[0], (0,), TILE[1:]) if len(weight) else upstream
+        along = ct.sum(normal * d_normal, axis=1, keepdims=True) / width
+        shift = ct.sum(d_normal, axis=1, keepdims=True) / width if CENTRED else 0.0
+        write(d_x, (i, 0), (d_normal - normal * along - shift) * scale)
+    write_matrix(sums, (0, ct.bid(0), 0), ct.sum(d_weight, axis=0, keepdims=True))
+    if CENTRED:
+        write_matrix(sums, (1, ct.bid(0), 0), ct.sum(d_bias, axis=0, keepdims=True))
+
+
+@ct.kernel
+def norm_backward_input(x, weight, means, scales, d_out, d_x, CENTRED: Flag, TILE: Shape):
+    """For one row that takes several tiles."""
+    row, width, count = ct.bid(0), x.shape[1], ct.num_tiles(x, 1, TILE)
+    mean, scale = read(means, (row, 0), ()), read(scales, (row, 0), ())
 
     def normal(j):
-        return (x_at(j) - mean) * scale
+        return (read(x, (row, j), TILE) - mean) * scale
 
     def d_normal(j):
-        return d_out_at(j) * read(weight[0], (j,), TILE[1:]) if len(weight) else d_out_at(j)
+        return read(d_out, (row, j), TILE) * (read(weight[0], (j,), TILE[1:]) if len(weight) else 1.0)
 
     along = row_sums(lambda j: normal(j) * d_normal(j), count) / width
     shift = row_sums(d_normal, count) / width if CENTRED else 0.0
     for j in range(count):
-        write(d_x, (block, j), (d_normal(j) - normal(j) * along - shift) * scale)
+        write(d_x, (row, j), (d_normal(j) - normal(j) * along - shift) * scale)
 
 
 @ct.kernel
-def norm_backward_parameters(x, means, scales, d_out, d_weights, d_biases, TILE: Shape):
+def norm_backward_parameters(x, means, scales, d_out, sums, TILE: Shape):
     """Each row of blocks sums the gradients over its share of the rows."""
     j, share = ct.bid(0), ct.bid(1)
     d_weight, d_bias = ct.zeros(TILE, ct.float32), ct.zeros(TILE, ct.float32)
@@ -79,8 +97,8 @@ def norm_backward_parameters(x, means, scales, d_out, d_weights, d_biases, TILE:
         mean, scale = read(means, (i, 0), (TILE[0], 1)), read(scales, (i, 0), (TILE[0], 1))
         d_weight += upstream * (read(x, (i, j), TILE) - mean) * scale
         d_bias += upstream
-    write(d_weights, (share, j), ct.sum(d_weight, axis=0, keepdims=True))
-    write(d_biases, (share, j), ct.sum(d_bias, axis=0, keepdims=True))
+    write_matrix(sums, (0, share, j), ct.sum(d_weight, axis=0, keepdims=True))
+    write_matrix(sums, (1, share, j), ct.sum(d_bias, axis=0, keepdims=True))
 
 
 def _forward(
@@ -104,20 +122,22 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         x, weight, *saved = ctx.saved_tensors
-        d_x = d_weight = d_bias = None
-        if ctx.needs_input_grad[0]:
-            d_x = x.new_empty(x.shape)
-            grid, tile, whole = row_tiling(x, _WIDEST_ROW // 2)
-            run(norm_backward_input, grid, x, optional(weight), *saved, d_out, d_x, ctx.centred, tile, whole)
-        if any(ctx.needs_input_grad[1:3]):
-            width = side(x.shape[1], 256)
-            height, across = 4096 // width, cdiv(x.shape[1], width)
-            shares = min(cdiv(len(x), height), cdiv(8 * machine(x).processors, max(across, 1)))
-            partial = x.new_empty((2, shares, x.shape[1]), dtype=torch.float32)
-            run(norm_backward_parameters, (across, shares), x, *saved, d_out, *partial.unbind(), (height, width))
-            sums = partial.sum(1).to(x.dtype)
-            d_weight, d_bias = (sums[n] if ctx.needs_input_grad[n + 1] else None for n in range(2))
-        return d_x, d_weight, d_bias, None, None
+        wanted, d_x = ctx.needs_input_grad, x.new_empty(x.shape)
+        (rows, width), processors = x.shape, machine(x).processors
+        inputs = x, optional(weight), *saved, d_out, d_x
+        (tiles,), tile, whole = row_tiling(x, _WIDEST_BACKWARD)
+        if whole:
+            shares = min(tiles, processors * _WIDEST_BACKWARD // (tile[0] * tile[1]))
+            sums = x.new_empty((1 + ctx.centred, shares, width), dtype=torch.float32)
+            run(norm_backward, (shares,), *inputs, sums, ctx.centred, tile)
+        else:
+            run(norm_backward_input, (rows,), *inputs, ctx.centred, (1, 4096))
+            across = cdiv(width, 256)
+            shares = min(cdiv(rows, 16), cdiv(8 * processors, across))
+            sums = x.new_empty((2, shares, width), dtype=torch.float32)
+            run(norm_backward_parameters, (across, shares), x, *saved, d_out, sums, (16, 256))
+        totals = sums.sum(1).to(x.dtype)
+        return d_x, totals[0] if wanted[1] else None, totals[1] if wanted[2] else None, None, None
 
 
 def _normalise(
