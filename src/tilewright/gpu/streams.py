@@ -72,8 +72,8 @@ def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
     candidates = [op for op in loads if op in rows or _feeds_product(survey, op.result)]
     if not candidates or not plan.target.has_async_copy or not plan.allows("pipeline"):
         return []
-    if survey.has(PerBlock):
-        plan.explain(candidates[0], "not pipelined: per-thread code needs the whole block")
+    if survey.has(PerBlock) or survey.has(ops.GridBarrier):
+        plan.explain(candidates[0], "not pipelined: per-thread code and grid barriers need the whole block")
         return []
     unknown = survey.downstream(
         {result for op in survey.ops if op in rows or not _is_foreseeable(survey, op) for result in op.results}
@@ -132,7 +132,7 @@ def _is_frozen(survey: Survey, op: ops.Access) -> bool:
     """Whether a load gives the same whenever it runs."""
     outermost = [op, *survey.enclosing(op)][-1]
     earlier = survey.ops[: survey.ops.index(outermost)] + list(outermost.walk())
-    steady = not any(survey.acquires(other) or isinstance(other, ops.GridBarrier) for other in earlier)
+    steady = not any(map(survey.acquires, earlier))
     return steady and op.order is MemoryOrder.WEAK and survey.aliasing.is_read_only(op)
 
 
