@@ -72,6 +72,11 @@ def _operand(w: Writer, dtype: DType, reach: int, shape: Shape, axis: int, depth
     else:
         array = w.input(stored, tuple(extents), values)
         text = f"ct.load({array}, {tuple_text(index)}, {shape}, {ZERO}{w.access_options()})"
+    if dtype.is_float and w.chance(0.15):  # as in dequantising, a factor for each row or column
+        scale, along = w.choice([dt.float16, dt.bfloat16, dt.float32]), w.mostly(1, 0)
+        factors = w.input(scale, (-(-extents[1 - along] // shape[1 - along]), extents[along]), (-1, 1))
+        row = f"ct.load({factors}, {tuple_text([index[-1 - along], index[along - 2]])}, {(1, shape[along])}, {ZERO})"
+        text, stored = f"({text}.astype(ct.{scale}) * {row}{'' if along else '.transpose()'})", scale
     return text if stored is dtype else f"{text}.astype(ct.{dtype})"
 
 
