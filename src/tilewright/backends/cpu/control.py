@@ -7,11 +7,13 @@ from tilewright.backends.cpu import nests
 from tilewright.backends.cpu.binary import WAIT
 from tilewright.backends.cpu.lowering import Lowering, row_of, rules
 from tilewright.backends.cpu.tiles import At, Stored, Tile, Uniform, log2
+from tilewright.backends.cpu.transcendental import FUNCTIONS as TRANSCENDENTAL
 from tilewright.backends.cpu.vectors import Vec
 from tilewright.backends.messages import failed_assertion, printed
-from tilewright.core.dtypes import int64
+from tilewright.core.dtypes import float64, int64
 from tilewright.core.errors import TileCheckError, TileValueError
 from tilewright.core.modes import MemoryOrder
+from tilewright.ir.arith import Elementwise
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Op, Value, Values
 from tilewright.tile import ops
@@ -30,8 +32,14 @@ def work_of(block: Block) -> int:
             total += op.result.size * op.a.shape[-1] // 4
         else:
             size = max([1, *[value.size for value in (*op.results, *op.operands())]])
-            total += size * (64 if isinstance(op, ops.Atomic) else 1)
+            total += size * (64 if _is_slow(op) else 1)
     return total
+
+
+def _is_slow(op: Op) -> bool:
+    if isinstance(op, Elementwise):
+        return op.function in ("rem", "mod") or (op.result.dtype is float64 and op.function in TRANSCENDENTAL)
+    return isinstance(op, ops.Atomic)
 
 
 def synchronises(op: Op) -> bool:

@@ -37,7 +37,7 @@ class Plan:
         self._reads: dict[Value, dict[Value, bool]] = {}
         """The stored tiles behind each fused one, and whether they are read at the same position only."""
 
-        order = [op for op in body.walk() if isinstance(op, _DEFERRABLE) and op.result.size > 1]
+        order: list[Op] = [op for op in body.walk() if isinstance(op, _DEFERRABLE) and op.result.size > 1]
         self._deferrable = {op for op in order if op not in pinned}
         self._costs: dict[Value, int] = {}
         for op in order:

@@ -61,11 +61,11 @@ class Prefetcher:
         code, tracks = self._code, self._carried.get(op)
         if not tracks or tile.is_crooked:
             return tile
-        places = [(t, *(code.load(slot, int64) for slot in (t.next, t.row_stride, t.row_bits))) for t in tracks]
+        places = [[code.load(slot, int64) for slot in (t.next, t.row_stride, t.row_bits)] for t in tracks]
 
         def read(at: At) -> Vec:
             position = code.int64(weigh(at, [(1, 1 << place) for place in range(len(at))]))
-            for track, start, row_stride, row_bits in places:
+            for track, (start, row_stride, row_bits) in zip(tracks, places):
                 row = position >> row_bits
                 line = (start + row * row_stride + (position - (row << row_bits)) * track.item_bytes).view(ADDRESS)
                 for offset in range(0, lanes_of(at) * track.item_bytes, LINE):

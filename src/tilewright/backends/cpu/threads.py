@@ -63,7 +63,7 @@ class Helper:
 
     def call(self, kernel: int, *arguments: int) -> None:
         """What the arguments point to has to last until the helper has settled."""
-        self._seat[3:9] = kernel, *arguments
+        self._seat[3:9] = [kernel, *arguments]
         self._native.tell(self._seat, _CALLED)
 
     def settle(self) -> None:

@@ -78,8 +78,9 @@ def _slots(parameter: Parameter) -> list[tuple[str, int]]:
 def _options(function: Function) -> dict[str, Any]:
     every = list(function.body.walk())
     largest = max((value.size * value.dtype.bytes for op in every for value in op.results), default=1)
+    bytes_per_warp, most_warps = (8192, 8) if any(isinstance(op, ops.Mma) for op in every) else (4096, 16)
     return {
-        "num_warps": 4 if largest <= 32768 else 8,
+        "num_warps": min(max(largest // bytes_per_warp, 4), most_warps),
         "enable_fp_fusion": not any(isinstance(op, Elementwise) and op.rounding is RoundingMode.RN for op in every),
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,

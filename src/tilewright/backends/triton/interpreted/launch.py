@@ -67,7 +67,7 @@ def _interpreting(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
         stack.enter_context(mock.patch.object(InterpretedFunction, "__call__", call))
         stack.enter_context(
-            mock.patch.multiple(interpreter_builder, options=options, **mends.BUILDER_METHODS, **methods)
+            mock.patch.dict(vars(interpreter_builder), mends.BUILDER_METHODS | methods, options=options)
         )
         yield
 
