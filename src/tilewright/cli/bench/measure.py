@@ -35,7 +35,7 @@ def load_kernels(implementation: str) -> ModuleType:
 def measure(row: Row, implementations: dict[str, ModuleType], on_gpu: bool) -> dict:
     clock: Callable[[Callable, int], list[float]] = _host_seconds
     if on_gpu:
-        clock = partial(_gpu_seconds, pause=1_000_000 if row.operation else 0)
+        clock = partial(_gpu_seconds, pause=4_000_000 if row.operation else 0)
     rounds, repeats = (12, 5) if on_gpu and not row.operation else (5, 3)
     stream = torch.cuda.current_stream() if on_gpu else None
     entrants: dict[str, Candidates] = {
