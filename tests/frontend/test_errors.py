@@ -36,7 +36,7 @@ REFUSED = [
     (TYPE, "declared as a host function", "@ct.function(host=True, tile=False)\ndef f(): pass\n---\nf()  #!"),
     (TYPE, "annotate the parameter", "ct.load(x, 0, n)  #!"),
     (TYPE, "power of two", "ct.load(\n  x, 0, 4) + ct.zeros(3, ct.int32)  #!"),
-    (TYPE, "only arithmetic on scalars", "def f(a, b):\n  return ct.load(x, a, ())  #!\nct.reduce(ct.load(x, 0, 4), 0, f, 0)"),
+    (TYPE, "only arithmetic on scalars", "ct.reduce(ct.load(x, 0, 4), 0, lambda a, b: ct.load(x, a, ()), 0)  #!"),
     (VALUE, "division", "1 // 0  #!"),
     (VALUE, "3 values cannot be unpacked into 2", "p, q = 1, 2, 3  #!"),
     (VALUE, "cannot be zero", "for i in range(0, n, 0):  #!\n  pass"),

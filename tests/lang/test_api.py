@@ -2,8 +2,8 @@
 
 import ast
 import doctest
+import functools
 import inspect
-import operator
 import re
 from pathlib import Path
 
@@ -28,10 +28,16 @@ class Spelled(str):
     __repr__ = str.__str__
 
 
-def signature_of(function):
+def signature_of(function, wanted):
+    """Less what a program for cuTile cannot notice: annotations, further optional keywords, the name after `**`."""
     parameters = [
-        p.replace(annotation=p.empty, default=p.default if p.default is p.empty else Spelled(spelled(p.default)))
+        p.replace(
+            name="keywords" if p.kind is p.VAR_KEYWORD else p.name,
+            annotation=p.empty,
+            default=p.default if p.default is p.empty else Spelled(spelled(p.default)),
+        )
         for p in inspect.signature(function).parameters.values()
+        if p.kind is not p.KEYWORD_ONLY or p.default is p.empty or p.name in wanted
     ]
     return str(inspect.Signature(parameters))
 
@@ -39,11 +45,13 @@ def signature_of(function):
 @pytest.mark.parametrize("line", LISTED, ids=lambda line: line.split("(")[0])
 def test_cutile_name_exists_with_its_signature(line):
     name, parameters = re.fullmatch(r"([\w.]+)(.*)", line).groups()
-    found = operator.attrgetter(re.sub(r"^DType\.", "float32.", name))(ct)
-    assert name.split(".")[0] in {*ct.__all__, "compilation", "tune"}
+    *path, last = name.split(".")
+    owner = functools.reduce(getattr, path, ct)
+    assert [*path, last][0] in {*ct.__all__, "compilation", "tune"}
+    assert hasattr(owner, last) or last in owner.__dataclass_fields__
     if parameters:
-        unnamed = re.compile(r"(?<=\*\*)\w+")  # a caller cannot see the name of `**kwargs`
-        assert unnamed.sub("", signature_of(found)) == unnamed.sub("", parameters.replace("UNSPECIFIED", "None"))
+        wanted = re.sub(r"\*\*\w+", "**keywords", parameters).replace("UNSPECIFIED", "None")
+        assert signature_of(getattr(owner, last), wanted) == wanted
 
 
 def documented():
@@ -56,7 +64,7 @@ def documented():
             yield from ((f"{name}.{key}", method) for key, method in methods if not key.startswith("_"))
 
 
-DOCUMENTED = {name: found for name, found in documented() if "multicast" not in name.lower()}
+DOCUMENTED = dict(documented())
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)
@@ -69,5 +77,6 @@ def test_docstring_example(name):
         is_shown = example.want and isinstance(ast.parse(example.source).body[0], ast.Expr)
         is_shown = is_shown and not example.source.startswith("ct.print")
         lines.append(f"_ = {example.source}print(f'{{_}}')\n" if is_shown else example.source)
-    arrays = np.arange(8, dtype=np.int32), np.arange(16, dtype=np.int32).reshape(4, 4)
-    assert printed(kernel_of("".join(lines), "vector, matrix"), *arrays) == "".join(it.want for it in examples)
+    vector = np.arange(8, dtype=np.int32)
+    arrays = vector, ct.MulticastArray((vector.copy(), vector)), np.arange(16, dtype=np.int32).reshape(4, 4)
+    assert printed(kernel_of("".join(lines), "vector, vectors, matrix"), *arrays) == "".join(it.want for it in examples)

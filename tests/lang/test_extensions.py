@@ -175,3 +175,8 @@ def test_grid_barrier(launch):
     x = np.arange(5 * 64, dtype=np.int32)
     for _ in range(2):  # a launch leaves the barrier ready for the next
         np.testing.assert_array_equal(launch(pass_around, x.copy(), blocks=5)[0], 8 * np.roll(x, -3 * 64))
+
+
+def test_atomic_store_of_a_tile_far_outside_does_not_wrap_into_the_array(launch):
+    source = "for at in (1 << 30, -1 << 30, 1): x.tiled_view(4).atomic_store_add(ct.bid(0) + at, 1)"
+    assert launch(kernel_of(source, "x"), np.zeros(6, np.int32))[0].tolist() == [0, 0, 0, 0, 1, 1]

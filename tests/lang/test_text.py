@@ -1,6 +1,7 @@
 """Names and strings from a kernel stay text on the way to every back end."""
 
 import ctypes
+import itertools
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ NAMES = ["template", "main", "threadIdx", "größe", "变量", "asm", "__global_
 
 def kernel_named(name):
     others = [other for other in NAMES if other != name]
-    steps = "".join(f"    {new} = {old} + 1\n" for old, new in zip(others[1:], others[2:]))
+    steps = "".join(f"    {new} = {old} + 1\n" for old, new in itertools.pairwise(others[1:]))
     source = f"""\
 @ct.kernel
 def {name}({others[0]}, {others[1]}):

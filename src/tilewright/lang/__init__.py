@@ -1,8 +1,8 @@
 """The tile language: everything that a kernel can call.
 
 The examples in the docstrings are lines of a kernel that runs as one block, and show each expression
-as an f-string does. Its arguments are two int32 arrays: `vector` holds 0 to 7, and `matrix`
-holds 0 to 15 in four rows.
+as an f-string does. Its arguments are int32 arrays: `vector` holds 0 to 7, `matrix` holds 0 to 15
+in four rows, and `vectors` is a `MulticastArray` of which `vector` is one copy.
 """
 
 from tilewright.core.errors import StaticException

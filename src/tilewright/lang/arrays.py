@@ -140,7 +140,8 @@ class Array:
 
     def __repr__(self) -> str:
         sides = ", ".join("?" if known(extent) is None else f"{extent}" for extent in self._memory.extents)
-        return f"<array[{self.dtype}, ({sides})]>"
+        wide = ", indexed with int64" * (self._memory.index_dtype is int64)
+        return f"<array[{self.dtype}, ({sides}){wide}]>"
 
 
 def _sizes(sizes: tuple[Tile, ...]) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import ir
 from tilewright.ir.nodes import Value
-from tilewright.lang.access import Elements, Strided, ordering, tile_options
+from tilewright.lang.access import Strided, ordering, tile_options
 from tilewright.lang.arrays import memory_of
-from tilewright.lang.operands import as_tile, expected, implicitly, reshaped, wrap
-from tilewright.lang.shapes import positions
+from tilewright.lang.operands import as_tile, expected, implicitly, reshaped
+from tilewright.lang.views import tile_elements
 from tilewright.tile.ops import Store, View
 
 _RELAXED = MemoryOrder.RELAXED
@@ -25,6 +25,9 @@ class MulticastArray:
 
     `MulticastArray(copies)` takes a tuple of arrays of one dtype and shape, which a kernel writes in
     turn. `multicast_array_from_torch_symmetric_memory` leaves that to the NVLink switch where it can.
+
+    >>> vectors.dtype, vectors.shape
+    (int32, (8,))
     """
 
     _copies: tuple
@@ -82,15 +85,18 @@ def _update(function: str, array: Any, index: Any, update: Any, check_bounds: An
     order = ordering(order, MemoryScope.SYS, _ORDERS)["order"]
     for memory in _targets(array):
         shape = memory.in_full(as_tile(update, "The update").shape)
-        starts = (wrap(at) * side for at, side in zip(memory.tile_index(index), shape))
-        indices = tuple(start + positions(shape, axis) for axis, start in enumerate(starts))
-        Elements(memory, indices, None, check_bounds).update(function, update, order, MemoryScope.SYS)
+        tile_elements(memory, index, shape, shape, check_bounds).update(function, update, order, MemoryScope.SYS)
 
 
 def multicast_store(
     array: Any, index: Any, tile: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Does what `store` does to every copy of a `MulticastArray`, at the system's scope. The order may be RELEASE."""
+    """Does what `store` does to every copy of a `MulticastArray`, at the system's scope. The order may be RELEASE.
+
+    >>> ct.multicast_store(vectors, 1, ct.full(2, 9, ct.int32))
+    >>> ct.load(vector, 0, 4)
+    [0, 1, 9, 9]
+    """
     options = tile_options(check_bounds, None, False) | ordering(memory_order, MemoryScope.SYS, _ORDERS)
     for memory in _targets(array):
         stored = implicitly(tile, memory.dtype, "The stored tile")
@@ -101,40 +107,70 @@ def multicast_store(
 def multicast_atomic_store_add(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Adds to the tile at an index in every copy of a `MulticastArray`, each element atomically."""
+    """Adds to the tile at an index in every copy of a `MulticastArray`, each element atomically.
+
+    >>> ct.multicast_atomic_store_add(vectors, 6, 3)
+    >>> ct.load(vector, 6, ())
+    9
+    """
     _update("add", array, index, update, check_bounds, memory_order)
 
 
 def multicast_atomic_store_max(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Raises the tile at an index to at least `update`, as `multicast_atomic_store_add` adds."""
+    """Raises the tile at an index to at least `update`, as `multicast_atomic_store_add` adds.
+
+    >>> ct.multicast_atomic_store_max(vectors, 6, 7)
+    >>> ct.load(vector, 6, ())
+    7
+    """
     _update("max", array, index, update, check_bounds, memory_order)
 
 
 def multicast_atomic_store_min(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Lowers the tile at an index to at most `update`, as `multicast_atomic_store_add` adds."""
+    """Lowers the tile at an index to at most `update`, as `multicast_atomic_store_add` adds.
+
+    >>> ct.multicast_atomic_store_min(vectors, 6, 3)
+    >>> ct.load(vector, 6, ())
+    3
+    """
     _update("min", array, index, update, check_bounds, memory_order)
 
 
 def multicast_atomic_store_and(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Applies `&` to the tile at an index, as `multicast_atomic_store_add` adds."""
+    """Applies `&` to the tile at an index, as `multicast_atomic_store_add` adds.
+
+    >>> ct.multicast_atomic_store_and(vectors, 6, 3)
+    >>> ct.load(vector, 6, ())
+    2
+    """
     _update("and", array, index, update, check_bounds, memory_order)
 
 
 def multicast_atomic_store_or(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Applies `|` to the tile at an index, as `multicast_atomic_store_add` adds."""
+    """Applies `|` to the tile at an index, as `multicast_atomic_store_add` adds.
+
+    >>> ct.multicast_atomic_store_or(vectors, 6, 3)
+    >>> ct.load(vector, 6, ())
+    7
+    """
     _update("or", array, index, update, check_bounds, memory_order)
 
 
 def multicast_atomic_store_xor(
     array: Any, index: Any, update: Any, /, *, check_bounds: bool = True, memory_order: MemoryOrder = _RELAXED
 ) -> None:
-    """Applies `^` to the tile at an index, as `multicast_atomic_store_add` adds."""
+    """Applies `^` to the tile at an index, as `multicast_atomic_store_add` adds.
+
+    >>> ct.multicast_atomic_store_xor(vectors, 6, 3)
+    >>> ct.load(vector, 6, ())
+    5
+    """
     _update("xor", array, index, update, check_bounds, memory_order)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.dtypes import DType, int32, int64
+from tilewright.core.dtypes import DType, bool_, int32, int64
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import Fixed, ir
@@ -26,6 +26,16 @@ from tilewright.lang.tiles import Tile
 from tilewright.tile.ops import Load, Store
 
 _ORDER, _SCOPE = MemoryOrder.ACQ_REL, MemoryScope.DEVICE
+
+
+def tile_elements(memory: Strided, index: Any, shape: Shape, steps: Shape, check_bounds: Any = True) -> Elements:
+    """The elements of the tile at an index."""
+    low, high = memory.index_dtype.limits
+    indices, fits = [], constant(True, bool_)
+    for axis, (at, step) in enumerate(zip(map(wrap, memory.tile_index(index)), steps)):
+        indices.append(at * step + positions(shape, axis))
+        fits &= (at >= -(-low // step)) & (at <= high // step)  # a tile far outside must not wrap into the array
+    return Elements(memory, tuple(indices), fits, check_bounds)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -153,11 +163,8 @@ class TiledView:
         builder().emit(Store(memory.view(), at, self.traversal_steps, stored, **options))
 
     def _update(self, function: str, index: Any, update: Any) -> None:
-        memory = self._memory
-        shape = memory.in_full(self.tile_shape)
-        origins = [wrap(at) * step for at, step in zip(memory.tile_index(index), self.traversal_steps)]
-        indices = tuple(origin + positions(shape, axis) for axis, origin in enumerate(origins))
-        Elements(memory, indices).update(function, update, MemoryOrder.RELAXED, MemoryScope.DEVICE)
+        elements = tile_elements(self._memory, index, self._memory.in_full(self.tile_shape), self.traversal_steps)
+        elements.update(function, update, MemoryOrder.RELAXED, MemoryScope.DEVICE)
 
     def __repr__(self) -> str:
         return f"<tiled_view[{self.dtype}, {self.tile_shape}]>"
