@@ -16,7 +16,7 @@ from tilewright.ir.passes import remove_dead
 from tilewright.layout import linear
 from tilewright.layout.shared import SharedLayout
 from tilewright.tile import ops
-from tilewright.tile.foreign import PerBlock
+from tilewright.tile.foreign import PerBlock, PerElement
 from tilewright.tile.function import Function
 
 SMALLEST_STREAM = 256  # bytes
@@ -140,7 +140,7 @@ def _is_foreseeable(survey: Survey, op: Op) -> bool:
     """Whether the producer can repeat an operation, given its operands."""
     if isinstance(op, ops.Load | ops.Gather):
         return _is_frozen(survey, op) and op.result.size <= 1024 and not _feeds_product(survey, op.result)
-    return not isinstance(op, ops.Atomic | ops.Mma)
+    return op.pure if isinstance(op, PerElement) else not isinstance(op, ops.Atomic | ops.Mma)
 
 
 def _stream(survey: Survey, plan: Plan, op: ops.Load | ops.Gather) -> Stream | None:

@@ -50,7 +50,7 @@ class _Legaliser(Rewriter):
 
     def rewrite_Assert(self, op: ops.Assert) -> Replacement:
         for holds in self.elements(op.condition):
-            self.if_(holds, None, lambda: self.emit(t.Fail(op.message)))
+            self.if_(self.apply("not", holds), lambda: self.emit(t.Fail(op.message)))
         return ()
 
     def rewrite_Print(self, op: ops.Print) -> Replacement:

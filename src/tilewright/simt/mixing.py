@@ -87,6 +87,8 @@ def per_element(function: Callable[..., Any], /, *args: Any) -> Any:
         _check_argument(leaf)
         return wrap(routine.parameter(ir(leaf), Type(leaf.dtype))) if isinstance(leaf, Tile) else leaf
 
+    scalars, returned = map_leaves(scalar, args), None
+
     def run() -> Values:
         nonlocal returned
         returned = call(function, *scalars)
@@ -94,7 +96,6 @@ def per_element(function: Callable[..., Any], /, *args: Any) -> Any:
             raise TileTypeError(f"A function for each element must return scalars, not {describe(returned)}")
         return tuple(ir(operands.as_tile(leaf)) for leaf in leaves(returned))
 
-    scalars, returned = map_leaves(scalar, args), None
     routine.translate(run)
     body, tiles = routine.body, tuple(ir(operands.broadcast(operands.wrap(each), shape)) for each in routine.given)
     for op in body.walk():

@@ -27,7 +27,7 @@ def usage_of(translation: Translation) -> Usage:
         read |= reached if Effect.READ in effect else set()
         written |= reached if Effect.WRITE in effect else set()
         if Effect.WRITE in effect and len(origins[address]) == 1 and not is_foreign:
-            stores.setdefault(*origins[address], op.loc)
+            stores.setdefault(min(reached), op.loc)
     return Usage(frozenset(read), frozenset(written), stores)
 
 

@@ -304,7 +304,7 @@ def async_store(program: Program, op: simt.AsyncStore) -> Step:
     def step(warp: Warp) -> None:
         addresses, words, barriers = operands(warp.values)
         data = spread(words, op.words.size).flatten().view(unit_type(size))
-        for lane, address, barrier in zip(np.flatnonzero(warp.mask), warp.each(addresses), warp.each(barriers)):
+        for lane, address, barrier in zip(warp.each(LANE_IDS[:, None]), warp.each(addresses), warp.each(barriers)):
             issue(warp, lane, address, data[lane : lane + 1], _mbarrier(warp, op, barrier, remote=True))
 
     return step
