@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Hashable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -175,13 +175,13 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(found, callee, *args, **kwargs)
     if not callable(callee):
         raise TileTypeError(f"{describe(callee)} cannot be called")
-    if isinstance(callee, Hashable) and (found := language.substitutes.get(callee, protocols.BUILTINS.get(callee))):
-        return found(*args, **kwargs)
+    if isinstance(callee, Hashable) and (stand_in := language.substitutes.get(callee, protocols.BUILTINS.get(callee))):
+        return stand_in(*args, **kwargs)
     if isinstance(callee, type):
         return _construct(callee, args, kwargs)
     if isinstance(callee, BuiltinFunctionType) and _is_pure(callee):
         result = callee(*args, **kwargs)
-        return tuple(result) if isinstance(result, MappingView) else result
+        return tuple(result) if isinstance(result, (ItemsView, KeysView, ValuesView)) else result
     raise TileTypeError(f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()")
 
 
@@ -216,11 +216,11 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
         return cls(*args, **kwargs)
     if cls.__module__ in ("builtins", "itertools"):
         raise TileTypeError(f"{cls.__name__}() cannot be called in a kernel; for constants, use static_eval()")
-    if not (dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen):  # type: ignore[union-attr]
-        raise TileTypeError(f"A kernel cannot make a {cls.__name__}; use a frozen dataclass or a tuple")
-    record = object.__new__(cls)  # type: ignore[arg-type]
-    if not is_generated(type(record).__init__):
-        call(type(record).__init__, record, *args, **kwargs)
+    if not (hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.frozen):
+        raise TileTypeError(f"A kernel cannot make an instance of {cls.__name__}; use a frozen dataclass or a tuple")
+    record = object.__new__(cls)
+    if not is_generated(cls.__init__):
+        call(cls.__init__, record, *args, **kwargs)
         return record
     given = inspect.signature(cls).bind(*args, **kwargs).arguments
     for field in dataclasses.fields(cls):

@@ -145,7 +145,7 @@ def _call(frame: Frame, node: ast.Call) -> Any:
     if callee is static.static_assert:
         frame.at(node)
         return static.check(frame, *static.arguments(node, callee, most=2))
-    args, kwargs = _items(frame, node.args), {}
+    args, kwargs = _items(frame, node.args), dict[str, Any]()
     if callee is super and not args:
         first = (*frame.source.node.args.posonlyargs, *frame.source.node.args.args)[0]
         args = frame.read("__class__"), frame.read(first.arg)

@@ -69,7 +69,7 @@ def assigned(*nodes: ast.AST) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def _assigned_by(root: ast.AST) -> list[str]:
     """It passes over the insides of functions and the targets of comprehensions."""
-    names, pending = [], [root]
+    names, pending = list[str](), [root]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Name):

@@ -153,7 +153,7 @@ def _in_python(frame: Frame) -> Iterator[None]:
 
 def _run(frame: Frame, node: ast.expr) -> Any:
     code, names = _compile(node, frame.source.file)
-    namespace, unusable = {}, {}
+    namespace, unusable = dict[str, Any](), dict[str, Any]()
     for name in names:
         try:
             value = frame.find(name)

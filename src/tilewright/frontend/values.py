@@ -1,7 +1,6 @@
 """What a variable can hold, beyond ordinary Python constants."""
 
 import dataclasses
-import functools
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -160,17 +159,12 @@ def parts(value: Any) -> dict[Any, Any] | None:
     if type(value) is dict:
         return value
     if is_record(value):
-        return {name: getattr(value, name) for name in _field_names(type(value)) if hasattr(value, name)}
+        return {it.name: getattr(value, it.name) for it in dataclasses.fields(value) if hasattr(value, it.name)}
     if isinstance(value, range):
         return {"start": value.start, "stop": value.stop, "step": value.step}
     if isinstance(value, MethodType):
         return {"function": value.__func__, "owner": value.__self__}
     return None
-
-
-@functools.lru_cache(maxsize=256)
-def _field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def make_record(cls: type, fields: dict[str, Any]) -> Any:

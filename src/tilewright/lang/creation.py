@@ -126,9 +126,9 @@ def astype(x: Any, dtype: Any, /, *, rounding_mode: RoundingMode | None = None) 
     dtype = as_dtype(dtype)
     if rounding_mode is None:
         x = operand(x)
-        result: Any = convert(x, dtype)
+        result = convert(x, dtype)
         stays_loose = not isinstance(x, Tile) and default_dtype(x) is dtype
-        return known(result) if stays_loose else result
+        return known(result) if stays_loose else result  # type: ignore[return-value]
     x, mode = as_tile(x), as_member(rounding_mode, RoundingMode, "`rounding_mode`")
     if not (x.dtype.is_float and dtype.is_float):
         raise TileTypeError(f"`rounding_mode` applies between floats, not from {x.dtype} to {dtype}")

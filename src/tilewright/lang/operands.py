@@ -135,9 +135,13 @@ def as_member(value: Any, cls: type[E], what: str) -> E:
     return value
 
 
+def _has_sides(value: Any) -> bool:
+    return isinstance(value, Tile) and value.ndim > 0
+
+
 def constant_int(value: Any, what: str) -> int:
     number = known(value)
-    if not isinstance(number, int) or isinstance(number, bool) or getattr(value, "shape", ()):
+    if not isinstance(number, int) or isinstance(number, bool) or _has_sides(value):
         advice = "; annotate the parameter that it comes from as Constant" if isinstance(value, Tile) else ""
         raise TileTypeError(f"{what} must be a constant integer, not {describe(value)}{advice}")
     return int(number)
@@ -148,7 +152,7 @@ def constant_ints(value: Any, what: str) -> tuple[int, ...]:
 
 
 def constant_flag(value: Any, what: str) -> bool:
-    if known(value) not in (True, False) or getattr(value, "shape", ()):
+    if known(value) not in (True, False) or _has_sides(value):
         raise expected(what, "a constant bool", value)
     return bool(value)
 

@@ -215,6 +215,8 @@ def min(
 
 
 def _position(name: str, x: Any, axis: Any, keepdims: Any, propagate_nan: Any) -> Tile:
+    function = _extreme(name, x, propagate_nan)
+
     def along(tile: Tile, each: int) -> Tile:
         is_best, side = tile == fold(function, tile, each), tile.shape[each]
         if function != name:
@@ -223,7 +225,6 @@ def _position(name: str, x: Any, axis: Any, keepdims: Any, propagate_nan: Any) -
 
     if isinstance(axis, tuple):
         raise TileTypeError(f"arg{name}() takes one axis or None, not a tuple")
-    function = _extreme(name, x, propagate_nan)
     return _over(_numbers(f"arg{name}", x), axis, keepdims, along)
 
 
