@@ -55,3 +55,9 @@ def test_machine_code_comes_from_the_disk_cache(mock, monkeypatch):
     monkeypatch.delattr(nvrtc, "compile")
     cl.launch(5, (1,), (7,), number.replace_hints(), (VECTOR,))
     assert len(mock.launches) == 2
+
+
+def test_a_time_limit_moves_the_compiler_to_a_worker(mock):
+    with ct.compiler_timeout(60):
+        cl.launch(5, (1,), (9,), number, (VECTOR,))
+    assert mock.launches[0].block == (9, 1, 1)

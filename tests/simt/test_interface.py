@@ -89,3 +89,26 @@ def test_any_back_end_of_the_host_stands_for_the_simulator():
     with ct.backend("interp"):
         cl.launch(None, (1,), (1, 2), scale, (x := zeros(2) + 1, 3))
     assert x.tolist() == [3, 3]
+
+
+def test_explain_shows_the_code():
+    report = ct.explain(scale, (zeros(8), 3), gpu_code="sm_80")
+    assert "t.barrier" in report.thread_ir and "bar.sync" in report.ptx and "scale" in str(report)
+
+
+def test_torch_compile_keeps_a_launch_in_its_graph():
+    torch = pytest.importorskip("torch")
+
+    @cl.kernel
+    def kernel(x, out):
+        i, own = cl.thread_index(0), cl.shared_array(cl.thread_count(0), x.dtype)
+        own[i] = x[i]
+        out[cl.block_index(1), i] = own[i] + cl.block_in_cluster_index(1)
+
+    def function(x):
+        out = x.new_empty(2, 4)
+        cl.launch(None, (1, 2), (4,), kernel, (x, out), block_in_cluster_count=(1, 2))
+        return 2 * out
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert compiled(torch.arange(4.0)).tolist() == [[0, 2, 4, 6], [2, 4, 6, 8]]

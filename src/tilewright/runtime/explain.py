@@ -124,8 +124,11 @@ def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) ->
 def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:
     from tilewright.thread.text import format_kernel
 
-    ir = pipeline.optimized(pipeline.translate(function, binding.specs, target), settings.current())
-    stages = cuda.compile_stages(ir, target)
+    if own := getattr(function, "_stages", None):  # a kernel without tile IR
+        tile_ir, stages = "", own(binding.specs, target)
+    else:
+        ir = pipeline.optimized(pipeline.translate(function, binding.specs, target), settings.current())
+        tile_ir, stages = format_function(ir), cuda.compile_stages(ir, target)
     lowered, compiled = stages.kernel, stages.compiled
     traits = {
         f"in clusters of {lowered.cluster}": lowered.cluster > 1,
@@ -135,7 +138,7 @@ def explain_binding(function: Kernel, binding: Binding, target: Target) -> Expla
     return Explanation(
         name=function.__name__,
         gpu_code=target.name,
-        tile_ir=format_function(ir),
+        tile_ir=tile_ir,
         thread_ir=format_kernel(lowered),
         cuda=stages.cuda,
         ptx=compiled.ptx,

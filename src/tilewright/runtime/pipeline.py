@@ -75,7 +75,8 @@ def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     """What a launch would read and write, found without compiling it for any device."""
     known = function._current_code()
     if specs not in known:
-        known[specs] = usage_of(translate(function, specs, Target.parse(HOST_ARCH)))
+        own, target = getattr(function, "_usage", None), Target.parse(HOST_ARCH)
+        known[specs] = own(specs, target) if own else usage_of(translate(function, specs, target))
     return known[specs]
 
 

@@ -3,21 +3,26 @@
 import functools
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tilewright.backends import cuda
 from tilewright.backends.base import Executable, Grid, Slots
 from tilewright.backends.cuda.binary import Binary
 from tilewright.core.errors import TileValueError, located
-from tilewright.core.settings import Settings
+from tilewright.core.settings import Settings, current
+from tilewright.core.target import Target
 from tilewright.runtime import workers
 from tilewright.runtime.cache import Cache, key_of
 from tilewright.runtime.deadline import Deadline
 from tilewright.simt.translate import Translation
 from tilewright.simt.usage import reaches_anywhere
 from tilewright.thread.text import format_kernel
+
+if TYPE_CHECKING:
+    from tilewright.backends.cuda.compiler import Stages
 
 SHARED_GRANULE = 1024
 """Launches whose shared memory rounds up to the same multiple of this use the same loaded code."""
@@ -64,8 +69,7 @@ def build(translation: Translation, on_host: bool, settings: Settings, deadline:
         print(format_kernel(translation.kernel), file=sys.stderr)
     if on_host:
         return Simulated(translation)
-    with located(translation.signature.loc):
-        binary = _stored(translation, settings, deadline)
+    binary = _stored(translation, settings, deadline)
     return SizedAtLaunch(translation, binary) if translation.dynamic_bytes else _loadable(translation, binary)
 
 
@@ -81,6 +85,15 @@ def _loadable(translation: Translation, binary: Binary) -> Executable:
     return cuda.Executable(binary, without_tma)
 
 
+def stages_of(translation: Translation, compile: Callable[[str, Target], Any] | None = None) -> "Stages":
+    from tilewright.backends.cuda import compiler, nvrtc, source
+
+    kernel = translation.kernel
+    with located(translation.signature.loc):
+        text = source.emit(kernel, current().watchdog)
+        return compiler.Stages(kernel, text, (compile or nvrtc.compile)(text, kernel.target), frozenset())
+
+
 def _stored(translation: Translation, settings: Settings, deadline: Deadline) -> Binary:
     kernel, cache = translation.kernel, Cache(settings)
     key = key_of("simt", cuda.fingerprint(), settings.watchdog, format_kernel(kernel, locations=True))
@@ -88,16 +101,15 @@ def _stored(translation: Translation, settings: Settings, deadline: Deadline) ->
         with suppress(ValueError):
             return Binary.from_bytes(data)
 
-    from tilewright.backends.cuda import compiler, nvrtc, source
+    def in_worker(text: str, target: Target) -> Any:
+        from tilewright.backends.cuda import nvrtc
 
-    start, text = time.perf_counter(), source.emit(kernel, settings.watchdog)
-    if deadline.limit is None:
-        compiled = nvrtc.compile(text, kernel.target)
-    else:
         with workers.borrowed() as worker:
             worker.call(cuda.fingerprint)  # starting up is not compiling
-            compiled = deadline.run_in(worker, nvrtc.compile, text, kernel.target)
-    binary = compiler.Stages(kernel, text, compiled, frozenset()).binary()
+            return deadline.run_in(worker, nvrtc.compile, text, target)
+
+    start = time.perf_counter()
+    binary = stages_of(translation, None if deadline.limit is None else in_worker).binary()
     seconds = round(time.perf_counter() - start, 3)
     cache.put(key, binary.to_bytes(), name=kernel.name, what=f"simt {kernel.target.name}", seconds=seconds)
     return binary
