@@ -105,3 +105,16 @@ def test_a_thread_holds_whole_columns_of_a_few_long_rows():
     """So only the four sums of the rows cross between warps in the loop."""
     report = explained(sum_normalised_rows, (empty(16, 4096), empty(2, 4096, dtype=f32)))
     assert report.registers <= 80
+
+
+@ct.kernel
+def two_passes(x, y, out):
+    total = ct.zeros(16384, ct.float32)
+    for j in range(ct.num_tiles(x, 0, 16384)):
+        total += ct.load(x, j, 16384) * ct.load(y, j, 16384)
+    for j in range(ct.num_tiles(x, 0, 16384)):
+        ct.store(out, j, ct.load(x, j, 16384) / ct.sum(total))
+
+
+def test_a_pass_that_cannot_be_halved_is_not_repeated():
+    assert "parts" not in str(explained(two_passes, [empty(1 << 16, dtype=f32) for _ in range(3)]))

@@ -11,7 +11,7 @@ from tilewright.gpu.halving import halve
 from tilewright.gpu.lookahead import look_ahead
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
-from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, overflows, resident_blocks
+from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, is_lighter, overflows, resident_blocks
 from tilewright.gpu.prepare import prepare
 from tilewright.gpu.schedule import Schedule
 from tilewright.gpu.streams import Ring, Route, Send, find_rings, producer_function
@@ -88,7 +88,9 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
             plan.explain(loop, "unrolled, so that its loads start together")
     parts = 1
     while plan.allows("halving") and ((over := overflows(survey)) or cramped) and (halved := halve(survey)):
-        survey, parts, cramped = Survey(halved), 2 * parts, cramped and over
+        if not is_lighter(smaller := Survey(halved), survey):
+            break
+        survey, parts, cramped = smaller, 2 * parts, cramped and over
     if parts > 1:
         plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
     if survey.mmas or not plan.allows("prefetch"):

@@ -62,6 +62,18 @@ def overflows(survey: Survey) -> bool:
     return _peak_words(survey, survey.function.body, set()) > min(REGISTER_FILE // blocks, 256 * 200)
 
 
+def is_lighter(halved: Survey, whole: Survey) -> bool:
+    """Whether halving has helped. What it leaves whole is done again for each half, and still needs its registers."""
+    if whole.mmas:
+        return _peak_words(halved, halved.function.body, set()) < _peak_words(whole, whole.function.body, set())
+    return _largest_tile(halved) < _largest_tile(whole)
+
+
+def _largest_tile(survey: Survey) -> int:
+    tiles = (result for op in survey.ops for result in op.results if not isinstance(result.type, Handle))
+    return max((tile.size for tile in tiles), default=1)
+
+
 def resident_blocks(survey: Survey) -> int | None:
     """How many blocks share a multiprocessor, in a kernel whose small grid strides over the work."""
     varying = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})
@@ -99,8 +111,7 @@ def _streaming_threads(survey: Survey, live: int) -> int:
     warps, resident = survey.function.hints.num_worker_warps or 0, resident_blocks(survey)
     if warps and live <= 32 * warps * 200 and warps * (resident or 16) >= 16:  # fewer would leave memory idle
         return min(32 << log2(warps), 1024)
-    tiles = [result for op in survey.ops for result in op.results if not isinstance(result.type, Handle)]
-    largest = max((tile.size for tile in tiles), default=1)
+    largest = _largest_tile(survey)
     least = max(512 // (resident or 4), 128)
     wanted = max(min(largest // 8, least), largest // 32, live // 96, 32)
     return min(1 << log2(wanted), 512 if largest <= 512 * 64 and survey.has(ops.Reduce) else 1024)
