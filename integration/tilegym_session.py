@@ -19,8 +19,9 @@ PAUSE = 2_000_000  # cycles, in which the host queues an operation, so that its 
 
 @dataclass(frozen=True)
 class Job:
+    implementation: str
     name: str
-    ranks: tuple[int, ...]  # which of the kept candidates take part in each search
+    ranks: tuple[int, ...] = (0,)  # which of the kept candidates take part in each search
     timed: bool = False
 
 
@@ -30,6 +31,7 @@ class Session:
     def __init__(self, implementation: str, host: str | None, candidates: int) -> None:
         os.environ.update(DISABLE_FALLBACK="1", TILEGYM_LOG_LEVEL="ERROR")
         warnings.filterwarnings("ignore", module="tilegym")
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # from autograd's thread, in a reference
         sys.modules.update(dict.fromkeys(["transformers", "tilegym.ops.triton"]))  # optional, and slow to import
         if implementation == "tilewright":
             import tilewright
@@ -44,7 +46,8 @@ class Session:
         import tilegym.ops
 
         self.maker = Maker(tilegym.ops, "cpu" if host else "cuda", tiny=host == "run", blank=host == "compile")
-        self.job = Job("", ())
+        self.rehearses = not host  # a search's launch, whose hints may differ from those of the launch after it
+        self.job = Job(implementation, "")
         self.chosen: list[str] = []
         self.most_candidates = 1
 
@@ -54,11 +57,14 @@ class Session:
             space = [space[round((len(space) - 1) * (n + 1) / count)] for n in range(count)]
         self.most_candidates = max(self.most_candidates, len(space))
         space = [space[rank] for rank in sorted({rank % len(space) for rank in self.job.ranks})]
-        if self.job.timed:
-            with self.ct.compiler_timeout(600):  # in place of tilegym's few seconds, which a busy machine can miss
+        with self.ct.compiler_timeout(600):  # in place of tilegym's few seconds, which a busy machine can miss
+            if self.job.timed:
                 result = self.real_search(space, stream, grid, kernel, args, hints, quiet=True)
-        else:
-            result = SimpleNamespace(best=SimpleNamespace(config=space[0], mean_us=0.0))
+            else:
+                result = SimpleNamespace(best=SimpleNamespace(config=space[0], mean_us=0.0))
+                if self.rehearses:
+                    hinted = kernel.replace_hints(**hints(space[0]) if hints else {})
+                    self.ct.launch(stream, grid(space[0]), hinted, args(space[0]))
         config = result.best.config
         self.chosen.append(" ".join(f"{name}={value}" for name, value in vars(config).items()))
         return result
