@@ -32,6 +32,7 @@ _SUFFIXES = {
     ".h": "c_header",
     ".tileirbc": "tileir_bytecode",
     ".tile": "tile_ir",
+    ".py": "triton",
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
 
+from tilewright.backends import triton
 from tilewright.backends.tileir import assembler
 from tilewright.backends.tileir.bytecode.model import Version
 from tilewright.backends.tileir.bytecode.tables import VERSIONS
@@ -24,8 +25,8 @@ from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.tile.function import Function
 from tilewright.tile.text import format_function
 
-FORMATS = ("cubin", "tileir_bytecode", "ptx", "cuda", "c", "c_header", "tile_ir")
-_PORTABLE = ("tileir_bytecode", "c_header", "tile_ir")
+FORMATS = ("cubin", "tileir_bytecode", "ptx", "cuda", "c", "c_header", "tile_ir", "triton")
+_PORTABLE = ("tileir_bytecode", "c_header", "tile_ir", "triton")
 _VERSIONS = {f"{major}.{minor}": (major, minor) for major, minor in VERSIONS}
 _NO_GPU = Target(0)  # so that each `ByTarget` hint takes its default
 
@@ -52,6 +53,7 @@ def export_kernel(
     - "tileir_bytecode": NVIDIA's Tile IR, of `bytecode_version`, such as "13.3". By default, the newest
       that the installed `tileiras` reads, or without one, the newest.
     - "tile_ir": Tilewright's own IR as text, for one signature.
+    - "triton": a Python module for Triton, for one signature.
 
     `gpu_code`, such as "sm_90", is needed by the formats that have machine code.
     `debug_info` is "line" or "full" to keep the Python lines, or "none".
@@ -126,10 +128,12 @@ class Export:
     def content(self) -> str | bytes:
         functions, target = self.functions, self.target
         match self.format:
-            case "tile_ir" if len(functions) > 1:
-                raise ValueError(f'the format "tile_ir" holds one kernel, not {len(functions)}')
+            case "tile_ir" | "triton" if len(functions) > 1:
+                raise ValueError(f'the format "{self.format}" holds one kernel, not {len(functions)}')
             case "tile_ir":
                 return format_function(functions[0], locations=True)
+            case "triton":
+                return triton.source_of(functions[0], target)
             case "tileir_bytecode":
                 return self.bytecode()
             case "cubin" if (choice.override.get() or settings.current().backend) == "tileir":
