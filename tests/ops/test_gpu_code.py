@@ -1,4 +1,4 @@
-"""The code that an H100 would get: its results in the simulator."""
+"""The code that an H100 would get: its results in the simulator, and what ptxas makes of it."""
 
 from functools import partial
 
@@ -22,6 +22,22 @@ def simulated(monkeypatch):
 def test_attention_and_its_gradients():
     ours, theirs = (partial(each.scaled_dot_product_attention, is_causal=True) for each in (ops, F))
     assert_matches(ours, theirs, *(random(1, 1, 200, 128, dtype=BF16) for _ in range(3)))
+
+
+@pytest.mark.parametrize("features, causal", [(128, True), (64, False)])
+def test_attention_is_pipelined_and_fits_the_registers(monkeypatch, features, causal):
+    reports = []
+    monkeypatch.setattr(
+        ct, "launch", lambda stream, grid, kernel, args: reports.append(ct.explain(kernel, args, "sm_90"))
+    )
+    inputs = [torch.empty(1, 4, 1024, features, dtype=BF16, requires_grad=True) for _ in range(3)]
+    out = ops.scaled_dot_product_attention(*inputs, is_causal=causal)
+    torch.autograd.grad(out, inputs, torch.empty_like(out))
+    assert len(reports) == 3
+    for report in reports:
+        assert "wgmma" in report.ptx and "loaded ahead by TMA" in str(report)
+        assert report.spill_bytes == 0 and "ptxas:" not in str(report), report
+    assert "ld.global" not in reports[-1].ptx
 
 
 def test_linear_and_its_gradients():
