@@ -65,6 +65,8 @@ def _compile(options: argparse.Namespace, format: str, arch: str) -> None:
 
     export = Export(format, arch, options.bytecode_version, options.debug_info)
     path, name = match.groups() if (match := re.fullmatch(r"(.+):(\w+)", options.subject)) else (options.subject, "")
+    if options.output and options.output.resolve() == Path(path).resolve():
+        raise UsageError(f"the output would overwrite {path}, which is the input")
     if path.endswith(".py"):
         kernels = [named_kernel(path, name)]
     else:
