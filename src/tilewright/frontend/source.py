@@ -1,11 +1,11 @@
 """Finding the syntax tree of a function."""
 
 import ast
+import contextlib
 import functools
 import linecache
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -134,10 +134,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _essence(code: CodeType) -> list[Any]:
-    return [
-        (inner.co_code, inner.co_names, [repr(it) for it in inner.co_consts if not isinstance(it, CodeType)])
-        for inner in _nested(code)
-    ]
+    """What the code does, less where it stands. The text of a constant tells 1 from 1.0."""
+    essence: list[Any] = []
+    for inner in _nested(code):
+        constants = [it for it in inner.co_consts if not isinstance(it, CodeType)]
+        essence += inner.co_code, inner.co_names, [it if isinstance(it, frozenset) else repr(it) for it in constants]
+    return essence
 
 
 @functools.lru_cache(maxsize=16)
@@ -148,10 +150,10 @@ def _compiled(lines: Lines) -> dict[int, list[CodeType]]:
     futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     imports_apart = [*futures, *(node for node in body if not isinstance(node, (ast.Import, ast.ImportFrom)))]
     for statements in (body, imports_apart):
-        with warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(SyntaxError):
             module = compile(ast.Module(statements, []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        for code in _nested(module):
-            found.setdefault(code.co_firstlineno, []).append(code)
+            for code in _nested(module):
+                found.setdefault(code.co_firstlineno, []).append(code)
     return found
 
 
@@ -177,8 +179,7 @@ def _spans(node: Definition, code: CodeType) -> bool:
 @functools.lru_cache(maxsize=64)
 def _parsed(lines: Lines) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # the import has given them
-            return ast.parse("".join(lines).removeprefix("\ufeff"))
+        return ast.parse("".join(lines).removeprefix("\ufeff"))
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 
