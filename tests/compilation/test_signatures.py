@@ -30,7 +30,12 @@ QUICK = settings(max_examples=40, deadline=None, database=None, derandomize=True
 
 
 def array(ndim=2, **facts):
-    usual = {"index_dtype": ct.int32, "stride_lower_bound_incl": None, "alias_groups": (), "may_alias_internally": False}
+    usual = {
+        "index_dtype": ct.int32,
+        "stride_lower_bound_incl": None,
+        "alias_groups": (),
+        "may_alias_internally": False,
+    }
     return ArrayConstraint(ct.float32, ndim, **usual | facts)
 
 

@@ -66,6 +66,8 @@ def test_random_kernels_survive_the_round_trip(seed, form, monkeypatch):
         return translate(ir.kernel_of(again), specs, target)
 
     text, translate = str(generate(seed)), pipeline.translate
+    if form == "bytecode" and "grid_barrier" in text:
+        pytest.skip("Tile IR has no barrier over the grid")
     expected = Case(text).run("interp")
     monkeypatch.setattr(pipeline, "translate", there_and_back)
     assert Case(text).difference(Case(text).run("interp"), expected) is None, text
@@ -103,6 +105,13 @@ def test_an_array_that_may_run_backwards_is_reached_by_pointers():
     x, y, out = (np.zeros(8, np.float32) for _ in range(3))
     names = [name for name, _ in accesses(translated(shift, x, y[::-1], out))]
     assert names[2:] == ["load_view_tko", "load_ptr_tko", "store_view_tko"]
+
+
+def test_a_multicast_address_is_refused_even_by_way_of_pointers():
+    function = translated(shift, *(np.zeros(8, np.float32)[::-1] for _ in range(3)))
+    next(op for op in function.body.walk() if isinstance(op, ir.View)).multicast = True
+    with pytest.raises(ct.TileUnsupportedFeatureError, match="multicast"):
+        written(function)
 
 
 @needs_tileiras

@@ -198,7 +198,7 @@ class _Encoder:
     # ---- Source locations
 
     def note(self, kind: Debug, *items: int | str) -> int:
-        parts = [self.put_string(item) if isinstance(item, str) else varint(item) for item in items]
+        parts = [self.put_string(item) if isinstance(item, str) else varint(max(item, 0)) for item in items]
         return 1 + self.debug.add(bytes([kind]) + b"".join(parts))
 
     def file(self, path: str) -> int:

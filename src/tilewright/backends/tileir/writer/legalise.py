@@ -54,6 +54,10 @@ class _Legaliser(Rewriter):
     def rewrite_GridBarrier(self, op: Op) -> None:
         raise TileUnsupportedFeatureError("Tile IR has no barrier over the grid", op.loc)
 
+    def rewrite_View(self, op: ops.View) -> None:
+        if op.multicast:
+            raise TileUnsupportedFeatureError("only the cuda back end can write to an NVLink multicast address", op.loc)
+
     # ---- Arithmetic
 
     def rewrite_Elementwise(self, op: Elementwise) -> Replacement:

@@ -220,8 +220,6 @@ def _advance(out: Translator, op: ops.Advance) -> Ssa:
 @rules(ops.View)
 def _view(out: Translator, op: ops.View) -> Ssa | None:
     """Other accesses than tiled ones go by pointers."""
-    if op.multicast:
-        raise TileUnsupportedFeatureError("only the cuda back end can write to an NVLink multicast address", op.loc)
     return out.tensor(op) if any(isinstance(user, ops.Load | ops.Store) for user in out.users[op.result]) else None
 
 
