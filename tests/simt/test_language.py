@@ -1,6 +1,7 @@
 """Positions, control flow, vectors, pointers, arrays and mathematics."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -133,7 +134,7 @@ def test_a_promised_alignment_widens_the_access():
         x.get_base_pointer().store(x.get_element_pointer(8).load(count=8, alignment=16))
 
     ptx = cl.compile_simt(kernel, [(zeros(16),)]).ptx
-    assert (ptx.count("ld.global.v4"), ptx.count("st.global.b32")) == (2, 8)
+    assert (ptx.count("ld.global.v4"), len(re.findall(r"st.global.[ub]32", ptx))) == (2, 8)
 
 
 def test_pointers_pass_through_control_flow_and_casts(machine):

@@ -2,15 +2,18 @@
 
 from tilewright.core import dtypes
 from tilewright.core.errors import TileUnsupportedFeatureError
-from tilewright.ir.arith import Constant
-from tilewright.ir.nodes import Block, Value, users
+from tilewright.ir.arith import Cast, Constant, Elementwise
+from tilewright.ir.control import If
+from tilewright.ir.nodes import Block, Op, Value, users
 from tilewright.ir.passes import fold, merge_common, remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
+from tilewright.ir.types import Type
 from tilewright.simt.context import Allocation
 from tilewright.thread import ops as t
 from tilewright.thread import simt
 from tilewright.tile import ops
 
+SHORT_BRANCH = 32  # operations
 MOST_PRINTED = 32  # arguments of the device's printf
 
 
@@ -19,13 +22,37 @@ def finish(body: Block, allocations: dict[Value, Allocation]) -> int:
     _Legaliser(body).run()
     remove_dead(body)
     size = _place(body, allocations)
-    for tidy in (fold, merge_common, remove_dead):
+    body.ops.insert(0, t.SharedBase().define(Type(dtypes.int32)))  # to be the only one, once they are merged
+    for tidy in (fold, _speculate, merge_common, remove_dead):
         tidy(body)
     used = users(body)
     for op in body.walk():
         if isinstance(op, t.Atomic | simt.MbarrierSignal) and used.keys().isdisjoint(op.results):
             op.results = ()
     return size
+
+
+def _speculate(block: Block) -> None:
+    """Moves integer arithmetic out of short branches, so that guarded accesses can share their addresses' parts."""
+    original, block.ops = block.ops, []
+    for op in original:
+        for region in op.regions():
+            _speculate(region)
+            if isinstance(op, If) and sum(1 for _ in region.walk()) <= SHORT_BRANCH:
+                inner, region.ops = region.ops, []
+                staying: set[Value] = set()
+                for each in inner:
+                    moves = _is_cheap(each) and staying.isdisjoint(each.operands())
+                    (block if moves else region).ops.append(each)
+                    staying.update(() if moves else each.results)
+        block.ops.append(op)
+
+
+def _is_cheap(op: Op) -> bool:
+    is_simple = isinstance(op, Constant | Cast) or (
+        isinstance(op, Elementwise) and op.function in ("add", "sub", "mul")
+    )
+    return is_simple and all(value.dtype.is_integer and not value.shape for value in (*op.operands(), op.result))
 
 
 def _place(body: Block, allocations: dict[Value, Allocation]) -> int:

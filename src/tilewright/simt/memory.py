@@ -58,13 +58,7 @@ def shared_array(shape: Any, dtype: Any, dynamic: bool = False, alignment: Any =
         start = _allocate_at_launch(math.prod(convert(extent, int64) for extent in extents) * element.bytes, aligned)
     else:
         raise TileTypeError("A shared array's shape must be constant, unless it is made with dynamic=True")
-    return dense(pointers.pointer_at(_shared_base() + start, element, MemorySpace.SHARED), extents)
-
-
-def _shared_base() -> Any:
-    """Left to itself, NVVM works this address out afresh under every branch that uses it."""
-    base = emit(ops.SharedBase(), int32)
-    return base if context().is_checked else emit(simt.Ptx("mov.b32 $0, $1;", (ir(base),), pure=True), int32)
+    return dense(pointers.pointer_at(emit(ops.SharedBase(), int32) + start, element, MemorySpace.SHARED), extents)
 
 
 def _allocate_at_launch(size: Any, alignment: int) -> Any:

@@ -23,7 +23,7 @@ from tilewright.ir.nodes import Op
 from tilewright.ir.numerics import Array
 from tilewright.thread import ops, simt
 
-CYCLES_PER_READING = 100
+_cycles = itertools.count(0, 100)  # Time passes by being looked at.
 
 
 def _step_of(program: Program, op: Op, plainer: Op) -> Step:
@@ -324,7 +324,7 @@ def _giving(program: Program, op: Op, number: Callable[[], int]) -> Step:
 
 @rules(simt.Clock)
 def clock(program: Program, op: simt.Clock) -> Step:
-    return _giving(program, op, itertools.count(0, CYCLES_PER_READING).__next__)
+    return _giving(program, op, _cycles.__next__)
 
 
 @rules(simt.CheckIndex)

@@ -1,6 +1,7 @@
 """Rules for loads, stores, atomics and asynchronous copies.
 
 An access is one asm statement with its predicate inside, so it never splits a basic block.
+Only the ordinary accesses of a handwritten kernel are left to C++.
 """
 
 from tilewright.backends.cuda.source.arithmetic import float_formula, integer_formula
@@ -27,6 +28,8 @@ from tilewright.thread import ops
 
 rules = Rules(__name__)
 
+_VECTOR_STEMS = {"u32": "uint", "u64": "ulonglong", "f32": "float", "f64": "double"}
+_AXES = "xyzw"
 _SCOPES = {MemoryScope.BLOCK: "cta", MemoryScope.CLUSTER: "cluster", MemoryScope.SYS: "sys"}
 
 
@@ -82,10 +85,29 @@ def _may_move(out: Writer) -> bool:
     return not any(kind in (For, Loop) and If in kinds[at:] for at, kind in enumerate(kinds))
 
 
+def _plain_place(out: Writer, op: ops.Load | ops.Store, unit: DType, count: int) -> str | None:
+    """A user's ordinary access as C++, which NVVM can merge, hoist and give an addressing mode, as it cannot asm."""
+    is_ordinary = op.order is MemoryOrder.WEAK and op.when is None and op.addresses.size == 1
+    if not (out.kernel.handwritten and is_ordinary) or op.space is ops.Space.CLUSTER:
+        return None
+    type = f"{_VECTOR_STEMS[c_type(unit)]}{count}" if count > 1 else c_type(unit)
+    address, first = out.scalar(op.addresses), out.kernel.body.ops[0]
+    if op.space is ops.Space.SHARED and isinstance(first, ops.SharedBase):
+        base = out.scalar(first.result)
+        return f"*({type}*)((char*)__cvta_shared_to_generic({base}) + i32({address} - {base}))"
+    return f"*({type}*)__cvta_{op.space.value}_to_generic({address})"
+
+
 @rules(ops.Load)
 def _load(out: Writer, op: ops.Load) -> Vector:
     dtype, size = op.result.dtype, op.result.size
     (unit, count), accesses = _unit(dtype, op.width), size // op.width
+    if accesses == 1 and (place := _plain_place(out, op, unit, count)):
+        units, loaded = out.declare(unit, count), out.fresh("loaded")
+        out.line(f"const auto {loaded} = {place};")
+        for part in range(count):
+            out.line(f"{units.element(part)} = {loaded}{f'.{_AXES[part]}' * (count > 1)};")
+        return _from_units(out, units, dtype, size)
     held = unit if unit.bytes >= 4 else uint32
     always = op.when is None or out.condition(op.when) is None
     if always:
@@ -113,6 +135,9 @@ def _store(out: Writer, op: ops.Store) -> None:
         max(op.addresses.size, op.values.size // op.width),
     )
     units = _to_units(out, out[op.values], unit, accesses * count)
+    if accesses == 1 and (place := _plain_place(out, op, unit, count)):
+        parts = ", ".join(units.element(part) for part in range(count))
+        return out.line(f"{place} = {f'{{{parts}}}' if count > 1 else parts};")
     order = "release" if op.order.releases else "relaxed"
     ordering = "" if op.order is MemoryOrder.WEAK else _ordering(out, order, op.scope)
     template = f"{_multimem(out, op)}st{ordering}.{op.space.value}{_shape(unit, count)} [$0], $1"

@@ -44,7 +44,10 @@ def special(out: Writer, register: str) -> str:
 
 @rules(ops.SharedBase)
 def _shared_base(out: Writer, op: ops.SharedBase) -> Vector:
-    return out.let(int32, "__cvta_generic_to_shared(shared_memory)")
+    base = "__cvta_generic_to_shared(shared_memory)"
+    if out.kernel.handwritten:  # Seen as a constant, it would be worked out afresh under each branch that uses it.
+        base = out.instruction("mov.b32", "u32", "u32", base)
+    return out.let(int32, base)
 
 
 @rules(ops.Linear)
