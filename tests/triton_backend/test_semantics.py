@@ -1,5 +1,6 @@
 """Where Triton's own rules differ from a kernel's, and what it has to refuse."""
 
+import os
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 import tilewright as ct
 from fuzz.harness import examine
 from fuzz.moves import generate
+from tilewright import cli
 from tilewright.backends.triton.executable import compile_for
 from tilewright.backends.triton.writer import rules
 from tilewright.core.errors import TileAssertionError
@@ -164,12 +166,29 @@ def test_a_loop_that_transposes_its_tile_compiles(sources):
     assert "mma" in compile_for(sources[0], GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
-def test_the_source_stands_alone_and_quotes_the_kernel(sources, tmp_path):
-    ct.launch(None, (1,), ct.kernel(awkward), (np.zeros(4, np.int32), np.zeros(4, np.int32)))
-    assert f"# test_semantics.py:{awkward.__code__.co_firstlineno + 3} triton = range // 3" in sources[0].text
-    path = tmp_path / "exported.py"
-    path.write_text(f"{sources[0].text}import sys\nprint(awkward.arg_names[0], 'tilewright' in sys.modules)")
-    assert subprocess.run([sys.executable, path], capture_output=True, text=True).stdout == "tl_2 False\n"
+KERNEL = """import tilewright as ct
+@ct.kernel
+def third(x, out):
+    ct.store(out, (0,), ct.load(x, (0,), (4,)) // 3)
+"""
+USE = """
+import sys, torch
+x, out = torch.tensor([-4, -1, 3, 8], dtype=torch.int32), torch.zeros(4, dtype=torch.int32)
+third[(1,)](x, 4, 1, out, 4, 1)
+print(out.tolist(), "tilewright" in sys.modules)
+"""
+
+
+def test_exported_source_stands_alone_and_quotes_the_kernel(tmp_path):
+    source, exported = tmp_path / "kernels.py", tmp_path / "exported.py"
+    source.write_text(KERNEL)
+    subject = [f"{source}:third", "int32[4]", "int32[4]"]
+    assert cli.main(["compile", "-o", str(source), *subject]) != 0 and source.read_text() == KERNEL
+    assert cli.main(["compile", "-o", str(exported), "--symbol", "third", *subject]) == 0
+    assert "# kernels.py:4 ct.store(out, (0,), ct.load(x, (0,), (4,)) // 3)" in exported.read_text()
+    exported.write_text(exported.read_text() + USE)
+    printed = subprocess.check_output([sys.executable, exported], env=os.environ | {"TRITON_INTERPRET": "1"})
+    assert printed == b"[-2, -1, 1, 2] False\n"
 
 
 @pytest.mark.parametrize("seed", range(20))

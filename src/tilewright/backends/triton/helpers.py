@@ -26,12 +26,14 @@ def remainder(a, b):
 
 @triton.jit
 def floor_divide(a, b):
-    return divide(a, b) - ((remainder(a, b) != 0) & ((a < 0) != (b < 0))).to(a.dtype)
+    quotient = divide(a, b)
+    return quotient - ((quotient * b != a) & ((a < 0) != (b < 0))).to(a.dtype)
 
 
 @triton.jit
 def ceil_divide(a, b):
-    return divide(a, b) + ((remainder(a, b) != 0) & ((a < 0) == (b < 0))).to(a.dtype)
+    quotient = divide(a, b)
+    return quotient + ((quotient * b != a) & ((a < 0) == (b < 0))).to(a.dtype)
 
 
 @triton.jit

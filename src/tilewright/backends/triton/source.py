@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.backends.triton import arithmetic, control, memory, tiles  # noqa: F401 (they add rules)
-from tilewright.backends.triton.writer import Writer
+from tilewright.backends.triton.writer import Writer, type_name
 from tilewright.core.dtypes import DType, float32, int32
 from tilewright.core.modes import RoundingMode
 from tilewright.core.signature import ArraySpec, ListSpec, Parameter
@@ -31,6 +31,10 @@ class Argument:
         """Narrow scalars are passed as 32 bits."""
         return self.dtype if self.dtype.bitwidth >= 32 else float32 if self.dtype.is_float else int32
 
+    def __str__(self) -> str:
+        """Without an annotation, Triton would choose a scalar's type by its value."""
+        return self.name if self.dtype.is_pointer else f"{self.name}: {type_name(self.passed_as)}"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -49,7 +53,7 @@ def translate(function: Function, target: Target) -> Source:
         for parameter, values in function.slots()
     ]
     arguments = [argument for group in groups for argument in group]
-    with w.function(name, [", ".join(argument.name for argument in group) for group in groups]):
+    with w.function(name, [", ".join(map(str, group)) for group in groups]):
         for value, argument in zip(function.body.args, arguments):
             received = arithmetic.converted(argument.name, argument.passed_as, argument.dtype)
             w.texts[value] = w.let(argument.name, received)

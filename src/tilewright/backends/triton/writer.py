@@ -163,10 +163,11 @@ class Writer:
 
     @contextmanager
     def function(self, name: str, parameters: Sequence[str]) -> Iterator[None]:
-        """A long list of parameters gets a line for each item, which may hold several."""
+        """A long list of parameters starts a line with each item, which may hold several."""
         heading = f"def {name}({', '.join(parameters)}):"
         if len(heading) > _LINE_LENGTH:
-            heading = "\n".join([f"def {name}(", *[f"    {item}," for item in parameters], "):"])
+            lines = (line for item in parameters for line in _wrapped(item))
+            heading = "\n".join([f"def {name}(", *lines, "):"])
         outer = self.lines, self._depth
         self.lines, self._depth = ["@triton.jit"], 0
         with self.indented(heading):
@@ -197,6 +198,11 @@ class Writer:
             self.lines.pop()
         words = f"{os.path.basename(loc.file)}:{loc.line} {linecache.getline(loc.file, loc.line)}"
         self.line("# " + " ".join(words.encode("ascii", "replace").decode().replace("\0", "").split()))
+
+
+def _wrapped(parameters: str) -> list[str]:
+    names = parameters.split(", ")
+    return [f"    {', '.join(names[start : start + 5])}," for start in range(0, len(names), 5)]
 
 
 def _same_line(first: Op, second: Op) -> bool:
