@@ -98,21 +98,21 @@ def _leaves(specs: Sequence[Spec]) -> Iterator[ScalarSpec | ArraySpec | ListSpec
 def _adapted(function: Function, specs: Sequence[ScalarSpec | ArraySpec | ListSpec]) -> Function:
     """`function` with a launch's own parameters, so that the compiler and the sanitizer know its arrays.
 
-    An array stands for all its slots or, if only that makes the count right, for its address alone.
+    An array stands for all its slots or, if only that makes the count right, gives a pointer its address alone.
     """
     names = [parameter.name for parameter in function.parameters]
     names = names if len(names) == len(specs) else [f"argument{number}" for number in range(len(specs))]
     slots = [[Value(Type(dtype), name=name) for dtype in spec.slots] for name, spec in zip(names, specs)]
-    offered = [pair for values, spec in zip(slots, specs) for pair in zip(values, _facts(spec))]
+    shares = [list(zip(values, _facts(spec))) for values, spec in zip(slots, specs)]
     wanted = function.body.args
-    if len(offered) != len(wanted):
-        if len(specs) != len(wanted):
-            raise TileTypeError(
-                f"{function.name} takes ({', '.join(str(arg.type) for arg in wanted)}), but the arguments make "
-                f"({', '.join(str(value.type) for value, _ in offered)}); an array is its address, extents and strides",
-                function.loc,
-            )
-        offered = [(values[0], _facts(spec)[0]) for values, spec in zip(slots, specs)]
+    if sum(map(len, shares)) != len(wanted) and len(specs) == len(function.parameters):
+        shares = [share[:1] if _is_address(each) else share for share, each in zip(shares, function.parameters)]
+    if len(offered := [pair for share in shares for pair in share]) != len(wanted):
+        raise TileTypeError(
+            f"{function.name} takes ({', '.join(str(arg.type) for arg in wanted)}), but the arguments make "
+            f"({', '.join(str(value.type) for value, _ in offered)}); an array is its address, extents and strides",
+            function.loc,
+        )
     _check_lists(function, specs)
     build = Builder(Block(tuple(value for values in slots for value in values)))
     build.loc = function.loc
@@ -124,6 +124,10 @@ def _adapted(function: Function, specs: Sequence[ScalarSpec | ArraySpec | ListSp
         _check_promise(build, mapping[arg], known, promise, role)
     build.block.ops += [op.clone(mapping) for op in function.body.ops]
     return replace(function, parameters=tuple(map(Parameter, names, specs)), body=build.block)
+
+
+def _is_address(parameter: Parameter) -> bool:
+    return isinstance(parameter.spec, ScalarSpec) and parameter.spec.dtype.is_pointer
 
 
 def _facts(spec: ScalarSpec | ArraySpec | ListSpec) -> tuple[Size, ...]:

@@ -91,7 +91,7 @@ def _shape(lift: Lifter, node: Node) -> list[Value]:
 class Place(NamedTuple):
     """A tile of a partition or strided view, with its axes in the tensor's order."""
 
-    index: Values
+    number: Values
     steps: Shape
     shape: Shape
     axes: tuple[int, ...]  # of the Permute from the view's order to the tensor's
@@ -145,7 +145,7 @@ def _load(lift: Lifter, node: Node) -> Value:
         fill = lift.constant(padding.fill, type.dtype, type.shape)
         return lift.emit(ops.Gather(view, _sparse_positions(lift, node), None, fill, **_options(node)), type)[0]
     place = _place(lift, node)
-    tile = lift.value(ops.Load(view, place.index, place.steps, padding, **_tile_options(node)), type.dtype, place.shape)
+    tile = lift.value(ops.Load(view, place.number, place.steps, padding, **_tile_options(node)), type.dtype, place.shape)
     return lift.emit(ops.Permute(tile, tiling.order), type)[0]
 
 
@@ -156,7 +156,7 @@ def _store(lift: Lifter, node: Node) -> None:
         lift.emit(ops.Scatter(view, _sparse_positions(lift, node), None, tile, **_options(node)))
     else:
         place = _place(lift, node)
-        lift.emit(ops.Store(view, place.index, place.steps, place.permuted(lift, tile), **_tile_options(node)))
+        lift.emit(ops.Store(view, place.number, place.steps, place.permuted(lift, tile), **_tile_options(node)))
 
 
 def _mask(lift: Lifter, node: Node) -> Value | None:
@@ -183,7 +183,7 @@ def _atomic(lift: Lifter, node: Node) -> Value | None:
     update = lift.cast(tile, unsigned(tile.dtype.bitwidth)) if mode in ("umin", "umax") else tile
     if node["view"]:
         tensor, place = lift[node["view"]], _place(lift, node)
-        indices, update = positions(lift, place.index, place.steps, place.shape), place.permuted(lift, update)
+        indices, update = positions(lift, place.number, place.steps, place.shape), place.permuted(lift, update)
     else:
         base, offsets = lift[node["pointers"]]
         tensor, indices = _raw(lift, base), (offsets,)

@@ -128,7 +128,8 @@ def _assert(lift: Lifter, node: Node) -> None:
 @rules("print_tko")
 def _print(lift: Lifter, node: Node) -> None:
     """A bare `%` stands for the usual conversion of its argument."""
-    texts, conversions, args, position = [""], [], [], 0
+    args: list[Value] = []
+    texts, conversions, position = [""], [], 0
     for match in _CONVERSION.finditer(node["format"]):
         texts[-1] += node["format"][position : match.start()]
         position = match.end()

@@ -25,7 +25,7 @@ def write(
     that may have some; they are reached by pointers.
     Before 13.3, hints are written only for a `target`.
     """
-    audience = "default" if version >= (13, 3) else target and target.name
+    audience = "default" if version >= (13, 3) else target.name if target else None
     legal = [legalise(each, version, (backward or {}).get(each.name, ())) for each in functions]
     entries = [Translator(function, rules, version, audience).entry() for function in legal]
     return encode(Module(version, entries))

@@ -29,8 +29,8 @@ def _horner(build: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 def _erfc_fit(limit: float, degree: int) -> tuple[float, float, list[float]]:
     """x exp(x²) erfc(x) from 1 to `limit`, as a polynomial in `offset + scale / x`."""
 
-    def scaled(inverses: np.ndarray) -> list[float]:
-        return [math.erfc(1 / t) * math.exp(1 / t**2) / t for t in inverses]
+    def scaled(inverses: np.ndarray) -> np.ndarray:
+        return np.array([math.erfc(1 / t) * math.exp(1 / t**2) / t for t in inverses])
 
     fit = np.polynomial.Chebyshev.interpolate(scaled, degree, (1 / limit, 1))
     return *fit.mapparms(), list(np.polynomial.chebyshev.cheb2poly(fit.coef))
