@@ -145,7 +145,9 @@ def _load(lift: Lifter, node: Node) -> Value:
         fill = lift.constant(padding.fill, type.dtype, type.shape)
         return lift.emit(ops.Gather(view, _sparse_positions(lift, node), None, fill, **_options(node)), type)[0]
     place = _place(lift, node)
-    tile = lift.value(ops.Load(view, place.number, place.steps, padding, **_tile_options(node)), type.dtype, place.shape)
+    tile = lift.value(
+        ops.Load(view, place.number, place.steps, padding, **_tile_options(node)), type.dtype, place.shape
+    )
     return lift.emit(ops.Permute(tile, tiling.order), type)[0]
 
 
