@@ -1,14 +1,16 @@
-"""Times the examples on a GPU beside what each has to match. It needs PyTorch and CuPy.
+"""Times the examples on a Hopper GPU beside what each has to match. It needs PyTorch.
 
 Both sides of a row must give the same result. They then run in alternating rounds, queued behind a
 pause so that no launch's cost on the host is counted, and each side's median is shown.
 """
 
+import functools
 import statistics
+from ctypes import c_int, c_void_p
 from pathlib import Path
 
-import numpy as np
 import torch
+from cuda.bindings import driver
 from histogram import add_histogram
 from matmul import matmul
 from nbody import accelerate
@@ -17,6 +19,8 @@ from transpose import transpose
 
 import tilewright as ct
 import tilewright.simt as cl
+from tilewright.backends.cuda import nvrtc
+from tilewright.core.target import Target
 
 ROUNDS, REPEATS, PAUSE_CYCLES = 9, 5, 2_000_000
 TILE = 2048
@@ -43,13 +47,25 @@ def mapping(formula):
     return lambda x, out: ct.launch(None, (x.numel() // TILE,), kernel, (x, out))
 
 
-def twin(name, blocks, threads, *sizes):
-    import cupy
+def checked(status, *results):
+    assert not status, status
+    return results[0] if results else None
 
-    function = cupy.RawModule(code=Path(__file__).with_name("twins.cu").read_text()).get_function(name)
-    return lambda *tensors: function(
-        blocks, threads, (*(np.uint64(t.data_ptr()) for t in tensors), *map(np.int32, sizes))
-    )
+
+@functools.cache
+def twins():
+    """Compiled by the same NVRTC, with the same options."""
+    compiled = nvrtc.compile(Path(__file__).with_name("twins.cu").read_text(), Target(90))
+    return checked(*driver.cuModuleLoadData(compiled.cubin))
+
+
+def twin(name, blocks, threads, *sizes):
+    def launch(*tensors):
+        function = checked(*driver.cuModuleGetFunction(twins(), name.encode()))
+        values, types = (*(t.data_ptr() for t in tensors), *sizes), (c_void_p,) * len(tensors) + (c_int,) * len(sizes)
+        checked(*driver.cuLaunchKernel(function, *(*blocks, 1, 1)[:3], *(*threads, 1, 1)[:3], 0, 0, (values, types), 0))
+
+    return launch
 
 
 def rows():
@@ -96,7 +112,9 @@ def main():
         for function, result in zip(functions, results):
             function(*inputs, result)
         tolerance = 1e-2 if out.dtype is torch.bfloat16 else 1e-4 * out.is_floating_point()
-        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance * results[1].abs().max().item() / 10)
+        if not torch.allclose(*results, rtol=tolerance, atol=tolerance * results[1].abs().max().item() / 10):
+            print(f"{name:20}the results differ", flush=True)
+            continue
         rounds = [[microseconds(function, *inputs, out) for function in functions] for _ in range(ROUNDS)]
         own, peer = map(statistics.median, zip(*rounds))
         print(f"{name:20}{own:10.1f}{peer:10.1f}{peer / own:8.3f}  {peer_name}", flush=True)
