@@ -38,10 +38,13 @@ def look_ahead(survey: Survey, alone: bool) -> list[Op]:
     Loads outside loops are served only if a block is `alone` on its multiprocessor.
     """
     served: list[Op] = []
+    own = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})
     for op, footprint in survey.footprints.items():
         if not isinstance(op, ops.Load | ops.Gather) or op.order is not MemoryOrder.WEAK:
             continue
         if op.result.size * footprint.element < SMALLEST_TILE or footprint.element << footprint.run < LINE:
+            continue
+        if own.isdisjoint(op.operands()) or _rereads(survey, op):  # L2 has it already
             continue
         b = Builder(Block())
         b.loc = op.loc
@@ -61,6 +64,17 @@ def look_ahead(survey: Survey, alone: bool) -> list[Op]:
             block.ops[position:position] = b.block.ops
             served.append(op)
     return served
+
+
+def _rereads(survey: Survey, op: ops.Access) -> bool:
+    """Whether `op` looks like a second pass: an earlier loop has read the same array."""
+    around = set(survey.enclosing(op))
+    return any(
+        isinstance(earlier, ops.Load | ops.Gather)
+        and earlier.array.base is op.array.base
+        and any(isinstance(outer, For) and outer not in around for outer in survey.enclosing(earlier))
+        for earlier in survey.ops[: survey.ops.index(op)]
+    )
 
 
 def _prefetch(

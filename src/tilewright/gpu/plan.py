@@ -29,9 +29,6 @@ class Plan:
     def allows(self, optimisation: str) -> bool:
         return optimisation not in self.disabled
 
-    def knob(self, name: str, default: int) -> int:
-        return next((int(d.partition("=")[2]) for d in self.disabled if d.startswith(name + "=")), default)
-
     def explain(self, op: Op | None, text: str) -> None:
         decision = Decision(op.loc if op else None, text)
         if decision not in self.decisions:
