@@ -3,6 +3,7 @@
 
     tilegym_ops.py --json all.json [PREFIX ...]   under Tilewright, and under cuTile if that is installed
     tilegym_ops.py --reuse all.json               the same, with cuTile's times from an earlier run
+    tilegym_ops.py --tuned all.json               the same, but cuTile tries only the candidates that won there
     tilegym_ops.py --host run                     tiny shapes, on the back end that TILEWRIGHT_BACKEND names
     tilegym_ops.py --host compile                 model shapes, compiled for sm_90 and explained, not run
 
@@ -35,6 +36,11 @@ class Comparison:
         self.options, self.workers = options, Workers(options)
         rows = {name: {"unit": CALLS, "rate": {}, "config": {}, "kernels": {}, "faults": {}} for name in names}
         self.report = Report("", rows, versions={"Tilewright": VERSION, "PyTorch": str(torch.__version__)})
+
+    def job(self, implementation: str, name: str) -> Job:
+        earlier = self.options.tuned and implementation == CUTILE and self.options.tuned.rows.get(name)
+        winners = earlier and earlier["config"].get(CUTILE)
+        return Job(implementation, name, known=tuple(winners.split("; ")) if winners else ())
 
     def note_fault(self, job: Job, text: str) -> None:
         self.report.rows[job.name]["faults"].setdefault(job.implementation, []).append(text)
@@ -90,13 +96,13 @@ class Comparison:
         options, rows = self.options, self.report.rows
         cutile = None if options.host else installed("cuda-tile")
         entrants = [CUTILE, OURS] if cutile and not options.reuse else [OURS]
-        passed = self.check([Job(who, name) for who in entrants for name in rows])
+        passed = self.check([self.job(who, name) for who in entrants for name in rows])
         if options.host:
             return
         if options.reuse:
             self.reuse(options.reuse)
         self.time(sorted(passed, key=lambda job: list(rows).index(job.name)))
-        missing = [Job(CUTILE, name) for name, row in rows.items() if CUTILE not in row["rate"] | row["faults"]]
+        missing = [self.job(CUTILE, name) for name, row in rows.items() if CUTILE not in row["rate"] | row["faults"]]
         if cutile:
             self.report.versions["cuTile"] = cutile
             if missing:
@@ -108,11 +114,19 @@ def installed(distribution: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
+def saved(path: str) -> Report:
+    try:
+        return Report.load(Path(path))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="PREFIX", help=f"of: {', '.join(CASES)}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    parser.add_argument("--reuse", type=Path, metavar="FILE", help="take cuTile's times from saved results")
+    parser.add_argument("--tuned", type=saved, metavar="FILE", help="take cuTile's best candidates from saved results")
+    parser.add_argument("--reuse", type=saved, metavar="FILE", help="take cuTile's times from saved results")
     parser.add_argument("--host", choices=("run", "compile"), help="do without a GPU")
     parser.add_argument("--candidates", type=int, default=4, help="how many to keep of each search")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="processes that check")
@@ -123,11 +137,6 @@ def main() -> int:
         parser.error(f"no case starts with {' or '.join(options.cases)}")
     if not (tilegym := installed("tilegym")):
         parser.error("tilegym is not installed: pip install --no-deps tilegym")
-    if options.reuse:
-        try:
-            options.reuse = Report.load(options.reuse)
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
 
     comparison = Comparison(names, options)
     comparison.report.versions["tilegym"] = tilegym

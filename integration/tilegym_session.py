@@ -23,6 +23,7 @@ class Job:
     name: str
     ranks: tuple[int, ...] = (0,)  # which of the kept candidates take part in each search
     timed: bool = False
+    known: tuple[str, ...] = ()  # the candidates that won an earlier run, one for each search
 
 
 class Session:
@@ -53,20 +54,20 @@ class Session:
 
     def search(self, space: Any, stream: Any, grid: Any, kernel: Any, args: Any, hints: Any = None, **_: Any) -> Any:
         space, count = list(space), self.candidates
+        space = [config for config in space if label(config) in self.job.known[len(self.chosen) :][:1]] or space
         if len(space) > count:
             space = [space[round((len(space) - 1) * (n + 1) / count)] for n in range(count)]
         self.most_candidates = max(self.most_candidates, len(space))
         space = [space[rank] for rank in sorted({rank % len(space) for rank in self.job.ranks})]
         with self.ct.compiler_timeout(600):  # in place of tilegym's few seconds, which a busy machine can miss
-            if self.job.timed:
+            if self.job.timed and not self.job.known:
                 result = self.real_search(space, stream, grid, kernel, args, hints, quiet=True)
             else:
                 result = SimpleNamespace(best=SimpleNamespace(config=space[0], mean_us=0.0))
-                if self.rehearses:
+                if self.rehearses and not self.job.known:
                     hinted = kernel.replace_hints(**hints(space[0]) if hints else {})
                     self.ct.launch(stream, grid(space[0]), hinted, args(space[0]))
-        config = result.best.config
-        self.chosen.append(" ".join(f"{name}={value}" for name, value in vars(config).items()))
+        self.chosen.append(label(result.best.config))
         return result
 
     def run(self, job: Job) -> dict:
@@ -106,6 +107,10 @@ class Session:
         for name, start, stop in spans:
             totals[name] += 1e3 * start.elapsed_time(stop)
         return {name: round(total, 1) for name, total in totals.items()}
+
+
+def label(config: Any) -> str:
+    return " ".join(f"{name}={value}" for name, value in vars(config).items())
 
 
 def forget_searches() -> None:
