@@ -57,6 +57,36 @@ def test_a_gathered_operand(place):
 
 
 @ct.kernel
+def product(a, b, out, start: int, step: int, TK: Int):
+    acc = ct.zeros((128, 128), ct.float32)
+    for k in range(start, ct.num_tiles(a, 1, (128, TK)), step):
+        left = ct.load(a, (ct.bid(0), k), (128, TK), padding_mode=ZERO)
+        right = ct.load(b, (k, 0), (TK, 128), padding_mode=ZERO)
+        operand = ct.tfloat32 if a.dtype == ct.float32 else a.dtype
+        acc = ct.mma(left.astype(operand), right.astype(operand), acc)
+    ct.store(out, (ct.bid(0), 0), acc)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (1, 2), (9, 1)])
+def test_tiles_too_deep_for_three_stages(start, step, place):
+    a, b, out = normal(128, 816, dtype=f16), normal(816, 128, dtype=f16), normal(128, 128, dtype=f32)
+    args = a, b, out, start, step, 256
+    run(place, product, (1,), args)
+    taken = np.isin(np.arange(816) // 256, range(start, 4, step))
+    np.testing.assert_allclose(out, a[:, taken].astype(float) @ b[taken].astype(float), atol=1e-2)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("left", "right"), [(f32, f32), (f16, np.int8)])
+def test_a_right_operand_that_wgmma_cannot_read_as_it_arrives(left, right, place):
+    a, b, out = normal(512, 160, dtype=left), empty(160, 128, dtype=right), empty(512, 128, dtype=f32)
+    b[...] = 20 * normal(160, 128, dtype=f32)
+    run(place, product, (4,), (a, b, out, 0, 1, 32))
+    assert distance(out, a.astype(float) @ b.astype(float)) < 1e-3
+
+
+@ct.kernel
 def two_loops(a, b, out, first: int, second: int):
     acc = ct.zeros((64, 64), ct.float32)
     for k in range(first):

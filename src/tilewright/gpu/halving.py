@@ -5,7 +5,7 @@ write has, can be halved in every tile at once. The kernel then runs in a loop o
 leaves it to the schedule to run the halves side by side.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tilewright.core.dtypes import int32
 from tilewright.core.modes import MemoryOrder
@@ -58,16 +58,15 @@ def halve(survey: Survey, bit: int | None = None) -> Function | None:
         size, side, axis = max(held)
         return size, side if survey.mmas else side * axis * axis, -axis
 
-    best = max(filter(usable, _classes(survey)), key=merit, default=None)
+    best = max(filter(usable, classes(tie for op in survey.ops for tie in ties(op))), key=merit, default=None)
     return None if best is None else _rewrite(survey.function, dict(best), bit)
 
 
-def _classes(survey: Survey) -> Iterator[set[Axis]]:
+def classes(pairs: Iterable[tuple[Axis, Axis]]) -> Iterator[set[Axis]]:
     neighbours: dict[Axis, list[Axis]] = {}
-    for op in survey.ops:
-        for one, other in _ties(op):
-            neighbours.setdefault(one, []).append(other)
-            neighbours.setdefault(other, []).append(one)
+    for one, other in pairs:
+        neighbours.setdefault(one, []).append(other)
+        neighbours.setdefault(other, []).append(one)
     while neighbours:
         pending = [next(iter(neighbours))]
         found = set(pending)
@@ -87,7 +86,7 @@ def _in_step(first: Value, *others: Value) -> Iterator[tuple[Axis, Axis]]:
     return (((first, axis), (tile, axis)) for tile, axis in _axes(*others))
 
 
-def _ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
+def ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
     match op:
         case Constant() | ops.Iota() | Yield():
             pass
@@ -124,11 +123,23 @@ def _ties(op: Op) -> Iterator[tuple[Axis, Axis]]:
 def _rewrite(function: Function, halved: dict[Value, int], bit: int | None) -> Function:
     mapping: dict[Value, Value] = {}
     inner = function.body.clone(mapping)
-    axes = {mapping[tile]: axis for tile, axis in halved.items()}
-    for tile, axis in axes.items():
-        tile.type = Type(tile.dtype, tuple(side >> (i == axis) for i, side in enumerate(tile.shape)))
     b = Builder(Block(inner.args))
     half = Value(Type(int32), name="half") if bit is None else b.value(Part(bit), int32)
+    take_half(inner, {mapping[tile]: axis for tile, axis in halved.items()}, half)
+    if bit is None:
+        inner.args = (half,)
+        b.emit(For(b.constant(0, int32), b.constant(2, int32), b.constant(1, int32), (), inner))
+        b.emit(Yield())
+    else:
+        b.block.ops += inner.ops
+    return Function(function.name, function.parameters, b.block, function.hints, function.loc)
+
+
+def take_half(body: Block, axes: dict[Value, int], half: Value) -> None:
+    """Halves a class of axes in place. The scalar `half`, 0 or 1, says which half each tile then is."""
+    for tile, axis in axes.items():
+        tile.type = Type(tile.dtype, tuple(side >> (i == axis) for i, side in enumerate(tile.shape)))
+    b = Builder(body)
     moved: dict[Value, Value] = {}
 
     def shift(block: Block) -> None:
@@ -151,11 +162,4 @@ def _rewrite(function: Function, halved: dict[Value, int], bit: int | None) -> F
                     moved[tile] = b.apply("add", tile, b.value(ops.Broadcast(start), tile.dtype, tile.shape))
                     axes[moved[tile]] = 0
 
-    shift(inner)
-    if bit is None:
-        inner.args = (half,)
-        b.emit(For(b.constant(0, int32), b.constant(2, int32), b.constant(1, int32), (), inner))
-        b.emit(Yield())
-    else:
-        b.block.ops += inner.ops
-    return Function(function.name, function.parameters, b.block, function.hints, function.loc)
+    shift(body)

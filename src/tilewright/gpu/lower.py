@@ -14,9 +14,11 @@ from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
 from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, is_lighter, overflows, resident_blocks
 from tilewright.gpu.prepare import prepare
 from tilewright.gpu.schedule import Schedule
+from tilewright.gpu.sentinels import mask_sentinels
 from tilewright.gpu.streams import Ring, Route, Send, find_rings, producer_function
 from tilewright.gpu.survey import Survey
 from tilewright.gpu.team import SharedMemory, Team
+from tilewright.gpu.thinning import thin
 from tilewright.gpu.tiling import Tiling
 from tilewright.gpu.unrolling import unroll
 from tilewright.ir.control import If, Yield
@@ -33,6 +35,8 @@ OPTIMISATIONS = {
     "vectors": "accesses of up to 16 bytes",
     "halving": "a block whose tiles overflow the registers, run in parts",
     "unrolling": "short loops over small tiles, written out",
+    "thinning": "a loop of products over deep tiles, in more trips over shallower ones",
+    "sentinels": "an index that is replaced to put it outside the array, as a mask",
     "prefetch": "asking L2 for the tile that the next trip or a later block will load",
     "wgmma": "products by warpgroups, instead of mma.sync",
     "pipeline": "a producer warpgroup that loads ahead, into rings in shared memory",
@@ -62,16 +66,27 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
         assembly = Assembly(survey, plan)
-        if (kernel := assembly.build()).shared_bytes <= target.shared_bytes:
-            if assembly.idles and plan.allows("in_flight"):
-                leaner = Plan(target, plan.disabled | {"in_flight"}, decisions=list(first.decisions))
-                leaner.explain(None, "without in_flight, so that a second block fits and works in this one's pauses")
-                kernel = max(kernel, Assembly(survey, leaner).build(), key=lambda each: each.min_blocks)
+        if assembly.kernel.shared_bytes <= target.shared_bytes:
+            kernel = _trade(assembly, first).kernel
             for tidy in (fold, merge_common, remove_dead):
                 tidy(kernel.body)
             return kernel
     message = f"the kernel needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
     raise TileUnsupportedFeatureError(message, function.loc)
+
+
+def _trade(assembly: "Assembly", first: Plan) -> "Assembly":
+    """Gives up an optimisation if the shared memory that it takes is worth more."""
+    if assembly.idles:
+        name, gain = "in_flight", "a second block fits and works in this one's pauses"
+    elif assembly.starves:
+        name, gain = "tma_stores", "a third stage fits"
+    else:
+        return assembly
+    leaner = Plan(first.target, assembly.plan.disabled | {name}, decisions=list(first.decisions))
+    leaner.explain(None, f"without {name}, so that {gain}")
+    choices = assembly, Assembly(assembly.survey, leaner)
+    return max(choices, key=lambda each: (each.kernel.min_blocks, not each.starves))
 
 
 def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
@@ -93,6 +108,13 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
         survey, parts, cramped = smaller, 2 * parts, cramped and over
     if parts > 1:
         plan.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
+    while plan.allows("thinning") and (thinned := thin(survey, plan.target.shared_bytes * 2 // 7)):
+        plan.explain(thinned, "twice the trips of half the depth, so that three stages fit in shared memory")
+        survey = Survey(survey.function)
+    if plan.allows("sentinels") and (accesses := mask_sentinels(survey)):
+        survey = Survey(survey.function)
+        for op in accesses:
+            plan.explain(op, "the `where` in its index acts as a mask, if what it puts there is outside the array")
     if survey.mmas or not plan.allows("prefetch"):
         return survey
     served = look_ahead(survey, alone=overflows(survey))
@@ -122,8 +144,9 @@ class Assembly:
         self.buffers = allot(b, survey, rings, crowded=plan.disabled >= {"own_rings", "in_flight"})
         cooperative = survey.has(ops.GridBarrier)
         self.kernel = Kernel(function.name, plan.target, b.block, self.crew.threads, cooperative=cooperative)
+        self._build()
 
-    def build(self) -> Kernel:
+    def _build(self) -> None:
         kernel, plan, schedule = self.kernel, self.plan, self.schedule
         kernel.persistent, kernel.cluster, kernel.parts = schedule.persistent, schedule.cluster, schedule.parts
         if self.producer:
@@ -134,7 +157,12 @@ class Assembly:
             kernel.min_blocks = min(self.survey.function.hints.occupancy or 0, affordable, 1024 // kernel.threads)
         self.b.emit(Yield())
         kernel.shared_bytes, kernel.tensor_maps, kernel.decisions = (self.memory.used, plan.tensor_maps, plan.decisions)
-        return kernel
+
+    @property
+    def starves(self) -> bool:
+        """Whether the one ring in a loop has two stages: a wgmma holds one, so only one load can be under way."""
+        looping = [buffers for buffers in self.buffers if self.survey.in_loop(buffers.rings[0].first)]
+        return self.crew.uses_wgmma and [buffers.depth for buffers in looping] == [2]
 
     @property
     def idles(self) -> bool:

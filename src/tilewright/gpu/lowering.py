@@ -93,6 +93,11 @@ class Lowering:
             made = self._scopes[-1].forms[tile, key] = make()
         return made
 
+    def variable(self, initial: int) -> Value:
+        """An int32 that lasts as long as the team."""
+        with self._within(self._scopes[:1]):
+            return self.b.variable(self.b.int32(initial))
+
     # ---- Values
 
     def layout(self, value: Value) -> Layout:

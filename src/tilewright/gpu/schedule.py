@@ -40,7 +40,7 @@ class Schedule:
         if (parts := 1 << sum(isinstance(op, Part) for op in survey.ops)) > 1:
             plan.explain(None, f"each block is spread over {parts} multiprocessors{', by multicast' * pairable}")
             return Schedule(persistent=True, cluster=2 if pairable else 1, parts=parts)
-        if not rings or spins or survey.has(ops.GridBarrier):
+        if not rings or spins:
             return Schedule()
         controls = {outer for s in streams for outer in survey.enclosing(s.op) if isinstance(outer, If | For | Loop)}
         varying = survey.downstream({op.result for op in survey.ops if isinstance(op, ops.BlockId)})

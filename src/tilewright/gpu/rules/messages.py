@@ -17,7 +17,7 @@ def assert_(lw: Lowering, op: ops.Assert) -> None:
     b, holds = lw.b, lw.get(op.condition, lw.current(op.condition))
     while holds.size > 1:
         holds = b.apply("and", *b.split(holds, 2))
-    b.if_(holds, None, lambda: b.emit(t.Fail(op.message)))
+    b.if_(b.apply("not", holds), lambda: b.emit(t.Fail(op.message)))
 
 
 @statements(ops.Print)

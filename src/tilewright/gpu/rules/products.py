@@ -127,7 +127,7 @@ class Matrix:
 
 def _in_place(lw: Lowering, tiling: Tiling, name: str) -> Matrix | None:
     tile = lw.shared(getattr(tiling.op, name))
-    return tile and Matrix.of(tile, tiling, name)
+    return Matrix.of(tile, tiling, name) if tile else None
 
 
 def _staged(lw: Lowering, tiling: Tiling, name: str) -> Matrix:
@@ -143,11 +143,18 @@ def _staged(lw: Lowering, tiling: Tiling, name: str) -> Matrix:
     )
 
     def write() -> Value:
-        tile = SharedTile(lw.team.reserve(layout.bytes, 1024), layout, value.dtype)
         registers = lw.get(value, held)
+        if lw.flight.groups and lw.team.repeats and lw.plan.allows("in_flight") and layout.bytes >= 1024:
+            # Trips use two buffers in turn. Of the earlier trips' wgmmas, only the last one's can be in flight.
+            turn = lw.variable(0)
+            lw.b.emit(t.Set(turn, offset := lw.b.apply("xor", lw.b.get(turn), layout.bytes)))
+            address = lw.b.add(lw.team.reserve(2 * layout.bytes, 1024), offset)
+        else:
+            address = lw.team.reserve(layout.bytes, 1024)
+            lw.flight.settle(lambda group: lw.team.repeats)
         if lw.team.repeats:
-            lw.flight.settle()
             lw.team.sync()
+        tile = SharedTile(address, layout, value.dtype)
         lw.team.write(tile, registers, held)
         lw.b.emit(t.Fence("proxy.async.shared::cta"))
         lw.team.sync()
