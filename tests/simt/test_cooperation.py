@@ -111,23 +111,25 @@ def test_a_block_waits_for_another(machine):
     assert data.tolist() == [42, 42]
 
 
-def test_barriers_count_and_can_be_named(machine):
+@pytest.mark.parametrize("aligned", [True, False])
+def test_barriers_count_and_can_be_named(machine, aligned):
     @cl.kernel
-    def kernel(out):
+    def kernel(out, pair):
         i, mail = cl.thread_index(0), cl.shared_array(32, cl.int32)
         out[0, i] = cl.syncthreads_count(i % 3 == 0)
         out[1, i] = cl.syncthreads_and(i < 99).astype(cl.int32) + 2 * cl.syncthreads_and(i < 100).astype(cl.int32)
         out[2, i] = cl.syncthreads_or(i == 99).astype(cl.int32) + 2 * cl.syncthreads_or(i > 99).astype(cl.int32)
+        cl.barrier_sync_block(aligned=aligned)
         if cl.warp_index() == 0:
             mail[i] = i + 7
-            cl.barrier_arrive_block(64, 1)
+            cl.barrier_arrive_block(pair, 1, aligned=aligned)
         elif cl.warp_index() == 2:
-            cl.barrier_sync_block(64, 1)
+            cl.barrier_sync_block(64, 1, aligned=aligned)
             out[3, i] = mail[31 - cl.lane_index()] + cl.barrier_reduce_block(
-                cl.BarrierReductionKind.POP_COUNT, i, 32, 2
+                cl.BarrierReductionKind.POP_COUNT, i, 32, 2, aligned=aligned
             )
 
-    machine.launch((1,), (100,), kernel, out := zeros(4, 100))
+    machine.launch((1,), (100,), kernel, out := zeros(4, 100), 64)
     assert (out[:3].T == [34, 2, 1]).all()
     np.testing.assert_array_equal(out[3, 64:96], 70 - LANES)
 
@@ -176,7 +178,7 @@ def test_mbarriers_by_state_and_by_parity(hopper):
         i, data = cl.thread_index(0), cl.shared_array((2, 64), cl.int32)
         barrier = cl.shared_array(1, cl.mbarrier).get_base_pointer()
         if i == 0:
-            cl.mbarrier_initialize(barrier, 65)
+            cl.mbarrier_initialize(barrier, out.shape[1] + 1)
             cl.mbarrier_expect_transaction(barrier, 16)
         cl.syncthreads()
         out[0, i] = cl.mbarrier_test_wait_parity(barrier, 0) or not cl.mbarrier_try_wait_parity(barrier, True)

@@ -135,6 +135,8 @@ MISUSES = [
     (lambda x, i: x[0, -1], VALUE, "indices start at 0"),
     (lambda x, i: x[0, 0.5], TYPE, "must be an integer"),
     (lambda x, i: cl.Vector(1, 2)[2], VALUE, "its extent is 2"),
+    (lambda x, i: cl.Vector(1, 2).reshape(2), TYPE, "has no attribute"),
+    (lambda x, i: cl.inline_ptx("add.f32 %0, 1.0;", ("=f", cl.float32)), UNSUPPORTED, "add.f32"),
     (lambda x, i: cl.thread_index(3), TYPE, "0, 1 or 2"),
     (lambda x, i: ct.load(x, (0, 0), (4, 4)), TYPE, "works on tiles"),
     (lambda x, i: cl.per_element(abs, i), TYPE, "is for tile code"),

@@ -8,7 +8,7 @@ from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 from tilewright.core.modes import MemoryScope
 from tilewright.frontend.session import builder
-from tilewright.frontend.values import ir, known
+from tilewright.frontend.values import computed, ir, known
 from tilewright.ir.nodes import Value
 from tilewright.lang.operands import as_member, as_tile, constant_flag, constant_int, convert, expected
 from tilewright.simt.context import blackwell_only, context, require_hopper
@@ -24,9 +24,7 @@ NAMED_BARRIERS = 16
 # ---- Blocks
 
 
-def _named(number_of_threads: Any, barrier_id: Any, aligned: Any) -> tuple[Value, int]:
-    """Whole warps always come to a barrier together, so `aligned` changes nothing."""
-    constant_flag(aligned, "`aligned`")
+def _named(number_of_threads: Any, barrier_id: Any) -> tuple[Value, int]:
     everyone = context().geometry.threads
     threads = everyone if number_of_threads is None else constant_int(number_of_threads, "The number of threads")
     if threads != everyone and (threads % WARP or not 0 < threads < everyone + WARP):
@@ -36,17 +34,32 @@ def _named(number_of_threads: Any, barrier_id: Any, aligned: Any) -> tuple[Value
     return integer(barrier_id, "The barrier's id"), threads
 
 
+def _meet(number_of_threads: Any, barrier_id: Any, aligned: Any, wait: bool) -> None:
+    number, threads = _named(None if computed(number_of_threads) else number_of_threads, barrier_id)
+    in_warps = -(-threads // WARP) * WARP
+    if not constant_flag(aligned, "`aligned`"):
+        among = integer(number_of_threads if computed(number_of_threads) else in_warps, "The number of threads")
+        code = f"barrier.{'sync' if wait else 'arrive'} $0{', $1' * (number_of_threads is not None)};"
+        builder().emit(simt.Ptx(code, (number, among)))
+    elif computed(number_of_threads):
+        builder().emit(simt.BarrierAmong(number, integer(number_of_threads, "The number of threads"), wait))
+    else:
+        builder().emit(ops.Barrier(number, threads if wait else in_warps, wait))
+
+
 @intrinsic
 def barrier_sync_block(number_of_threads: Any = None, barrier_id: Any = 0, *, aligned: bool = True) -> None:
-    """Waits at a numbered barrier until that many threads, by default all, have come to it."""
-    builder().emit(ops.Barrier(*_named(number_of_threads, barrier_id, aligned)))
+    """Waits at a numbered barrier until that many threads, by default all, have come to it.
+
+    If it is `aligned`, all the lanes of a warp must make the same call.
+    """
+    _meet(number_of_threads, barrier_id, aligned, wait=True)
 
 
 @intrinsic
 def barrier_arrive_block(number_of_threads: Any, barrier_id: Any = 0, *, aligned: bool = True) -> None:
     """Counts at a numbered barrier, without waiting."""
-    number, threads = _named(number_of_threads, barrier_id, aligned)
-    builder().emit(ops.Barrier(number, -(-threads // WARP) * WARP, wait=False))
+    _meet(number_of_threads, barrier_id, aligned, wait=False)
 
 
 @intrinsic
@@ -59,10 +72,16 @@ def barrier_reduce_block(
     aligned: bool = True,
 ) -> Any:
     """`barrier_sync_block`, which also says in how many, in all or in any of the threads the predicate holds."""
-    number, threads = _named(number_of_threads, barrier_id, aligned)
+    number, threads = _named(number_of_threads, barrier_id)
     if as_member(op, BarrierReductionKind, "`op`") is BarrierReductionKind.AND:
         predicate = ~convert(as_tile(predicate, "The predicate"), bool_)
-    count = emit(simt.BarrierCount(number, flag(predicate, "The predicate"), threads), int32)
+    holds = flag(predicate, "The predicate")
+    if constant_flag(aligned, "`aligned`"):
+        count = emit(simt.BarrierCount(number, holds, threads), int32)
+    else:
+        among = f" {threads}," * (threads < context().geometry.threads)
+        code = f"{{.reg .pred p; setp.ne.u32 p, $2, 0; barrier.red.popc.u32 $0, $1,{among} p;}}"
+        count = emit(simt.Ptx(code, (number, builder().cast(holds, int32))), int32)
     return (
         count if op is BarrierReductionKind.POP_COUNT else count == 0 if op is BarrierReductionKind.AND else count != 0
     )

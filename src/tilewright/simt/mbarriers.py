@@ -3,23 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from tilewright.core import modes
+from tilewright.core import modes, settings
 from tilewright.core.dtypes import bool_, int32, uint64
 from tilewright.core.errors import TileTypeError, TileValueError
 from tilewright.core.modes import MemoryScope
 from tilewright.frontend.session import builder
-from tilewright.frontend.values import known
+from tilewright.frontend.values import computed, known
 from tilewright.ir.nodes import Value
 from tilewright.ir.types import Type
 from tilewright.lang.operands import as_member, constant_flag, constant_int
 from tilewright.simt.barriers import as_order
-from tilewright.simt.context import blackwell_only, require_ampere, require_hopper
+from tilewright.simt.context import blackwell_only, context, require_ampere, require_hopper
 from tilewright.simt.enums import MbarrierScope, MemoryOrder, MemorySpace
 from tilewright.simt.pointers import Pointer, address_in, as_pointer, pointer_at
 from tilewright.simt.values import Scalar, emit, flag, integer, intrinsic, wrap
 from tilewright.thread import ops, simt
 
 MOST_COUNT = (1 << 20) - 1
+MOST_POLLS = 1 << 20  # under the watchdog
 _BLOCK, _RELEASE, _ACQUIRE = MbarrierScope.BLOCK, MemoryOrder.RELEASE, MemoryOrder.ACQUIRE
 
 
@@ -70,7 +71,10 @@ def _order(order: Any, usual: MemoryOrder) -> modes.MemoryOrder:
 
 @intrinsic
 def mbarrier_initialize(mbar: Any, participants: Any) -> None:
-    """Starts an mbarrier whose phases each wait for a constant number of arrivals. One thread does this."""
+    """Starts an mbarrier whose phases each wait for this many arrivals. One thread does this."""
+    if computed(participants):
+        builder().emit(simt.MbarrierSetup(own_mbarrier(mbar), integer(participants, "The number of participants")))
+        return
     if not 0 < (count := constant_int(participants, "The number of participants")) <= MOST_COUNT:
         raise TileValueError(f"An mbarrier counts 1 to {MOST_COUNT} arrivals, not {count}")
     builder().emit(ops.MbarrierInit(own_mbarrier(mbar), count))
@@ -198,6 +202,13 @@ def _wait(test: simt.MbarrierTest) -> None:
     b = builder()
     if test.phase.dtype is int32 and test.scope is MemoryScope.BLOCK:
         b.emit(ops.MbarrierWait(test.barrier, test.phase))
+    elif settings.current().watchdog and context().target and not context().is_checked:
+
+        def poll(polls: Value) -> tuple[Value, Value]:
+            b.if_(b.apply("eq", polls, MOST_POLLS), lambda: b.emit(ops.Fail("a wait on an mbarrier does not end")))
+            return b.apply("not", b.value(test, bool_)), b.apply("add", polls, 1)
+
+        b.loop([b.constant(0, int32)], poll)
     else:
         b.loop((), lambda: [b.apply("not", b.value(test, bool_))])
 

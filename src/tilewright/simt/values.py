@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from tilewright import lang
 from tilewright.core.dtypes import DType, bool_, int32
@@ -91,11 +91,20 @@ class Register(Tile):
         """The same numbers in another type."""
         return adopt(lang.astype(self, dtype, rounding_mode=rounding_mode))
 
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TileTypeError("Per-thread code has no `@`; see mma_sync() and wgmma()")
+
     def bitcast(self, dtype: Any) -> Any:
         """The same bits as another type of the same width."""
         return adopt(lang.bitcast(self, dtype))
 
 
+def _absent(self: Register) -> NoReturn:
+    raise AttributeError
+
+
+for _name in ("extract", "insert", "item", "permute", "reshape", "transpose"):
+    setattr(Register, _name, property(_absent))
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "xor", "lshift", "rshift")
 _OTHERS = ("lt", "gt", "le", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):

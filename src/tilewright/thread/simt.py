@@ -82,6 +82,15 @@ class BarrierCount(Op):
     threads: int
 
 
+@operation("t.barrier_among", Effect.OTHER)
+class BarrierAmong(Op):
+    """Barrier, among an int32 number of `threads` that is known only at run time."""
+
+    id: Value
+    threads: Value
+    wait: bool = True
+
+
 @operation("t.cluster_arrive", Effect.OTHER)
 class ClusterArrive(Op):
     """The first half of a barrier over the cluster."""
@@ -104,6 +113,14 @@ class MapShared(Op):
 
 
 # ---- mbarriers
+
+
+@operation("t.mbarrier_setup", Effect.WRITE)
+class MbarrierSetup(Op):
+    """MbarrierInit, with an int32 `count` that is known only at run time."""
+
+    barrier: Value
+    count: Value
 
 
 @operation("t.mbarrier_signal", Effect.OTHER)

@@ -19,7 +19,7 @@ from tilewright.backends.sim.shadow import POISON, Access, unit_type
 from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
-from tilewright.ir.nodes import Op
+from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.thread import ops, simt
 
@@ -30,6 +30,21 @@ def _step_of(program: Program, op: Op, plainer: Op) -> Step:
     """The step of a plainer operation, which stands in for a part of `op`."""
     plainer.loc = op.loc
     return rules[plainer](program, plainer)
+
+
+def _by_number(
+    program: Program, op: Op, operand: Value, what: str, allowed: range, plainer: Callable[[int], Op]
+) -> Step:
+    """The step of the plainer operation that has, as a constant, the number that `operand` turns out to be."""
+    step_for, slot = functools.cache(lambda number: _step_of(program, op, plainer(number))), program.slot(operand)
+    step_for(allowed[0])  # so that the program knows of its operands and its accesses before any warp starts
+
+    def step(warp: Warp) -> Coroutine | None:
+        if (number := warp.uniform(warp.values[slot], what)) not in allowed:
+            raise Fault(f"{what} cannot be {number}")
+        return step_for(number)(warp)
+
+    return step
 
 
 @rules(simt.Ptx, simt.Call)
@@ -126,6 +141,13 @@ def barrier_count(program: Program, op: simt.BarrierCount) -> Step:
     return step
 
 
+@rules(simt.BarrierAmong)
+def barrier_among(program: Program, op: simt.BarrierAmong) -> Step:
+    whole_warps = range(LANES, program.kernel.threads + LANES, LANES)
+    barrier = functools.partial(ops.Barrier, op.id, wait=op.wait)
+    return _by_number(program, op, op.threads, "the number of threads at a barrier", whole_warps, barrier)
+
+
 def _next_half(warp: Warp, waits: bool) -> tuple[Array, set[int]]:
     warp.require_converged()
     cluster, (phase, has_arrived) = warp.block.cluster, divmod(_cluster_halves.get(warp, 0), 2)
@@ -192,6 +214,12 @@ def _mbarrier(warp: Warp, op: Op, address: int, remote: bool) -> mbarriers.Mbarr
     if block is not warp.block:
         block.visits[warp] = (warp.now, op)
     return mbarriers.find(warp, address - block.shared.base + warp.block.shared.base, block)
+
+
+@rules(simt.MbarrierSetup)
+def mbarrier_setup(program: Program, op: simt.MbarrierSetup) -> Step:
+    counts, initialise = range(1, mbarriers.MOST_COUNT + 1), functools.partial(ops.MbarrierInit, op.barrier)
+    return _by_number(program, op, op.count, "an mbarrier's count", counts, initialise)
 
 
 @rules(simt.MbarrierSignal)
@@ -261,18 +289,8 @@ def mbarrier_test(program: Program, op: simt.MbarrierTest) -> Step:
 
 @rules(simt.TensorMulticast)
 def tensor_multicast(program: Program, op: simt.TensorMulticast) -> Step:
-    @functools.cache
-    def load(blocks: int) -> Step:
-        return _step_of(program, op, ops.TensorLoad(op.map, op.coordinates, op.shared, op.barrier, blocks))
-
-    load(1)  # so that its operands have slots before any warp starts
-    mask = program.slot(op.blocks)
-
-    def step(warp: Warp) -> None:
-        if blocks := warp.uniform(warp.values[mask], "the mask of a multicast"):
-            load(blocks)(warp)
-
-    return step
+    load = functools.partial(ops.TensorLoad, op.map, op.coordinates, op.shared, op.barrier)
+    return _by_number(program, op, op.blocks, "the mask of a multicast", range(1, 1 << 16), load)
 
 
 @rules(simt.TensorMapAddress)

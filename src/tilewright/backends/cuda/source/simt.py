@@ -115,6 +115,13 @@ def _barrier_count(out: Writer, op: simt.BarrierCount) -> Vector:
     return count
 
 
+@rules(simt.BarrierAmong)
+def _barrier_among(out: Writer, op: simt.BarrierAmong) -> None:
+    number = constant_of(op.id)
+    operands = out.register(op.id) if number is None else int(number), out.register(op.threads)
+    out.line(asm(f"bar.{'sync' if op.wait else 'arrive'} $0, $1", *operands))
+
+
 @rules(simt.ClusterArrive)
 def _cluster_arrive(out: Writer, op: simt.ClusterArrive) -> None:
     out.line(asm(f"barrier.cluster.arrive{'.relaxed' * (not op.releases)}{'.aligned' * op.aligned}"))
@@ -145,6 +152,11 @@ def _ordering(order: MemoryOrder, scope: MemoryScope) -> str:
 
 def _space(remote: bool) -> str:
     return ".shared::cluster.b64" if remote else ".shared.b64"
+
+
+@rules(simt.MbarrierSetup)
+def _mbarrier_setup(out: Writer, op: simt.MbarrierSetup) -> None:
+    out.line(asm("mbarrier.init.shared.b64 [$0], $1", out.register(op.barrier), out.register(op.count)))
 
 
 @rules(simt.MbarrierSignal)

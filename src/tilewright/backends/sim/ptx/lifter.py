@@ -5,11 +5,13 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from tilewright.backends.sim.ptx.syntax import Declared, Function, Instruction, Unsupported, items
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, bool_, int32, uint8, uint32, uint64
-from tilewright.ir.builder import Builder
+from tilewright.ir.arith import FUNCTIONS
+from tilewright.ir.builder import Builder, Number
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Handle
 from tilewright.thread import ops, simt
@@ -92,6 +94,13 @@ class Lifter(Builder):
                 octets = tuple(self.constant(octet, uint8) for octet in tables.image)
                 self.emit(ops.Set(tables.variable, self.value(ops.Concat(octets), uint8, (len(octets),))))
         return Block(ops=self.declarations.ops + self.block.ops)
+
+    def apply(self, function: str, *args: Value | Number, **modes: Any) -> Value:
+        """No assembler has seen inline PTX yet, so its operands may not suit its instruction."""
+        row, dtype = FUNCTIONS[function], next(arg.dtype for arg in args if isinstance(arg, Value))
+        if len(args) != row.arity or dtype.kind.value not in row.kinds or dtype.is_storage_only:
+            raise Unsupported
+        return super().apply(function, *args, **modes)
 
     # ---- Registers
 
@@ -231,7 +240,7 @@ class Lifter(Builder):
                     raise Unsupported
                 RULES[instruction.name](self, instruction)
             self.block.ops += lifted.ops
-        except (Unsupported, LookupError, ValueError):
+        except (Unsupported, LookupError, TypeError, ValueError):
             self.emit(simt.Ptx(f"{instruction.opcode} {', '.join(instruction.operands)}".strip()))
 
 

@@ -194,11 +194,12 @@ def _barrier(b: Lifter, at: Instruction) -> None:
         return
     counts = "red" in at.modifiers
     number, *size = at.operands[1:-1] if counts else at.operands
+    if not counts:
+        among = b.read(at, size[0], int32) if size else b.constant(-(-b.kernel.threads // 32) * 32, int32)
+        b.emit(simt.BarrierAmong(b.read(at, number, int32), among, wait="arrive" not in at.modifiers))
+        return
     if not isinstance(threads := number_of(size[0]) if size else b.kernel.threads, int):
         raise Unsupported
-    if not counts:
-        b.emit(ops.Barrier(b.read(at, number, int32), threads, wait="arrive" not in at.modifiers))
-        return
     count = b.value(simt.BarrierCount(b.read(at, number, int32), b.read(at, at.operands[-1], bool_), threads), int32)
     b.write(at, at.operands[0], b.apply("eq", count, threads) if "and" in at.modifiers else count)
 
