@@ -84,6 +84,27 @@ def test_hints_can_be_replaced():
     assert b"Hints(num_ctas=2 occupancy=4)" in exported(kernel.replace_hints(occupancy=4), [signature], "tile_ir")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("divisor=4", "divisor=0", "`count` has a divisor that is not positive"),
+        ("body", "hints Hints(num_ctas=3)\nbody", "num_ctas must be a power of two"),
+        ("i32[16]", f"i32[{1 << 36}]", "over the limit"),
+    ],
+)
+def test_impossible_functions_are_refused(old, new, message):
+    with pytest.raises(ct.TileError, match=message):
+        load_kernels(FILL.replace(old, new).encode())
+
+
+def test_the_deepest_text_runs():
+    nested = "%yes: bool = constant true\n" + "if %yes {\n" * 98 + "store %view [%zero] steps=[16] %tile\n"
+    text = FILL[: FILL.index("  store")] + nested + "} else {}\n" * 98 + "}"
+    out = np.zeros(4, np.int32)
+    ct.launch(None, (1,), load_kernels(text.encode())["fill"], (out, 4))
+    assert out.tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("data", [b"", b"\xff\xfe", b"\x7fELF", b"def kernel(): ..."])
 def test_other_files_are_refused(data):
     with pytest.raises((ct.TileSyntaxError, ct.TileValueError), match=r"must start with|Tile IR bytecode"):

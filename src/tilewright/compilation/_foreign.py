@@ -23,6 +23,7 @@ from tilewright.core.target import Target
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Type
+from tilewright.lang.tiles import MAX_ELEMENTS
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.parameters import Declaration, Parameters
 from tilewright.tile.function import Function
@@ -47,9 +48,9 @@ def load_functions(source: str | os.PathLike | bytes, target: Target | None = No
         with open(file := os.fspath(source), "rb") as stream:
             data = stream.read()
     if data[:1] == MAGIC[:1]:
-        return read(data, target)
+        return [_within_limits(function) for function in read(data, target)]
     try:
-        return [parse_function(data.decode("utf-8-sig"), file)]
+        return [_within_limits(parse_function(data.decode("utf-8-sig"), file))]
     except UnicodeDecodeError:
         raise TileValueError(f"{file} is neither Tile IR bytecode nor IR text in UTF-8") from None
 
@@ -57,7 +58,14 @@ def load_functions(source: str | os.PathLike | bytes, target: Target | None = No
 def kernel_of(function: Function) -> kernel:
     """A kernel to pass to `ct.launch`, that runs a copy of `function`. Raises TileTypeError if that is not valid."""
     verify(function)
-    return _IrKernel.of(function.clone())
+    return _IrKernel.of(_within_limits(function).clone())
+
+
+def _within_limits(function: Function) -> Function:
+    for op in function.body.walk():
+        if (size := max((result.size for result in op.results), default=0)) > MAX_ELEMENTS:
+            raise TileValueError(f"a tile of {size:,} elements is over the limit of {MAX_ELEMENTS:,}", op.loc)
+    return function
 
 
 class _IrKernel(kernel):

@@ -109,3 +109,12 @@ class Hints:
     occupancy: int | None = None
     num_worker_warps: int | None = None
     opt_level: int = 3
+
+
+HINT_VALUES = {
+    "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
+    "occupancy": (range(1, 33), "from 1 to 32"),
+    "opt_level": (range(4), "from 0 to 3"),
+    "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
+}
+"""What each hint may be, and that in words."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NoReturn, cast
 
-from tilewright.core.signature import Hints, Spec
+from tilewright.core.signature import HINT_VALUES, Hints, Spec
 from tilewright.core.target import Target
 from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
@@ -13,13 +13,6 @@ from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import token_for, under_torch_compile
 from tilewright.tile.function import Function
-
-_HINTS = {
-    "num_ctas": ((1, 2, 4, 8, 16), "a power of two from 1 to 16"),
-    "occupancy": (range(1, 33), "from 1 to 32"),
-    "opt_level": (range(4), "from 0 to 3"),
-    "num_worker_warps": ((1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
-}
 
 
 class kernel:
@@ -126,9 +119,9 @@ class kernel:
 
 def _checked(hints: dict[str, Any]) -> dict[str, Any]:
     for name, hint in hints.items():
-        if name not in _HINTS:
-            raise TypeError(f"{name!r} is not a kernel hint; the hints are {', '.join(_HINTS)}")
-        allowed, wording = _HINTS[name]
+        if name not in HINT_VALUES:
+            raise TypeError(f"{name!r} is not a kernel hint; the hints are {', '.join(HINT_VALUES)}")
+        allowed, wording = HINT_VALUES[name]
         for value in hint.choices() if isinstance(hint, ByTarget) else [hint]:
             if value is not None and value not in allowed:
                 raise ValueError(f"{name} must be {wording}, not {value!r}")

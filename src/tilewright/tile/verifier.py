@@ -4,7 +4,7 @@ import re
 
 from tilewright.core.dtypes import bool_, int32, int64
 from tilewright.core.errors import TileTypeError, located
-from tilewright.core.signature import ArraySpec, ListSpec
+from tilewright.core.signature import HINT_VALUES, ArraySpec, ListSpec, ScalarSpec
 from tilewright.ir import arith
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Op, Value, Values, types_of
@@ -22,14 +22,31 @@ def verify(function: Function) -> None:
     """Raises TileTypeError at the first operation that breaks a rule."""
     with located(function.loc):
         for parameter in function.parameters:
-            spec = parameter.spec.element if isinstance(parameter.spec, ListSpec) else parameter.spec
-            if isinstance(spec, ArraySpec) and len(spec.extents) != len(spec.strides):
-                raise TileTypeError(f"`{parameter.name}` must have as many strides as extents")
+            if complaint := _fault_of(parameter.spec):
+                raise TileTypeError(f"the parameter `{parameter.name}` {complaint}")
+        for name, hint in vars(function.hints).items():
+            allowed, wording = HINT_VALUES[name]
+            if hint is not None and hint not in allowed:
+                raise TileTypeError(f"the hint {name} must be {wording}, not {hint}")
         slots = tuple(Type(dtype) for parameter in function.parameters for dtype in parameter.spec.slots)
         if types_of(function.body.args) != slots:
             wanted = ", ".join(map(str, slots))
             raise TileTypeError(f"the body's arguments must be the parameters' slots: ({wanted})")
         TileVerifier().run(function.body)
+
+
+def _fault_of(spec: ScalarSpec | ArraySpec | ListSpec) -> str | None:
+    if isinstance(spec, ListSpec):
+        return _fault_of(spec.element)
+    if isinstance(spec, ScalarSpec):
+        divisors = [spec.divisor]
+    elif len(spec.extents) != len(spec.strides):
+        return "must have as many strides as extents"
+    elif spec.index_dtype not in (int32, int64):
+        return "must have int32 or int64 as its index_dtype"
+    else:
+        divisors = [spec.alignment, *(size.divisor for size in spec.extents + spec.strides)]
+    return "has a divisor that is not positive" if min(divisors) < 1 else None
 
 
 def _with_side(shape: Shape, axis: int, side: int) -> Shape:
@@ -43,9 +60,7 @@ class TileVerifier(Verifier):
     handle_maker = ops.View
 
     def check_type(self, type: Type) -> None:
-        require(
-            all(side.bit_count() == 1 for side in type.shape), f"{type} has a side that is no power of two"
-        )
+        require(all(side.bit_count() == 1 for side in type.shape), f"{type} has a side that is no power of two")
 
     def gives(self, op: Op, *types: Type) -> None:
         self.expect_all(op.results, types, "the results")
@@ -127,9 +142,7 @@ class TileVerifier(Verifier):
         for inner in op.body.ops:
             plain = type(inner).__module__ == arith.__name__ or isinstance(inner, Yield)
             require(plain, f"`{inner.mnemonic}` cannot stand in the body")
-            require(
-                not any(v.shape for v in (*inner.operands(), *inner.results)), "the body works on scalars"
-            )
+            require(not any(v.shape for v in (*inner.operands(), *inner.results)), "the body works on scalars")
 
     def check_Reduce(self, op: ops.Reduce) -> None:
         self.check_fold(op)
@@ -142,9 +155,7 @@ class TileVerifier(Verifier):
 
     def check_Mma(self, op: ops.Mma) -> None:
         a, b, acc = op.a, op.b, op.acc
-        require(
-            len(a.shape) == len(b.shape) == len(acc.shape) in (2, 3), "the operands must all be 2-D or 3-D"
-        )
+        require(len(a.shape) == len(b.shape) == len(acc.shape) in (2, 3), "the operands must all be 2-D or 3-D")
         *batch, m, n = acc.shape
         k = a.shape[-1]
         require((a.shape, b.shape) == ((*batch, m, k), (*batch, k, n)), "the shapes do not multiply")
@@ -166,18 +177,14 @@ class TileVerifier(Verifier):
 
     def check_ListItem(self, op: ops.ListItem) -> None:
         self.check_pointer(op.table)
-        require(
-            all(v.dtype.is_integer and not v.shape for v in (op.length, op.index)), "it takes integer scalars"
-        )
+        require(all(v.dtype.is_integer and not v.shape for v in (op.length, op.index)), "it takes integer scalars")
         require(len(op.results) % 2, "it gives an address, extents and strides")
         self.check_pointer(op.results[0])
         self.check_sizes(op.results[1:])
 
     def check_sizes(self, sizes: Values) -> None:
         found = set(types_of(sizes))
-        require(
-            found <= {INT32} or found == {Type(int64)}, "extents and strides must be all int32 or all int64"
-        )
+        require(found <= {INT32} or found == {Type(int64)}, "extents and strides must be all int32 or all int64")
 
     def check_View(self, op: ops.View) -> None:
         self.check_pointer(op.base)

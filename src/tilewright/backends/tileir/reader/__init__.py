@@ -5,7 +5,7 @@ from tilewright.backends.tileir.bytecode.model import Bits, Entry
 from tilewright.backends.tileir.reader import arithmetic, memory, structure
 from tilewright.backends.tileir.reader.lifter import Lifter
 from tilewright.core.errors import TileTypeError, TileValueError
-from tilewright.core.signature import Hints, Parameter, ScalarSpec
+from tilewright.core.signature import HINT_VALUES, Hints, Parameter, ScalarSpec
 from tilewright.core.target import Target
 from tilewright.ir.passes import remove_dead
 from tilewright.tile.function import Function
@@ -43,6 +43,6 @@ def _hints(entry: Entry, target: Target | None) -> Hints:
     for audience in ("default", target.name) if target else [*audiences, "default"]:
         hints = audiences.get(audience)
         for name, hint in hints.items() if isinstance(hints, dict) else ():
-            if name in _HINTS and isinstance(hint, Bits) and 0 < hint.bits <= 32:
+            if name in _HINTS and isinstance(hint, Bits) and hint.bits in HINT_VALUES[_HINTS[name]][0]:
                 found[_HINTS[name]] = hint.bits
     return Hints(**found)
