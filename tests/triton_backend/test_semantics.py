@@ -37,6 +37,16 @@ def test_division_of_a_range_that_starts_below_zero(device):
     assert out.tolist() == [*(numbers // 16), *(numbers % 16)]
 
 
+def test_a_scalar_comparison_of_floats_meets_a_tile(device):
+    @ct.kernel
+    def both(out, scale: float):
+        ct.store(out, (0,), (ct.arange(4, dtype=ct.int32) > 1) & (scale > 0))
+
+    out = torch.zeros(4, dtype=torch.bool, device=device)
+    ct.launch(None, (1,), both, (out, 0.5))
+    assert out.tolist() == [False, False, True, True]
+
+
 def test_a_block_reads_what_it_has_just_written(device):
     @ct.kernel
     def mirror(x):

@@ -1,7 +1,8 @@
 """Makes Triton's interpreter compute what compiled Triton does.
 
 As it comes, it truncates to bfloat16, multiplies matrices of bfloat16 as integers, lets a NaN win a
-minimum, rounds a fused product twice, cannot invert unsigned integers, and has no libdevice.
+minimum, rounds a fused product twice, gives a comparison its operands' type, cannot invert unsigned
+integers, and has no libdevice.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ from tilewright.ir.numerics.formats import to_integral
 
 _FLOATS = {"bf16": dtypes.bfloat16, "fp8e4nv": dtypes.float8_e4m3fn, "fp8e5": dtypes.float8_e5m2}
 _own_cast, _own_dot = interpreter_builder.cast_impl, interpreter_builder.create_dot
-_own_atomic = interpreter_builder.create_atomic_rmw
+_own_atomic, _own_binary = interpreter_builder.create_atomic_rmw, interpreter_builder.binary_op
 
 
 def _widened(handle: Any) -> Any:
@@ -44,6 +45,11 @@ def _exact(function: str, *handles: Any) -> Any:
 def _assert(condition: Any, message: str) -> None:
     if not condition.data.all():
         raise TileAssertionError(f"Assertion failed at {message}")
+
+
+def _binary(left: Any, right: Any, function: Any) -> Any:
+    result = _own_binary(left, right, function)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _all_ones(type: Any) -> Any:
@@ -71,6 +77,7 @@ def tensor_range(*bounds: Any) -> Iterator[Any]:
 
 
 BUILDER_METHODS: dict[str, Callable[..., Any]] = {
+    "binary_op": _binary,
     "cast_impl": _cast,
     "create_dot": lambda a, b, *rest: _own_dot(_widened(a), _widened(b), *rest),
     "get_all_ones_value": _all_ones,
