@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fuzz.arrays import Array
 from fuzz.program import Argument, Statement, names_in
@@ -174,7 +174,7 @@ class Writer(random.Random):
 
     # ---- Statements
 
-    def write(self, text: str, defines: str = "", **details: Sequence) -> None:
+    def write(self, text: str, defines: str = "", **details: Any) -> None:
         self._mentioned |= names_in(text) - {defines}
         self.statements.append(Statement(text, defines, **details))
 

@@ -52,7 +52,7 @@ def branch(w: Writer) -> None:
         with w.suite() as arm:
             _fill(w, carried, [])
         arms.append(tuple(arm))
-    w.write(f"if {condition}:", **dict(zip(["body", "otherwise"], arms)))
+    w.write(f"if {condition}:", body=arms[0], otherwise=arms[1] if arms[1:] else ())
     _finish(w, carried)
 
 

@@ -92,7 +92,7 @@ def moving_window(w: Writer) -> Tile:
     start, step = _formula(w, shape, w.randint(0, 1)), w.mostly(_offset(w), _ramp(w, shape))
     read = f"ct.gather({array}, {at})"
     if w.chance(0.4):
-        start, step = (f"ct.int32({w.choice([0, 4, 16])})", w.choice([1, 2, 8, 16]))
+        start, step = f"ct.int32({w.choice([0, 4, 16])})", str(w.choice([1, 2, 8, 16]))
         view = f"{array}.slice(0, {at}, {array.shape[0]})"
         read = f"ct.load({view}, 0, {math.prod(shape)}, padding_mode=ct.PaddingMode.ZERO).reshape({shape})"
     latest = w.define(replace(w.fresh(shape, dtype), low=array.low, high=array.high))

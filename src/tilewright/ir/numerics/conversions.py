@@ -74,7 +74,7 @@ def bitcast(array: Array, source: DType, target: DType) -> Array:
     array = np.asarray(array)
     if source.bitwidth == target.bitwidth:
         return array.view(host_dtype(target))
-    octets = np.ascontiguousarray(array).view(np.uint8)
+    octets: Array = np.ascontiguousarray(array).view(np.uint8)
     if source.bitwidth == 4:
         octets = (octets[..., 0::2] & 0xF) | (octets[..., 1::2] << 4)
     if target.bitwidth == 4:

@@ -11,6 +11,9 @@ from tilewright.core.modes import RoundingMode
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
+_E5M3 = np.array([(code & 7 | 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 18) for code in range(256)], np.float32)
+_E5M3[0xFF] = np.nan
+
 
 @functools.cache
 def host_dtype(dtype: DType) -> np.dtype[Any]:
@@ -58,9 +61,6 @@ def format_of(dtype: DType) -> Format:
         return Format(3, -14, float(_E5M3[0xFE]), saturates=True, signed=False)
     info = (np if hasattr(np, dtype.name) else _ml_dtypes()).finfo(host_dtype(dtype))
     return Format(info.nmant, info.minexp, float(info.max), dtype.bitwidth < 16, float(info.min) < 0)
-
-
-_E5M3 = np.float32([*(((code & 7) + 8 * (code > 7)) * 2.0 ** (max(code >> 3, 1) - 18) for code in range(255)), np.nan])
 
 
 def widened(array: Array, dtype: DType) -> Array:
