@@ -57,3 +57,38 @@ def check(case, bytecode, backend="interp"):
         ct.launch(None, tuple(case["grid"]), kernel, tuple(passed))
     for got, expected in zip(home.results(), case["after"], strict=True):
         compare(got, expected, case)
+
+
+EARLY_RETURNS = {
+    "name": "extra/early_returns",
+    "source": """
+@ct.kernel
+def kernel(x, out):
+    block, row, total = ct.bid(0), 0, 0
+    while row < 3:
+        column = 0
+        while True:
+            value = ct.load(x, (block, 2 * row + column), ()).item()
+            if value < 0:
+                ct.store(out, block, -total)
+                return
+            total, column = total + value, column + 1
+            if column == 2:
+                break
+        if total > 20:
+            return
+        row += 1
+    ct.store(out, block, total)
+""",
+    "grid": [3],
+    "args": [
+        {
+            "dtype": "int32",
+            "shape": [3, 6],
+            "values": (_ROWS := [1, 2, 3, 4, 5, 0, 1, 2, 3, -1, 5, 6, 9, 9, 9, 9, 9, 9]),
+        },
+        {"dtype": "int32", "shape": [3], "values": [7]},
+    ],
+    "after": [{"values": _ROWS}, {"values": [15, -6, 7]}],
+}
+VALID.append(EARLY_RETURNS)

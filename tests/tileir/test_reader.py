@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from conformance.test_cases import each
-from tileir.cases import VALID, check, sample
+from tileir.cases import EARLY_RETURNS, VALID, check, sample
 
 import tilewright as ct
 from tilewright.backends.tileir.bytecode import decode, encode, tables
@@ -89,3 +89,8 @@ def test_damage_only_ever_gets_an_error_of_ours_and_quickly(seed):
             accepted += bool(read(damaged(data, rng)))
         assert time.process_time() - start < 2
     assert 0 < accepted < 150
+
+
+@pytest.mark.parametrize("backend", ["interp", "cpu", "sim"])
+def test_returns_from_inside_nested_loops(backend):
+    check(EARLY_RETURNS, CUTILE[EARLY_RETURNS["name"]], backend)

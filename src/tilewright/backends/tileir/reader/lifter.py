@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tilewright.backends.tileir.addressing import spread
 from tilewright.backends.tileir.bytecode.model import TOKEN, Entry, Node, Pointer, Ssa, Tile
 from tilewright.backends.tileir.elements import dtype_of
+from tilewright.backends.tileir.reader.returns import lift_returns
 from tilewright.core.dtypes import DType, bool_, int64, unsigned
 from tilewright.core.errors import TileUnsupportedFeatureError, TileValueError, located
 from tilewright.ir.arith import constant_of
@@ -57,6 +58,7 @@ class Lifter(Builder):
     def __init__(self, rules: dict[str, Rule]) -> None:
         super().__init__(Block())
         self.rules = {**rules, "if": Lifter.branch, "for": Lifter.counted, "loop": Lifter.repeated}
+        self.rules["placeholder"] = lambda lift, node: lift.bind(node.results, lift.placeholders(node.results))
         self.held: dict[Ssa, Any] = {}
         self.seen: set[Node] = set()
         self.repeats = self.depth = 0
@@ -67,6 +69,7 @@ class Lifter(Builder):
             self.block.args = tuple(Value(type_of(ssa), name=f"arg{n}") for n, ssa in enumerate(entry.body.args))
             for ssa, arg in zip(entry.body.args, self.block.args):
                 self.held[ssa] = self.pointers(arg) if arg.dtype.is_pointer else arg
+            lift_returns(entry.body)
             self.sequence(entry.body.nodes, {"return": lambda node: ()})
         except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
             complaint = "an operation's operands or attributes do not fit it"
@@ -157,7 +160,7 @@ class Lifter(Builder):
                 if node.name in exits:
                     return exits[node.name](node)
                 if node.name == "return":
-                    raise TileUnsupportedFeatureError("Tilewright cannot read a `return` inside a loop", self.loc)
+                    raise TileUnsupportedFeatureError("Tilewright cannot read a `return` inside a `for`", self.loc)
                 if node.name == "if" and _leaves(node):
                     return self.fork(node, nodes[position + 1 :], exits)
                 with located(self.loc):
