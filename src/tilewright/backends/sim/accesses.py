@@ -66,9 +66,7 @@ def load(program: Program, op: ops.Load) -> Step:
         chosen, memory = warp.chosen(when, count), _memory(warp, op)
         data = np.zeros(LANES * count, unit_type(size)) if fill is None else _as_units(fill, elements, size)
         if (flat := flat_addresses(addresses, count, chosen)).size:
-            data[chosen] = memory.read(
-                warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen))
-            )
+            data[chosen] = memory.read(warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen)))
             if site & Trait.ATOMIC:
                 synchronise(warp, op.order)
         warp.values[out] = _as_elements(data, dtype)
@@ -168,9 +166,7 @@ def load_matrix(program: Program, op: ops.LoadMatrix) -> Step:
     addresses, out, site = program.slot(op.addresses), program.slot(op.result), program.site(op)
 
     def step(warp: Warp) -> None:
-        rows = warp.block.shared.read(
-            warp.access(site, 16, _matrix_rows(warp, warp.values[addresses], op), None)
-        )
+        rows = warp.block.shared.read(warp.access(site, 16, _matrix_rows(warp, warp.values[addresses], op), None))
         warp.values[out] = (_transposed(rows) if op.transposed else rows).view(np.uint32).reshape(-1, LANES).T
 
     return step

@@ -51,9 +51,7 @@ def barrier(program: Program, op: ops.Barrier) -> Step:
             raise Fault(f"there is no barrier {number}; a block has {NAMED_BARRIERS}")
         meeting = block.barriers.setdefault(number, Meeting(op, warp.clock))
         if _warps_at(meeting.op) != expected:
-            raise Fault(
-                f"barrier {number} is in use by {mention(meeting.op)}, with another number of threads"
-            )
+            raise Fault(f"barrier {number} is in use by {mention(meeting.op)}, with another number of threads")
         if warp in meeting.warps:
             raise Fault(f"the warp arrives at barrier {number} twice before the others have come")
         meeting.join(warp)
@@ -108,9 +106,7 @@ def grid_sync(program: Program, op: ops.GridSync) -> Step:
         yield Wait(
             op,
             lambda: launch.grid_arrivals >= goal,
-            lambda: (
-                f"the grid's barrier, which has {launch.grid_arrivals % everyone} of its {everyone} warps"
-            ),
+            lambda: f"the grid's barrier, which has {launch.grid_arrivals % everyone} of its {everyone} warps",
         )
 
     return step

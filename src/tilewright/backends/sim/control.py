@@ -69,18 +69,14 @@ def if_(program: Program, op: If) -> Step:
 @rules(For)
 def for_(program: Program, op: For) -> Step:
     body, bounds = program.compile(op.body), program.reader(op.start, op.stop, op.step)
-    initial, carried, updated, results = map(
-        program.slots_of, (op.initial, op.carried, op.updated, op.results)
-    )
+    initial, carried, updated, results = map(program.slots_of, (op.initial, op.carried, op.updated, op.results))
     index = program.slot(op.index)
 
     def step(warp: Warp) -> Coroutine:
         values, entered = warp.values, warp.mask
         start, stop, stride = bounds(values)
         trips = _trips(warp, start, stop, stride)
-        fewest, most = (
-            (trips, trips) if isinstance(trips, int) else (trips[entered].min(), trips[entered].max())
-        )
+        fewest, most = (trips, trips) if isinstance(trips, int) else (trips[entered].min(), trips[entered].max())
         state = [values[slot] for slot in initial]
         for trip in range(most):
             if trip >= fewest:
@@ -120,19 +116,13 @@ def _polls(op: Op) -> bool:
 def _unchanged(before: Any, after: Any) -> bool:
     if before is after:
         return True
-    return (
-        not isinstance(before, InFlight)
-        and not isinstance(after, InFlight)
-        and before.tobytes() == after.tobytes()
-    )
+    return not isinstance(before, InFlight) and not isinstance(after, InFlight) and before.tobytes() == after.tobytes()
 
 
 @rules(Loop)
 def loop(program: Program, op: Loop) -> Step:
     body, again = program.compile(op.body), program.slot(op.body.yielded[0])
-    initial, carried, updated, results = map(
-        program.slots_of, (op.initial, op.carried, op.updated, op.results)
-    )
+    initial, carried, updated, results = map(program.slots_of, (op.initial, op.carried, op.updated, op.results))
     polls = any(map(_polls, op.body.walk()))
 
     def step(warp: Warp) -> Coroutine:

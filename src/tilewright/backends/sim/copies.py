@@ -43,9 +43,7 @@ def async_copy(program: Program, op: ops.AsyncCopy) -> Step:
         real = slice(None) if valid is None else spread(valid, count).ravel()[chosen]
         if (addresses := flat_addresses(sources, count, chosen)[real]).size:
             units = memory.units(addresses, size)
-            data[real] = memory.read(
-                Access(warp, warp.clock, site, size, units, threads[real], agent, number)
-            )
+            data[real] = memory.read(Access(warp, warp.clock, site, size, units, threads[real], agent, number))
         units = shared.units(flat_addresses(destinations, count, chosen), size)
         warp.block.launch.version += shared.write(
             Access(warp, warp.clock, site, size, units, threads, agent, number, data)
@@ -194,9 +192,7 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
         tensor = launch.tensors[op.map]
         footprint = tensor.footprint(list(coordinates))
         if launch.space.exact and (excess := CHUNK - footprint.inside.min(initial=CHUNK)):
-            raise Fault(
-                f"out of bounds: TMA clips only to 16 bytes, so this overwrites {excess} past each row's end"
-            )
+            raise Fault(f"out of bounds: TMA clips only to 16 bytes, so this overwrites {excess} past each row's end")
 
         warp.store_reads.issued += 1
         number, reader, writer = (
@@ -206,13 +202,9 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
         )
         units = block.shared.units(tensor.shared_addresses(source), CHUNK)
         data = block.shared.read(_request(warp, lane, site, CHUNK, units, reader, number))[footprint.chunks]
-        write = replace(
-            _request(warp, lane, site, CHUNK, footprint.addresses // CHUNK, writer, number), data=data
-        )
+        write = replace(_request(warp, lane, site, CHUNK, footprint.addresses // CHUNK, writer, number), data=data)
         if data.size:
-            for _ in launch.space.split(
-                write.units, CHUNK
-            ):  # checks the bounds now, while there is a line to blame
+            for _ in launch.space.split(write.units, CHUNK):  # checks the bounds now, while there is a line to blame
                 pass
             block.memory.journal.add(write)
 

@@ -62,9 +62,7 @@ class Simulation:
             try:
                 tensors.append(Tensor(tensor_map, slots))
             except Fault as fault:
-                raise TensorMapError(
-                    f"tensor map {number} of {kernel.name} cannot be encoded: {fault}"
-                ) from None
+                raise TensorMapError(f"tensor map {number} of {kernel.name} cannot be encoded: {fault}") from None
         pairs = zip(slots, kernel.body.args, strict=True)
         values = [numerics.constant(slot, argument.dtype).reshape(1, 1) for slot, argument in pairs]
         seed = settings.current().sim_seed if self.seed is None else self.seed
@@ -80,9 +78,7 @@ def _check_resources(kernel: Kernel) -> None:
             f"and {target.name} has {target.shared_bytes}"
         )
     if not 1 <= kernel.cluster <= (MOST_CLUSTER if target.has_hopper else 1):
-        raise TileCheckError(
-            f"{kernel.name} has clusters of {kernel.cluster} blocks, which {target.name} has not"
-        )
+        raise TileCheckError(f"{kernel.name} has clusters of {kernel.cluster} blocks, which {target.name} has not")
     for number, tensor_map in enumerate(kernel.tensor_maps):
         try:
             check_box(tensor_map)
@@ -102,11 +98,7 @@ class LoweredFunction:
         self.simulation = Simulation(lower(function, target, disabled), None, None, scatters)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
-        space = (
-            arguments.whole_process()
-            if self.reaches_anywhere
-            else arguments.argument_space(self.function, slots)
-        )
+        space = arguments.whole_process() if self.reaches_anywhere else arguments.argument_space(self.function, slots)
         try:
             self.simulation.run(grid, slots, space)
         except TensorMapError:  # As on a GPU, arrays that TMA cannot address take the plain path.

@@ -21,16 +21,12 @@ def _close(block: Block) -> None:
     block.exited = True
     seen = functools.reduce(np.maximum, (warp.clock[SEEN] for warp in block.warps))
     for number, meeting in block.barriers.items():
-        raise meeting.warps[0].error(
-            meeting.op, f"the block exits, and nothing has waited on barrier {number}"
-        )
+        raise meeting.warps[0].error(meeting.op, f"the block exits, and nothing has waited on barrier {number}")
     for mbarrier in block.mbarriers.values():
         mbarrier.check_settled(seen)
     for visitor, (time, op) in block.visits.items():
         if seen[visitor.agent + Role.READS] < time:
-            raise visitor.error(
-                op, f"exited peer: the block of rank {block.rank} may exit before this arrival"
-            )
+            raise visitor.error(op, f"exited peer: the block of rank {block.rank} may exit before this arrival")
     for warp in block.warps:
         if warp.script_position < len(warp.warpgroup.script):
             op, leader, _ = warp.warpgroup.script[warp.script_position]

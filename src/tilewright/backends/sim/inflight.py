@@ -75,9 +75,7 @@ def _check_retired(slot: int) -> "Step":
 def _mark_unfenced(slot: int, renamed: list[int] | None) -> "Step":
     def mark(warp: Warp) -> None:
         values, unfenced = warp.values, warp.unfenced
-        if unfenced is not None and (
-            renamed is None or any(id(values[each]) in unfenced for each in renamed)
-        ):
+        if unfenced is not None and (renamed is None or any(id(values[each]) in unfenced for each in renamed)):
             unfenced[id(values[slot])] = values[slot]
 
     return mark

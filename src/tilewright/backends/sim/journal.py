@@ -83,9 +83,7 @@ class Journal:
         if not again.any():
             return units[:0]
         owners = np.concatenate([self._owners(piece) for piece in pieces])[order]
-        written = np.repeat(
-            [piece.data is not None for piece in pieces], [piece.units.size for piece in pieces]
-        )
+        written = np.repeat([piece.data is not None for piece in pieces], [piece.units.size for piece in pieces])
         shared = again & ((owners[1:] != owners[:-1]) | (owners[1:] == NOBODY))
         return np.intersect1d(units[1:][shared], units[written[order]]) if shared.any() else units[:0]
 

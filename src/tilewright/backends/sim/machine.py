@@ -175,9 +175,7 @@ class Warp:
 
     # ---- Order
 
-    def access(
-        self, site: int, size: int, units: Array, threads: Array | None, data: Array | None = None
-    ) -> Access:
+    def access(self, site: int, size: int, units: Array, threads: Array | None, data: Array | None = None) -> Access:
         """An access that the threads carry out now."""
         return Access(self, self.clock, site, size, units, threads, None, self.now, data)
 
@@ -206,9 +204,7 @@ class Warp:
             raise Fault(f"divergence within a warpgroup: here warp {leader.index} executed {mention(theirs)}")
         if operands != their_operands:
             ours, others = (", ".join(map(hex, numbers)) for numbers in (operands, their_operands))
-            raise Fault(
-                f"a warpgroup must agree on its operands: here {ours}, in warp {leader.index} {others}"
-            )
+            raise Fault(f"a warpgroup must agree on its operands: here {ours}, in warp {leader.index} {others}")
 
 
 class Block:
@@ -222,9 +218,7 @@ class Block:
         self.mbarriers: dict[int, Mbarrier] = {}
         self.visits: dict[Warp, tuple[int, Op]] = {}  # the last arrival by each warp of another block
         self.spare_registers = 0
-        self.warpgroups = [
-            Warpgroup(agents.of_warp(rank, first) + Role.WGMMAS) for first in range(0, agents.warps, 4)
-        ]
+        self.warpgroups = [Warpgroup(agents.of_warp(rank, first) + Role.WGMMAS) for first in range(0, agents.warps, 4)]
         self.warps = [Warp(self, index) for index in range(agents.warps)]
         self.exited = False
 

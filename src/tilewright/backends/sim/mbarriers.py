@@ -35,18 +35,14 @@ class Mbarrier:
         self.site = site
         self.phase = self.bytes = 0
         self.users: set[Warp] = set()  # that are known to come after the initialisation
-        self.waiters: dict[
-            Warp, tuple[Op, int, int]
-        ] = {}  # that passed in this phase, when, and their next wgmma
+        self.waiters: dict[Warp, tuple[Op, int, int]] = {}  # that passed in this phase, when, and their next wgmma
 
     def state(self) -> str:
         if self.bytes < 0:
             balance = f"has received {-self.bytes} bytes more than expected"
         else:
             balance = f"{self.bytes} bytes"
-        return (
-            f"phase {self.phase} of {self}, which lacks {self.missing} of {self.count} arrivals and {balance}"
-        )
+        return f"phase {self.phase} of {self}, which lacks {self.missing} of {self.count} arrivals and {balance}"
 
     def arrive(self, clock: Array, times: int, expect: int = 0) -> None:
         self.gathered = np.maximum(self.gathered, clock)
@@ -168,8 +164,6 @@ def _await_phase(warp: Warp, op: Op, mbarrier: Mbarrier, parity: int) -> Corouti
     if (phase := mbarrier.phase) % 2 == parity:
         yield Wait(op, lambda: mbarrier.phase != phase, mbarrier.state)
         if mbarrier.phase != phase + 1:
-            raise Fault(
-                f"phase overrun: {mbarrier} completed two phases during this wait, which would miss them"
-            )
+            raise Fault(f"phase overrun: {mbarrier} completed two phases during this wait, which would miss them")
     mbarrier.waiters[warp] = (op, warp.now, warp.wgmmas + 1)
     warp.acquire(mbarrier.completed)

@@ -36,9 +36,7 @@ class SharedMemory(Shadow):
         offsets = addresses - self.base
         if int(offsets.view(np.uint64).max()) + size > self.size:
             offset = offsets[(offsets < 0) | (offsets + size > self.size)][0]
-            raise Fault(
-                f"out of bounds: {size} bytes at shared offset {offset}, in a block that has {self.size}"
-            )
+            raise Fault(f"out of bounds: {size} bytes at shared offset {offset}, in a block that has {self.size}")
         return _units(offsets, size, "shared")
 
 

@@ -34,9 +34,7 @@ def c_format(template: str, numbers: list[int | float]) -> str:
     if wanted != len(numbers):
         raise Fault(f"printf's format has {wanted} conversions for {len(numbers)} values")
     left = iter(numbers)
-    return _CONVERSION.sub(
-        lambda m: "%" if m[3] == "%" else _converted(m[1], m[2], m[3], next(left)), template
-    )
+    return _CONVERSION.sub(lambda m: "%" if m[3] == "%" else _converted(m[1], m[2], m[3], next(left)), template)
 
 
 @rules(ops.Printf)

@@ -88,9 +88,7 @@ class Program:
 
     def require(self, available: object, op: Op, what: str = "") -> None:
         if not available:
-            raise TileUnsupportedFeatureError(
-                f"{self.target.name} has no {what or f'`{op.mnemonic}`'}", op.loc
-            )
+            raise TileUnsupportedFeatureError(f"{self.target.name} has no {what or f'`{op.mnemonic}`'}", op.loc)
 
     def compile(self, block: Block) -> Steps:
         """The steps of a block, without its Yield."""

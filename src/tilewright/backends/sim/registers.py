@@ -63,9 +63,7 @@ def constant(program: Program, op: arith.Constant) -> Step:
 
 @rules(arith.Elementwise)
 def elementwise(program: Program, op: arith.Elementwise) -> Step:
-    return computing(
-        program, op, numerics.implementation(op.function, op.args[0].dtype, op.rounding, op.flush)
-    )
+    return computing(program, op, numerics.implementation(op.function, op.args[0].dtype, op.rounding, op.flush))
 
 
 @rules(arith.Select)
@@ -146,9 +144,7 @@ def get(program: Program, op: ops.Get) -> Step:
     def fetch(warp: Warp) -> Array:
         variable, index = operands(warp.values)
         columns = slice(None) if index is None else _element(warp, variable, index)
-        return (
-            variable[:, columns].copy() if isinstance(columns, slice) else variable[LANE_IDS, columns, None]
-        )
+        return variable[:, columns].copy() if isinstance(columns, slice) else variable[LANE_IDS, columns, None]
 
     return _reading(program, op, fetch)
 

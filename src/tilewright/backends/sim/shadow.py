@@ -123,9 +123,7 @@ class Shadow:
             unfenced = stamps >> _TIME_SHIFT > access.clock[self.fenced].take(stamps & _AGENT)
             if (unfenced := unfenced & (stamps & Trait.ASYNC == 0)).any():
                 place, other = self._first(unfenced, access, stamps, Verb.WRITE)
-                raise Fault(
-                    f"missing proxy fence: no fence.proxy.async lies between {other} and this read of {place}"
-                )
+                raise Fault(f"missing proxy fence: no fence.proxy.async lies between {other} and this read of {place}")
 
     def write(self, access: Access) -> bool:
         """Returns whether any byte changed."""
@@ -134,9 +132,7 @@ class Shadow:
         before, stamps = memory.take(access.units), self._at(self.written, access)
         repeats = self._unordered(stamps, access)
         if repeats is not None:
-            self._forbid(
-                repeats & ~self._agrees(before, stamps, access), access, Verb.WRITE, stamps, Verb.WRITE
-            )
+            self._forbid(repeats & ~self._agrees(before, stamps, access), access, Verb.WRITE, stamps, Verb.WRITE)
         self._check_readers(access, repeats)
 
         memory[access.units] = access.data
@@ -214,9 +210,7 @@ class Shadow:
 
     def _author_bits(self, agents: Array) -> Array:
         warps, lanes = self.agents.split(agents)
-        return (1 << (LANES + warps % LANES) | np.where(lanes < LANES, 1 << lanes, (1 << LANES) - 1)).view(
-            np.uint64
-        )
+        return (1 << (LANES + warps % LANES) | np.where(lanes < LANES, 1 << lanes, (1 << LANES) - 1)).view(np.uint64)
 
     def _credit(self, access: Access, stamps: Array, repeats: Array | None) -> None:
         authors = self._by_unit(self._authors(), access)

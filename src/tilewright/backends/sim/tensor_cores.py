@@ -103,9 +103,7 @@ def _shared_operand(warp: Warp, site: int, bits: int, rows: range, dtype: DType,
     shared = warp.block.shared
     addresses = fragments.operand_addresses(bits, rows.start, len(rows), transposed)
     units = shared.units(addresses + (warp.block.rank << RANK_SHIFT), CHUNK)
-    chunks = shared.read(
-        Access(warp, warp.clock, site, CHUNK, units, None, warp.warpgroup.agent, warp.wgmmas)
-    )
+    chunks = shared.read(Access(warp, warp.clock, site, CHUNK, units, None, warp.warpgroup.agent, warp.wgmmas))
     elements = _exact(chunks.view(host_dtype(dtype)), dtype)
     return elements.reshape(-1, len(rows)).T if transposed else elements.reshape(len(rows), -1)
 
@@ -124,14 +122,10 @@ def _accumulator_registers(op: ops.Wgmma) -> int:
 def _check_wgmma(program: Program, op: ops.Wgmma, family: str) -> None:
     n, in_registers = 2 * op.result.size, op.a.dtype is not dtypes.uint64
     program.require(program.target.has_hopper and family != "f64", op, f"wgmma of {op.a_dtype}")
-    program.require(
-        n % (16 if family == "i8" and n > 32 else 8) == 0 and n <= 256, op, f"such wgmma with N = {n}"
-    )
+    program.require(n % (16 if family == "i8" and n > 32 else 8) == 0 and n <= 256, op, f"such wgmma with N = {n}")
     if op.a_transposed or op.b_transposed:
         program.require(op.a_dtype.bytes == 2, op, f"wgmma with a transposed operand of {op.a_dtype}")
-    program.require(
-        not (op.a_transposed and in_registers), op, "wgmma with a transposed operand in registers"
-    )
+    program.require(not (op.a_transposed and in_registers), op, "wgmma with a transposed operand in registers")
     program.require(
         _accumulator_registers(op) + WGMMA_OVERHEAD <= program.registers,
         op,
@@ -157,9 +151,7 @@ def wgmma(program: Program, op: ops.Wgmma) -> Step:
         b_bits, adds = warp.uniform(b, "the descriptor of B"), warp.uniform(accumulate, "`accumulate`")
         warp.follow_script(op, a_bits, b_bits, adds)
         if _accumulator_registers(op) > warp.registers:
-            raise Fault(
-                f"the accumulator does not fit in the {warp.registers} registers that setmaxnreg left"
-            )
+            raise Fault(f"the accumulator does not fit in the {warp.registers} registers that setmaxnreg left")
         _require_fenced(warp, acc, "the accumulator")
         if isinstance(acc, InFlight):
             if acc.continued:
@@ -169,19 +161,13 @@ def wgmma(program: Program, op: ops.Wgmma) -> Step:
 
         if in_registers:
             _require_fenced(warp, a, "A")
-            a = _exact(
-                left.gather(np.ascontiguousarray(spread(a, 4)).view(host_dtype(op.a_dtype))), op.a_dtype
-            )
+            a = _exact(left.gather(np.ascontiguousarray(spread(a, 4)).view(host_dtype(op.a_dtype))), op.a_dtype)
         else:
             top = warp.index % 4 * 16
             a = _shared_operand(warp, site, a_bits, range(top, top + 16), op.a_dtype, op.a_transposed)
         b = _shared_operand(warp, site, b_bits, range(n), op.b_dtype, op.b_transposed).T
         acc = acc if adds else np.zeros((1, 1))
-        sums = (
-            result.deal(_lossy_product(a, b, result.gather(acc)))
-            if family == "f8"
-            else result.deal(a @ b) + acc
-        )
+        sums = result.deal(_lossy_product(a, b, result.gather(acc))) if family == "f8" else result.deal(a @ b) + acc
         warp.values[out] = InFlight(op, warp.wgmmas, _rounded(sums, dtype))
 
     return step

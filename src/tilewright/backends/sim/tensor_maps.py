@@ -62,24 +62,18 @@ class Tensor:
         if not all(0 < extent <= 1 << 32 for extent in self.extents):
             raise Fault(f"its extents are {self.extents}, and must be 1 to 2**32")
         if not all(0 < stride < 1 << 40 and stride % CHUNK == 0 for stride in self.strides):
-            raise Fault(
-                f"its strides are {self.strides} bytes, and must be positive multiples of 16 below 2**40"
-            )
+            raise Fault(f"its strides are {self.strides} bytes, and must be positive multiples of 16 below 2**40")
 
     def shared_addresses(self, start: int) -> Array:
         """Where the chunks of a box go, in order."""
         if start % (alignment := max(128, 8 * self.swizzle)):
-            raise Fault(
-                f"misaligned access: this box's shared address {start:#x} must be a multiple of {alignment}"
-            )
+            raise Fault(f"misaligned access: this box's shared address {start:#x} must be a multiple of {alignment}")
         return swizzled(np.arange(start, start + self.bytes, CHUNK), self.swizzle)
 
     def footprint(self, coordinates: list[int]) -> Footprint:
         first = coordinates[0] * self.element
         if first % CHUNK:
-            raise Fault(
-                f"misaligned access: the innermost coordinate {coordinates[0]} is not 16-byte aligned"
-            )
+            raise Fault(f"misaligned access: the innermost coordinate {coordinates[0]} is not 16-byte aligned")
         addresses = np.arange(first, first + self.box[0] * self.element, CHUNK)
         inside = np.minimum(self.extents[0] * self.element - addresses, CHUNK) * (addresses >= 0)
         for start, side, extent, stride in zip(coordinates[1:], self.box[1:], self.extents[1:], self.strides):
