@@ -191,21 +191,35 @@ def test_kernels_of_both_languages_take_turns_on_an_array(machine):
     np.testing.assert_array_equal(x, 14 * np.arange(128))
 
 
-@pytest.mark.gpu
-def test_they_share_a_stream_with_cupy_and_numba():
-    cupy, cuda = pytest.importorskip("cupy"), pytest.importorskip("numba.cuda")
-    negate = cupy.RawKernel('extern "C" __global__ void negate(int* x) { x[threadIdx.x] *= -1; }', "negate")
+def cupy_increment(stream, monkeypatch):
+    import cupy
+
+    kernel = cupy.RawKernel('extern "C" __global__ void increment(int* x) { x[threadIdx.x]++; }', "increment")
+    return lambda x: kernel((1,), (128,), (x,))
+
+
+def numba_increment(stream, monkeypatch):
+    monkeypatch.setitem(
+        vars(np), "row_stack", np.vstack
+    )  # Some releases of numba-cuda name it, and NumPy 2.5 lacks it.
+    cuda = pytest.importorskip("numba.cuda")
 
     @cuda.jit
     def increment(x):
         x[cuda.grid(1)] += 1
 
+    return increment[1, 128, cuda.external_stream(stream.ptr)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("neighbour", [cupy_increment, numba_increment])
+def test_they_share_a_stream_with_other_libraries(neighbour, monkeypatch):
+    cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        x, wanted = cupy.zeros(128, np.int32), zeros(128)
+        x, wanted, increment = cupy.zeros(128, np.int32), zeros(128), neighbour(stream, monkeypatch)
         for _ in range(3):
             cl.launch(stream, (2,), (64,), add_index, (x,))
-            negate((1,), (128,), (x,))
+            increment(x)
             ct.launch(stream, (2,), double_tiles, (x,))
-            increment[1, 128, cuda.external_stream(stream.ptr)](x)
-            wanted = -2 * (wanted + np.arange(128)) + 1
+            wanted = 2 * (wanted + np.arange(128) + 1)
         np.testing.assert_array_equal(x.get(), wanted)
