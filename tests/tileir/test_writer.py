@@ -107,6 +107,15 @@ def test_an_array_that_may_run_backwards_is_reached_by_pointers():
     assert names[2:] == ["load_view_tko", "load_ptr_tko", "store_view_tko"]
 
 
+@pytest.mark.parametrize(("offset", "name"), [(3, "load_view_tko"), (-3, "load_ptr_tko")])
+def test_overlapping_tiles_that_may_start_before_the_array_are_reached_by_pointers(offset, name):
+    @ct.kernel
+    def windows(x, out):
+        ct.store(out, 0, x.tiled_view((16,), traversal_steps=(4,)).load(ct.bid(0) + offset))
+
+    assert accesses(translated(windows, np.zeros(64), np.zeros(16)))[0][0] == name
+
+
 def test_a_multicast_address_is_refused_even_by_way_of_pointers():
     function = translated(shift, *(np.zeros(8, np.float32)[::-1] for _ in range(3)))
     next(op for op in function.body.walk() if isinstance(op, ir.View)).multicast = True

@@ -11,8 +11,9 @@ from tilewright.backends.tileir.writer import functions
 from tilewright.core.dtypes import bool_, float16, float32, float64, int32, int64, pointer_to
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import RoundingMode
-from tilewright.ir.arith import Cast, Elementwise, constant_of
+from tilewright.ir.arith import Cast, Constant, Elementwise, constant_of
 from tilewright.ir.builder import Builder
+from tilewright.ir.control import For
 from tilewright.ir.nodes import Op, Value, Values, users
 from tilewright.ir.passes import merge_common, remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
@@ -22,6 +23,7 @@ from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.function import Function
 from tilewright.tile.passes.shapes import simplify_shapes
 
+_KEEP_SIGN = ("add", "mul", "div", "floordiv", "cdiv", "rem", "mod", "min", "max", "and", "shr")
 _TO_WHOLE = {RoundingMode.RM: "floor", RoundingMode.RP: "ceil"}
 
 
@@ -34,6 +36,24 @@ def legalise(function: Function, version: Version, backward: Collection[str]) ->
     return function
 
 
+def _natural_numbers(function: Function) -> set[Value]:
+    """The integers that are plainly not negative."""
+    found: set[Value] = set()
+    for op in function.body.walk():
+        match op:
+            case ops.BlockId() | ops.NumBlocks():
+                found.add(op.result)
+            case Constant(value=number) if number >= 0:
+                found.add(op.result)
+            case For() if op.start in found:
+                found.add(op.index)
+            case Elementwise(function=name) if name in _KEEP_SIGN and found.issuperset(op.args):
+                found.add(op.result)
+            case Cast(source=source) if source in found and op.result.dtype is int64:
+                found.add(op.result)
+    return found
+
+
 class _Legaliser(Rewriter):
     def __init__(self, function: Function, version: Version, backward: Collection[str]) -> None:
         super().__init__(function.body)
@@ -42,6 +62,7 @@ class _Legaliser(Rewriter):
         reversible = aliasing.classes_of(backward)
         accesses = (op for op in function.body.walk() if isinstance(op, ops.Access))
         self.backward = {op for op in accesses if aliasing.origins(op) & reversible}
+        self.natural = _natural_numbers(function)
         self.used_once = {value for value, uses in users(function.body).items() if len(uses) == 1}
 
     @property
@@ -169,7 +190,10 @@ class _Legaliser(Rewriter):
     def has_view(self, op: ops.Load | ops.Store, tile: Value) -> bool:
         partitioned = op.steps == tile.shape or self.version >= (13, 3)
         forward = all((constant_of(stride) or 0) >= 0 for stride in op.array.strides)
-        return op not in self.backward and partitioned and forward and bool(tile.shape)
+        # A view takes a tile with a negative index to lie wholly outside, but one that overlaps the next does not.
+        overlapping = (index for index, step, side in zip(op.index, op.steps, tile.shape) if step < side)
+        viewable = partitioned and forward and self.natural.issuperset(overlapping)
+        return viewable and op not in self.backward and bool(tile.shape)
 
     def rewrite_Load(self, op: ops.Load) -> Replacement:
         if self.has_view(op, tile := op.result):
