@@ -121,6 +121,8 @@ class Sweep:
 
 def _fault(check, memory):
     want = check.expected
+    if want.dtype == numerics.host_dtype(dtypes.float8_e5m3fnu):  # opaque, and it has one code for each value
+        want = numerics.bits_of(want)
     got = np.frombuffer(memory, want.dtype, want.size, check.offset)
     same = numerics.bits_of(got) == numerics.bits_of(want)
     if want.dtype.kind not in "biu":

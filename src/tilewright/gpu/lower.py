@@ -15,7 +15,7 @@ from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, is_lighter, ov
 from tilewright.gpu.prepare import prepare
 from tilewright.gpu.schedule import Schedule
 from tilewright.gpu.sentinels import mask_sentinels
-from tilewright.gpu.streams import Ring, Route, Send, find_rings, producer_function
+from tilewright.gpu.streams import Ring, Route, Send, find_rings, load_late, producer_function
 from tilewright.gpu.survey import Survey
 from tilewright.gpu.team import SharedMemory, Team
 from tilewright.gpu.thinning import thin
@@ -65,13 +65,15 @@ def lower(function: Function, target: Target, disabled: frozenset[str] = frozens
         plan = Plan(target, disabled.union(retreat), decisions=list(first.decisions))
         if retreat:
             plan.explain(None, f"without {', '.join(retreat)}: shared memory is too small")
+        if retreat[-1:] == ("own_rings",):
+            survey = load_late(survey)
         assembly = Assembly(survey, plan)
-        if assembly.kernel.shared_bytes <= target.shared_bytes:
+        if (needed := assembly.kernel.shared_bytes) <= target.shared_bytes:
             kernel = _trade(assembly, first).kernel
             for tidy in (fold, merge_common, remove_dead):
                 tidy(kernel.body)
             return kernel
-    message = f"the kernel needs {kernel.shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}"
+    message = f"the kernel needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}"
     raise TileUnsupportedFeatureError(message, function.loc)
 
 

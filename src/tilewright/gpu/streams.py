@@ -113,6 +113,24 @@ def _row_stream(op: ops.Load | ops.Gather) -> Stream:
     return Stream(op, Route.TMA, SharedLayout.ordered(linear.index_bits(op.result.shape), op.result.dtype.bytes))
 
 
+def load_late(survey: Survey) -> Survey:
+    """Moves each load that could be a stream down to its first reader, in place, so that fewer are held at once."""
+    for op in survey.ops:
+        if isinstance(op, ops.Load | ops.Gather) and _feeds_product(survey, op.result) and _is_frozen(survey, op):
+            block, readers = survey.blocks[op], survey.readers(op.result)
+            start, moved, staying, values = block.ops.index(op), [op], [], {op.result}
+            for other in block.ops[start + 1 : -1]:
+                if other.effect not in (Effect.NONE, Effect.READ) or not readers.isdisjoint(other.walk()):
+                    break
+                if values.isdisjoint(operand for inner in other.walk() for operand in inner.operands()):
+                    staying.append(other)
+                else:  # a reshaped or broadcast form of the tile
+                    moved.append(other)
+                    values.update(other.results)
+            block.ops[start : start + len(moved) + len(staying)] = staying + moved
+    return Survey(survey.function)
+
+
 def _feeds_product(survey: Survey, tile: Value, growing: bool = False) -> bool:
     """Whether `tile` reaches a product's left or right operand by elementwise steps: with a broadcast, or without."""
     pending, seen = [tile], {tile}

@@ -1,9 +1,11 @@
 """How a tile lies in shared memory, and which instructions move it to and from registers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
-from tilewright.layout.linear import Bases, compose, identity, log2, without
+from tilewright.layout.linear import Bases, compose, identity, log2, span, without
 from tilewright.layout.registers import Layout
 
 CHUNK = 16  # bytes: the widest access, and the unit that swizzles move
@@ -82,6 +84,31 @@ def transfer(layout: Layout, shared: SharedLayout, matrices: bool) -> Transfer:
     several = rest[:2]
     threads = (*rows, *(*several, 0, 0)[:2], *layout.warps)
     return Transfer(inner + several, rest[2:], threads, rows, 1 << len(several), transposed)
+
+
+def cycles(layout: Layout, shared: SharedLayout, matrices: bool) -> int:
+    """What it costs a warp to move `layout`, with its bank conflicts."""
+    move = transfer(layout, shared, matrices)
+    words = {offset // 4 for offset in span(compose(shared.offsets, move.phase))}
+    conflicts = len(words) // len({word % 32 for word in words})
+    return 1 + max(shared.element << len(move.inner), 4) // 4 * conflicts << len(move.outer)
+
+
+@cache
+def carrier(source: SharedLayout, target: SharedLayout, thread_bits: int) -> Layout:
+    """The cheapest layout in which to carry a tile from one place in shared memory to another."""
+    bits, chunk = identity(len(source.plain)), log2(CHUNK // source.element)
+    reading, writing = (tuple(sorted(bits, key=lambda bit: side.plain[log2(bit)])) for side in (source, target))
+
+    def candidates() -> Iterator[Layout]:
+        for kept, turns in product(range(chunk + 1), product((reading, writing), repeat=3)):
+            registers = without(dict.fromkeys(reading[:kept] + writing[:chunk]), ())[: max(len(bits) - thread_bits, 0)]
+            order = registers
+            for side in turns:  # the lanes that the banks serve together
+                order += without(side, order)[:1]
+            yield Layout.blocked(order + without(reading, order), len(registers), thread_bits)
+
+    return min(candidates(), key=lambda layout: cycles(layout, source, True) + cycles(layout, target, True))
 
 
 @cache

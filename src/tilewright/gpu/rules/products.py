@@ -14,7 +14,7 @@ from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value, types_of
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
-from tilewright.layout.shared import SharedLayout
+from tilewright.layout.shared import SharedLayout, carrier
 from tilewright.thread import ops as t
 from tilewright.tile import ops
 
@@ -138,6 +138,8 @@ def _staged(lw: Lowering, tiling: Tiling, name: str) -> Matrix:
     depth, side = (tiling.bits(name, labels(d, 0, size[d])) for d in ("k", across))
     transposed = element == 2 and len(side) >= 4 and held.bits[0] in side
     layout = SharedLayout.panels(*((side, depth) if transposed else (depth, side)), element)
+    if source := lw.shared(value):
+        held = carrier(source.layout, layout, lw.team.bits)
     lw.plan.explain(
         tiling.op, f"the {'left' if name == 'a' else 'right'} operand goes through registers to shared memory"
     )

@@ -1,5 +1,7 @@
 """Rules for conversions by value. Each rounds once, as `ir.numerics.cast` does."""
 
+from functools import partial
+
 from tilewright.backends.cuda.source.syntax import c_type, literal, per_word, ptx_type, signed
 from tilewright.backends.cuda.source.vectors import Vector, scaled
 from tilewright.backends.cuda.source.writer import Writer
@@ -32,8 +34,12 @@ def _cast(out: Writer, op: Cast) -> Vector:
 
 
 def convert(out: Writer, source: Vector, dtype: DType, rounding: RoundingMode | None = None) -> Vector:
+    if dtype is float16 and (halves := _exact_halves(out, source)):
+        return halves
     if source.dtype.is_float and source.dtype not in (float32, float64):
         source = _widen(out, source)
+    elif dtype.is_float and dtype is not float64 and source.dtype.is_integer and source.dtype.bitwidth <= 16:
+        source = out.map(float32, partial(_small_to_float, source.dtype), source)
     old = source.dtype
     if dtype is bool_:
         return out.map(dtype, lambda x: f"{x} != 0", source)
@@ -48,10 +54,33 @@ def convert(out: Writer, source: Vector, dtype: DType, rounding: RoundingMode | 
             source if old is dtype else out.map(dtype, lambda x: _to_wide(out, x, old, dtype, mode), source)
         )
     if old is not float32:
-        exact = old.bitwidth <= 16 or (old.is_integer and dtype not in (bfloat16, tfloat32, E8M0))
+        exact = old is bool_ or (old.is_integer and dtype not in (bfloat16, tfloat32, E8M0))
         formula = (lambda x: f"(f32){signed(old, x)}") if exact else (lambda x: _to_odd(out, x, old, float32))
         source = out.map(float32, formula, source)
     return _narrow(out, source, dtype, mode)
+
+
+def _exact_halves(out: Writer, source: Vector) -> Vector | None:
+    """Bytes as float16, two at a time."""
+    old = source.dtype
+    if old.bitwidth != 8 or not out.in_words(old, source.size):
+        return None
+    word = source.word("(i / 2)")
+    if old is E4M3 and out.target.has_fp8:
+        pair = out.instruction("cvt.rn.f16x2.e4m3x2", "u32", "u16", f"{word} >> i % 2 * 16")
+    elif old.is_integer:  # A byte fits the fraction of 1024.0.
+        bias = -old.limits[0]
+        biased = f"__byte_perm({word} ^ {bias * 0x01010101:#x}u, 0x64, 0x4140 + i % 2 * 0x202)"
+        pair = out.instruction("sub.f16x2", "u32", "u32", biased, f"{(0x6400 + bias) * 0x10001:#x}u")
+    else:
+        return None
+    return out.generate_words(float16, source.size, pair)
+
+
+def _small_to_float(old: DType, x: str) -> str:
+    """Through the fraction of 2**23, which is four times as fast as the conversion instruction."""
+    bias = -old.limits[0]
+    return f"as_f32({x} ^ {0x4B000000 + bias:#x}u) - {2**23 + bias}.0f"
 
 
 def _to_integer(out: Writer, x: str, old: DType, dtype: DType, mode: RoundingMode) -> str:
@@ -83,14 +112,8 @@ def _widen(out: Writer, source: Vector) -> Vector:
     """Any narrower float as float32, which is exact."""
     dtype = source.dtype
     if dtype is E4M3 and out.target.has_fp8:
-
-        def halves(pair: str) -> str:
-            return out.instruction("cvt.rn.f16x2.e4m3x2", "u32", "u16", pair)
-
-        if out.in_words(dtype, source.size):
-            pair = f"{source.word('(i / 2)')} >> i % 2 * 16"
-            return _widen(out, out.generate_words(float16, source.size, halves(pair)))
-        return _widen(out, out.map(float16, halves, source))
+        alone = partial(out.instruction, "cvt.rn.f16x2.e4m3x2", "u32", "u16")
+        return _widen(out, _exact_halves(out, source) or out.map(float16, alone, source))
     return out.map(float32, lambda x: widened(out, x, dtype), source)
 
 
