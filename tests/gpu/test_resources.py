@@ -25,8 +25,9 @@ def two_wide_products(a, b, x, out):
     right = ct.load(x, (0, 0), (512, 16))
     first, second = ct.zeros((128, 16), ct.float32), ct.zeros((128, 16), ct.float32)
     for i in range(ct.num_tiles(a, 0, (128, 512))):
-        first = ct.mma(ct.load(a, (i, 0), (128, 512)), right, first)
-        second = ct.mma(ct.load(b, (i, 0), (128, 512)), right, second)
+        later, sooner = ct.load(b, (0, i), (512, 128), order=(1, 0)).transpose(), ct.load(a, (i, 0), (128, 512))
+        first = ct.mma(sooner, right, first)
+        second = ct.mma(later, right, second)
     ct.store(out, (0, 0), first - second)
 
 

@@ -120,7 +120,7 @@ def load_late(survey: Survey) -> Survey:
             block, readers = survey.blocks[op], survey.readers(op.result)
             start, moved, staying, values = block.ops.index(op), [op], [], {op.result}
             for other in block.ops[start + 1 : -1]:
-                if other.effect not in (Effect.NONE, Effect.READ) or not readers.isdisjoint(other.walk()):
+                if any(inner in readers or inner.effect not in (Effect.NONE, Effect.READ) for inner in other.walk()):
                     break
                 if values.isdisjoint(operand for inner in other.walk() for operand in inner.operands()):
                     staying.append(other)
