@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.backends.ptxas import may_lose_a_sign
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
 from tilewright.core.target import Target
 
@@ -125,17 +126,6 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
         compiled = Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
-    if target.capability >= 90 and _UNOPTIMISED not in options and _may_lose_a_sign(compiled.ptx):
+    if target.capability >= 90 and _UNOPTIMISED not in options and may_lose_a_sign(compiled.ptx):
         return compile(source, target, (*options, _UNOPTIMISED), minimal)
     return compiled
-
-
-def _may_lose_a_sign(ptx: str) -> bool:
-    """ptxas 13.0 fuses max(max(a, -b), c) of signed integers into one instruction, and forgets the minus.
-
-    The printer steers the usual cases clear of that. This finds those that NVVM makes by itself.
-    """
-    negated = set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
-    extremes = re.findall(r"(?:min|max)\.s32\s+(%r\d+), (\S+), (\S+);", ptx) if negated else []
-    results, operands = {result for result, *_ in extremes}, {each for _, *pair in extremes for each in pair}
-    return any(negated & {a, b} and (result in operands or results & {a, b}) for result, a, b in extremes)
