@@ -20,7 +20,6 @@ from typing import Any
 from tilewright.cli import UsageError
 from tilewright.cli.run import import_file, run_program
 from tilewright.core import dtypes, settings
-from tilewright.core.signature import Spec
 from tilewright.core.target import Target
 from tilewright.runtime import launch, staging
 from tilewright.runtime.arguments import Binding, bind
@@ -65,12 +64,6 @@ def run(options: argparse.Namespace) -> int:
         explanation = explain_binding(*request)
         print("\n" * bool(number) + (getattr(explanation, options.stage) if options.stage else str(explanation)))
     return status
-
-
-def described_launch(subject: str, texts: Sequence[str]) -> tuple[kernel, tuple[Spec, ...]]:
-    """The kernel that `FILE:KERNEL` names, and the specs of the arguments that `texts` describe."""
-    function, binding = _bound(subject, texts)
-    return function, binding.specs
 
 
 def _bound(subject: str, texts: Sequence[str]) -> tuple[kernel, Binding]:

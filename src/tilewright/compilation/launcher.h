@@ -60,7 +60,8 @@ static CUlaunchConfig tw_config(const tw_kernel *kernel, CUlaunchAttribute attri
         attributes[config.numAttrs++] = (CUlaunchAttribute){
             .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {kernel->cluster, 1, 1}};
     if (kernel->cooperative)
-        attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+        attributes[config.numAttrs++] = (CUlaunchAttribute){
+            .id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
     return config;
 }
 
@@ -78,7 +79,8 @@ static CUresult tw_load(const tw_kernel *kernel, tw_loaded *loaded) {
     } else {
         TW_TRY(cuCtxGetDevice(&device));
         TW_TRY(cuDeviceGetAttribute(&factor, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
-        TW_TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, loaded->function, kernel->threads, kernel->shared_bytes));
+        TW_TRY(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            &count, loaded->function, kernel->threads, kernel->shared_bytes));
     }
     loaded->resident = count * factor;
     return count ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;

@@ -42,7 +42,8 @@ def unlabelled(cls: type) -> tuple[str, ...]:
 
 def stated(record: Any) -> dict[str, Any]:
     """The fields of a dataclass that differ from their defaults."""
-    usual = defaults(type(record))
+    cls: type = type(record)
+    usual = defaults(cls)
     held = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return {name: value for name, value in held.items() if name not in usual or value != usual[name]}
 
@@ -82,7 +83,8 @@ class Printer:
         return str(held)
 
     def fields(self, record: Any) -> list[str]:
-        bare = unlabelled(type(record))
+        cls: type = type(record)
+        bare = unlabelled(cls)
         return [
             self.literal(held) if name in bare else f"{name}={self.literal(held)}"
             for name, held in stated(record).items()
