@@ -10,6 +10,7 @@ from tilewright.gpu.flight import Turns
 from tilewright.gpu.halving import halve
 from tilewright.gpu.lookahead import look_ahead
 from tilewright.gpu.lowering import Lowering
+from tilewright.gpu.overlap import postpone_folds
 from tilewright.gpu.pipeline import PRODUCER_THREADS, Reader, Writer, allot
 from tilewright.gpu.plan import REGISTER_FILE, Plan, choose_crew, is_lighter, overflows, resident_blocks
 from tilewright.gpu.prepare import prepare
@@ -46,6 +47,7 @@ OPTIMISATIONS = {
     "in_flight": "a wgmma that overlaps the next trip of its loop",
     "own_rings": "with `in_flight`, separate buffers for the operands that a trip reads one after another",
     "register_operands": "a small loop-invariant operand kept in registers",
+    "late_folds": "a row's sum finished while the next product runs",
     "pingpong": "two warpgroups taking turns at the tensor cores",
     "persistence": "resident blocks that run many of the grid's blocks",
     "multicast": "pairs of blocks sharing their loads",
@@ -117,6 +119,10 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
         survey = Survey(survey.function)
         for op in accesses:
             plan.explain(op, "the `where` in its index acts as a mask, if what it puts there is outside the array")
+    if plan.target.has_hopper and plan.allows("late_folds") and (folds := postpone_folds(survey)):
+        survey = Survey(survey.function)
+        for op in folds:
+            plan.explain(op, "finished while the next product runs")
     if survey.mmas or not plan.allows("prefetch"):
         return survey
     served = look_ahead(survey, alone=overflows(survey))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tilewright.core.signature import ArraySpec
 from tilewright.gpu.footprint import Footprint
-from tilewright.ir.arith import Cast, Constant, Elementwise, Select
+from tilewright.ir.arith import FUNCTIONS, Cast, Constant, Elementwise, Select
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import deciders, joins
 from tilewright.ir.nodes import Block, Op, Value, users
@@ -134,6 +134,16 @@ class Survey:
     def acquires(self, op: Op) -> bool:
         """An acquire whose result is unused tells the kernel nothing, so it orders nothing."""
         return isinstance(op, ops.Access) and op.order.acquires and any(r in self.users for r in op.results)
+
+
+def commutes(op: ops.Reduce | ops.Scan) -> bool:
+    """Whether each result is one commutative function of its own two arguments."""
+    return all(
+        isinstance(value.op, Elementwise)
+        and FUNCTIONS[value.op.function].commutative
+        and set(value.op.args) == set(op.body.args[i :: len(op.sources)])
+        for i, value in enumerate(op.body.yielded)
+    )
 
 
 def origin(value: Value) -> Value:

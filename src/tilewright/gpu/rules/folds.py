@@ -12,7 +12,7 @@ from tilewright.gpu.convert import convert
 from tilewright.gpu.emitter import vector
 from tilewright.gpu.lowering import Lowering, statements
 from tilewright.gpu.rules.elements import on_registers
-from tilewright.ir.arith import FUNCTIONS, Elementwise
+from tilewright.gpu.survey import commutes
 from tilewright.ir.nodes import Value
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
@@ -27,17 +27,6 @@ Descent = Callable[[Tiles], Tiles]
 class Fold:
     lw: Lowering
     op: ops.Reduce | ops.Scan
-
-    @property
-    def commutes(self) -> bool:
-        """Whether each result is one commutative function of its own two arguments."""
-        body, count = self.op.body, len(self.op.sources)
-        return all(
-            isinstance(value.op, Elementwise)
-            and FUNCTIONS[value.op.function].commutative
-            and set(value.op.args) == set(body.args[i::count])
-            for i, value in enumerate(body.yielded)
-        )
 
     @property
     def reverse(self) -> bool:
@@ -89,7 +78,7 @@ class Fold:
         def descend(prefixes: Tiles) -> Tiles:
             return if_later(self.combine(prefixes, others), prefixes)
 
-        if self.commutes:
+        if commutes(self.op):
             return self.combine(tiles, others), descend
         return self.combine(if_later(others, tiles), if_later(tiles, others)), descend
 
@@ -112,7 +101,7 @@ class Fold:
 def reduce(lw: Lowering, op: ops.Reduce) -> None:
     fold, shape, layout = Fold(lw, op), op.sources[0].shape, lw.current(op.sources[0])
     bits = linear.axis_bits(shape)[op.axis]
-    if fold.commutes:
+    if commutes(op):
         bits = tuple(bit for bit in layout.bits if bit in bits)
     totals, layout, _ = fold.ascend([lw.get(source, layout) for source in op.sources], layout, bits)
     for result, total in zip(op.results, totals):
