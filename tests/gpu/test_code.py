@@ -106,5 +106,5 @@ def test_a_loop_invariant_operand_keeps_its_registers(inside):
 
 def test_a_sign_that_ptxas_would_lose_is_noticed():
     source = 'extern "C" __global__ void k(int* x) { x[4] = max(max(SIGN x[0], SIGN x[1]), max(x[2], x[3])); }'
-    assert nvrtc._may_lose_a_sign(nvrtc.compile(source.replace("SIGN", "-"), Target(90)).ptx)
-    assert not nvrtc._may_lose_a_sign(nvrtc.compile(source.replace("SIGN", ""), Target(90)).ptx)
+    assert nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", "-"), Target(90)).ptx)
+    assert not nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", ""), Target(90)).ptx)
