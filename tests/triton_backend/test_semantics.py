@@ -75,6 +75,44 @@ def test_a_fold_keeps_the_order_of_its_operands(device):
     assert out.tolist() == expected
 
 
+def test_variables_that_begin_alike_and_change_places(device):
+    @ct.kernel
+    def rotate(x, trips: int):
+        first = second = ct.load(x, (0,), (16,))
+        for _ in range(trips):
+            first, second = second + 1, first
+        ct.store(x, (0,), first)
+
+    x = torch.zeros(16, dtype=torch.int32, device=device)
+    ct.launch(None, (1,), rotate, (x, 5))
+    assert x.tolist() == [3] * 16
+
+
+@pytest.mark.parametrize("name", ["swapped", "regrouped", "negated"])
+def test_compiled_code_avoids_known_faults(name, sources):
+    def swapped(x):
+        first = second = ct.load(x, (0,), (512,))
+        for _ in range(x.shape[0]):
+            first, second = second + 1, first
+        ct.store(x, (0,), first)
+
+    def regrouped(x):
+        tile = ct.load(x, (0,), (512,)).reshape((8, 32, 2)).permute((2, 0, 1)).reshape((16, 32))
+        ct.store(x, (0,), ct.sum(tile, 0))
+
+    def negated(x):
+        ct.store(x, (0,), ct.max(-ct.load(x, (0,), (2048,)), 0, keepdims=True))
+
+    ct.launch(None, (1,), ct.kernel(locals()[name]), (np.zeros(2048, np.int32),))
+    kernel = compile_for(sources[0], GPUTarget("cuda", 90, 32))
+    if name == "swapped":
+        assert ":2 = scf.for" in kernel.asm["ttir"]
+    elif name == "regrouped":
+        assert "tt.split" in kernel.asm["ttir"] and "tt.reduce" not in kernel.asm["ttir"]
+    else:
+        assert kernel.metadata.ptx_options == "-O0"
+
+
 def test_a_loop_near_the_greatest_integer_ends(device):
     @ct.kernel
     def count(out, start: int, step: int):

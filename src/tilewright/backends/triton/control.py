@@ -1,8 +1,8 @@
 """Rules for control flow, the grid, and talking to the user."""
 
-from tilewright.backends.triton.writer import Writer, cast, constant, refusal, rules
+from tilewright.backends.triton.writer import Writer, cast, constant, refusal, regroups, rules
 from tilewright.core.dtypes import bool_, int32, int64
-from tilewright.ir.arith import constant_of
+from tilewright.ir.arith import Constant, constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Op
 from tilewright.tile import ops
@@ -21,25 +21,26 @@ def _if(op: If, w: Writer) -> list[str]:
 
 def _carry(op: For | Loop, w: Writer) -> list[str]:
     names = [w.fresh(value.name) for value in op.carried]
+    shared = [value for value in op.initial if not isinstance(value.op, Constant)]
     for name, value in zip(names, op.initial):
-        w.assign([name], [w[value]])
+        may_be_twin = value in shared and sum(other.size == value.size for other in shared) > 1
+        w.assign([name], [f"distinct({w[value]})" if may_be_twin else w[value]])
     w.texts.update(zip(op.carried, names))
     return names
 
 
-def _rearranges(op: Op) -> bool:
-    if isinstance(op, ops.Reshape):
-        before, after = ([side for side in value.shape if side > 1] for value in (op.source, op.result))
-        return before != after or len(op.source.shape) == len(op.result.shape)
-    return isinstance(op, ops.Permute | ops.Cat | ops.Extract | ops.Insert)
+def _rearranges(op: Op, w: Writer) -> bool:
+    if isinstance(op, ops.Reshape) and len(op.source.shape) == len(op.result.shape):
+        return True
+    return regroups(op) or isinstance(op, ops.Permute) or (isinstance(op, ops.Reduce) and w.regroups)
 
 
-def _rearranges_its_state(loop: For) -> bool:
+def _rearranges_its_state(loop: For, w: Writer) -> bool:
     """Triton 3.6 never finishes choosing layouts for such a `for`, as in `x = x.T - y`. It does for a `while`."""
     derived = {value for value in loop.carried if value.size > 1}
     for op in loop.body.walk():
         if not derived.isdisjoint(op.operands()):
-            if _rearranges(op):
+            if _rearranges(op, w):
                 return True
             derived.update(op.results, *(region.args for region in op.regions()))
     return False
@@ -49,7 +50,7 @@ def _rearranges_its_state(loop: For) -> bool:
 def _for(op: For, w: Writer) -> list[str]:
     names, dtype = _carry(op, w), op.index.dtype
     index = w.texts[op.index] = w.fresh(op.index.name or "i")
-    as_while = _rearranges_its_state(op)
+    as_while = _rearranges_its_state(op, w)
     if constant_of(op.step) == 1 and dtype in (int32, int64) and not as_while:
         first = "" if constant_of(op.start) == 0 else f"{w[op.start]}, "
         heading, position = f"for {index} in range({first}{w[op.stop]}):", index

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
 from tilewright.backends.base import Grid, Slots
+from tilewright.backends.ptxas import may_lose_a_sign
 from tilewright.backends.triton.source import Source, translate
 from tilewright.backends.triton.writer import held_as, refusal
 from tilewright.core.dtypes import DType, bool_
@@ -46,7 +47,10 @@ def compile_for(source: Source, target: Any, **options: Any) -> Any:
     divisors = enumerate(math.gcd(argument.divisor, 16) for argument in source.arguments)
     facts = {(number,): [["tt.divisibility", divisor]] for number, divisor in divisors if divisor > 1}
     program = ASTSource(load(source)[source.name], signature, attrs=facts)
-    return triton.compile(program, target, source.options | options)
+    kernel = triton.compile(program, target, source.options | options)
+    if target.backend == "cuda" and target.arch >= 90 and may_lose_a_sign(kernel.asm["ptx"]):
+        return triton.compile(program, target, source.options | options | {"ptx_options": "-O0"})
+    return kernel
 
 
 class Compiled:

@@ -8,6 +8,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+
+@triton.jit
+def distinct(x):
+    """Triton takes a loop's variable for constant if its first trip assigns the very value that it began with."""
+    return x
+
+
 # ---- Integers
 
 

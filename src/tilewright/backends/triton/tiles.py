@@ -1,29 +1,31 @@
 """Rules for changing a tile's shape, and for combining its elements."""
 
 from tilewright.backends.triton.arithmetic import converted
+from tilewright.backends.triton.halving import fold, halves, total, with_sides
 from tilewright.backends.triton.writer import (
+    REDUCTIONS,
     Writer,
     bitcast,
     cast,
     counting,
+    least_depth,
     operand,
     reshape,
     rules,
+    sole_function,
     type_name,
 )
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, bool_, float16, float32, float64, int8, int32, tfloat32, uint8
-from tilewright.ir.arith import Constant, Elementwise
+from tilewright.ir.arith import Constant, constant_of
 from tilewright.ir.nodes import Value
 from tilewright.ir.types import Shape
 from tilewright.tile import ops
 
+_PAIRWISE = {"add": "{} + {}", "min": "tl.minimum({}, {})", "max": "tl.maximum({}, {})"}
+_SCANS = {"add": "tl.cumsum", "mul": "tl.cumprod"}
 _FEW_PRODUCTS = 1 << 14
 _FP8 = {dtypes.float8_e4m3fn: "tl.float8e4nv", dtypes.float8_e5m2: "tl.float8e5"}
-
-
-def _with(shape: Shape, axis: int, *sides: int) -> Shape:
-    return (*shape[:axis], *sides, *shape[axis + 1 :])
 
 
 def _as_bits(text: str, dtype: DType) -> str:
@@ -70,7 +72,7 @@ def _permute(op: ops.Permute, w: Writer) -> str:
 
 def _joined(first: str, second: str, shape: Shape, axis: int) -> str:
     order = (*range(axis), len(shape), *range(axis, len(shape)))
-    return f"tl.reshape(tl.permute(tl.join({first}, {second}), {order}), {_with(shape, axis, 2 * shape[axis])})"
+    return f"tl.reshape(tl.permute(tl.join({first}, {second}), {order}), {with_sides(shape, axis, 2 * shape[axis])})"
 
 
 @rules(ops.Cat)
@@ -80,15 +82,17 @@ def _cat(op: ops.Cat, w: Writer) -> str:
 
 @rules(ops.Extract)
 def _extract(op: ops.Extract, w: Writer) -> str:
-    """Triton has no slices: the other parts' bits are zeroed, and all parts added up."""
-    shape, text = op.source.shape, _as_bits(w[op.source], op.result.dtype)
+    """Triton has no slices, so each bit of the index chooses a half."""
+    shape, text = op.source.shape, w[op.source]
     for axis, (index, side) in enumerate(zip(op.index, op.result.shape)):
-        if (count := shape[axis] // side) > 1:
-            parts = _with(shape, axis, count, side)
-            chosen = f"{counting(parts, axis)} == ({operand(w[index])} & {count - 1})"
-            text = w.let("part", f"tl.sum(tl.where({chosen}, tl.reshape({text}, {parts}), 0), {axis})")
-            shape = _with(shape, axis, side)
-    return _from_bits(text, op.result.dtype)
+        known = constant_of(index)
+        number = w.named(index) if known is None else ""
+        while bit := shape[axis] // side // 2:
+            low, high = halves(w, text, shape, axis, interleaved=False)
+            chosen = f"tl.where(({number} & {bit}) != 0, {high}, {low})"
+            text = chosen if known is None else high if int(known) & bit else low
+            shape = with_sides(shape, axis, shape[axis] // 2)
+    return text
 
 
 @rules(ops.Insert)
@@ -96,10 +100,9 @@ def _insert(op: ops.Insert, w: Writer) -> str:
     whole, shape, text, tests = op.source.shape, op.part.shape, w[op.part], []
     for axis, (index, side) in enumerate(zip(op.index, op.part.shape)):
         if (count := whole[axis] // side) > 1:
-            copies = (
-                f"tl.broadcast_to(tl.reshape({text}, {_with(shape, axis, 1, side)}), {_with(shape, axis, count, side)})"
-            )
-            shape = _with(shape, axis, whole[axis])
+            single = f"tl.reshape({text}, {with_sides(shape, axis, 1, side)})"
+            copies = f"tl.broadcast_to({single}, {with_sides(shape, axis, count, side)})"
+            shape = with_sides(shape, axis, whole[axis])
             text = w.let("copies", f"tl.reshape({copies}, {shape})")
             tests.append(f"({counting(whole, axis)} // {side} == ({operand(w[index])} & {count - 1}))")
     return f"tl.where({' & '.join(tests)}, {text}, {w[op.source]})" if tests else text
@@ -114,21 +117,15 @@ def _taken(source: str, dtype: DType, indices: str, axis: int) -> str:
 @rules(ops.Take)
 def _take(op: ops.Take, w: Writer) -> str:
     side = op.source.shape[op.axis]
-    source = f"tl.broadcast_to({w[op.source]}, {_with(op.result.shape, op.axis, side)})"
+    source = f"tl.broadcast_to({w[op.source]}, {with_sides(op.result.shape, op.axis, side)})"
     return _taken(source, op.result.dtype, f"{operand(w[op.indices])} & {side - 1}", op.axis)
 
 
 # ---- Folds. Triton's own may swap the operands, so they serve only for functions that commute.
 
 
-def _built_in(op: ops.Reduce | ops.Scan, w: Writer, calls: dict[str, str]) -> str | None:
-    only, dtype = op.body.ops[0], op.sources[0].dtype
-    if not isinstance(only, Elementwise) or only.function not in calls or only.rounding or only.flush:
-        return None
-    if op.body.yielded != only.results or set(only.args) != set(op.body.args):
-        return None
-    wide = dtype if dtype.bitwidth >= 32 else float32 if dtype.is_float else int32
-    return converted(calls[only.function].format(converted(w[op.sources[0]], dtype, wide), op.axis), wide, dtype)
+def _widened(dtype: DType) -> DType:
+    return dtype if dtype.bitwidth >= 32 else float32 if dtype.is_float else int32
 
 
 def _combiner(op: ops.Reduce | ops.Scan, w: Writer) -> str:
@@ -144,28 +141,21 @@ def _combiner(op: ops.Reduce | ops.Scan, w: Writer) -> str:
         results = (f"tl.broadcast_to({w[value]}, {w[op.body.args[0]]}.shape)" for value in op.body.yielded)
         w.line(f"return {', '.join(results)}")
     w.texts.update(outer)
-    return f"{name}({', '.join(['{}', *outer.values()])})"
+    return f"{name}({', '.join(['{}'] * len(op.body.args) + list(outer.values()))})"
 
 
 @rules(ops.Reduce)
 def _reduce(op: ops.Reduce, w: Writer) -> str | list[str]:
-    shape, axis = op.sources[0].shape, op.axis
-    calls = {
-        name: f"tl.{called}({{}}, {{}}, keep_dims=True)"
-        for name, called in (("add", "sum"), ("min", "min"), ("max", "max"))
-    }
-    if text := _built_in(op, w, calls):
-        return text
-    call, tiles = _combiner(op, w), [w[source] for source in op.sources]
-    order = (*range(axis + 1), *range(axis + 2, len(shape) + 1), axis + 1)
-    for step in range(1, shape[axis].bit_length()):
-        evens, odds = ([w.fresh(hint) for _ in tiles] for hint in ("even", "odd"))
-        for tile, even, odd in zip(tiles, evens, odds):
-            pairs = f"tl.reshape({tile}, {_with(shape, axis, shape[axis] >> step, 2)})"
-            w.line(f"{even}, {odd} = tl.split(tl.permute({pairs}, {order}))")
-        tiles = [w.fresh("folded") for _ in tiles]
-        w.line(f"{', '.join(tiles)} = {call.format(', '.join(evens + odds))}")
-    return tiles
+    (first, *_), axis, function = op.sources, op.axis, sole_function(op) or ""
+    if function not in REDUCTIONS:
+        return fold(w, [w[source] for source in op.sources], first.shape, axis, _combiner(op, w))
+    wide = _widened(first.dtype)
+    tile = converted(w[first], first.dtype, wide)
+    if w.regroups:
+        (text,) = fold(w, [tile], first.shape, axis, _PAIRWISE[function])
+    else:
+        text = f"{REDUCTIONS[function]}({tile}, {axis}, keep_dims=True)"
+    return converted(text, wide, first.dtype)
 
 
 @rules(ops.Scan)
@@ -173,8 +163,9 @@ def _scan(op: ops.Scan, w: Writer) -> str | list[str]:
     shape, axis = op.sources[0].shape, op.axis
     if shape[axis] == 1:
         return [w[source] for source in op.sources]
-    if not op.reverse and (text := _built_in(op, w, {"add": "tl.cumsum({}, {})", "mul": "tl.cumprod({}, {})"})):
-        return text
+    if not op.reverse and (called := _SCANS.get(sole_function(op) or "")):
+        dtype, wide = op.sources[0].dtype, _widened(op.sources[0].dtype)
+        return converted(f"{called}({converted(w[op.sources[0]], dtype, wide)}, {axis})", wide, dtype)
     call, tiles = _combiner(op, w), [w.named(source) for source in op.sources]
     place = w.let("place", f"tl.broadcast_to({counting(shape, axis)}, {shape})")
     for step in range(shape[axis].bit_length() - 1):
@@ -182,7 +173,7 @@ def _scan(op: ops.Scan, w: Writer) -> str | list[str]:
         wrapped = f"{other} & {shape[axis] - 1}"
         earlier = [w.let("earlier", _taken(tile, it.dtype, wrapped, axis)) for tile, it in zip(tiles, op.sources)]
         folded = [w.fresh("folded") for _ in tiles]
-        w.line(f"{', '.join(folded)} = {call.format(', '.join(earlier + tiles))}")
+        w.line(f"{', '.join(folded)} = {call.format(*earlier, *tiles)}")
         exists = f"{other} < {shape[axis]}" if op.reverse else f"{other} >= 0"
         tiles = [w.let("scanned", f"tl.where({exists}, {new}, {old})") for new, old in zip(folded, tiles)]
     return tiles
@@ -198,11 +189,12 @@ def _mma(op: ops.Mma, w: Writer) -> str:
     wide = dtype if dtype is float64 or dtype.is_integer else float32
     acc, axis = converted(w[op.acc], dtype, wide), len(batch) + 1
 
-    least_k = 32 if op.a.dtype.bytes == 1 else 16
+    least_k = least_depth(op)
     if (k < least_k or min(m, n) < 16) and op.acc.size * k <= _FEW_PRODUCTS:
         a, b = (converted(w[value], value.dtype, wide) for value in (op.a, op.b))
         products = f"tl.reshape({a}, {(*batch, m, k, 1)}) * tl.reshape({b}, {(*batch, 1, k, n)})"
-        return converted(f"{operand(acc)} + tl.sum({products}, {axis})", wide, dtype)
+        sums = total(w, products, (*batch, m, k, n), axis)
+        return converted(f"{operand(acc)} + tl.reshape({sums}, {op.acc.shape})", wide, dtype)
 
     a, b, options = w.named(op.a), w.named(op.b), ""
     while k < least_k:  # Zeros lengthen a product that is too short for tl.dot.
@@ -216,9 +208,9 @@ def _mma(op: ops.Mma, w: Writer) -> str:
             w.let("signed", bitcast(f"{x} ^ 0x80", int8)) if it.dtype is uint8 else x
             for x, it in ((a, op.a), (b, op.b))
         )
-        for x, other, along in (a, op.b, axis), (b, op.a, axis - 1):
+        for x, other, shape, along in (a, op.b, (*batch, m, k), axis), (b, op.a, (*batch, k, n), axis - 1):
             if other.dtype is uint8:
-                acc = w.let("acc", f"{operand(acc)} + 128 * tl.sum({cast(x, int32)}, {along}, keep_dims=True)")
+                acc = w.let("acc", f"{operand(acc)} + 128 * {total(w, cast(x, int32), shape, along)}")
         if op.a.dtype is op.b.dtype is uint8:
             acc = f"{acc} + {128 * 128 * k}"
     elif op.fast and w.target.has_fp8 and op.a.dtype is op.b.dtype and op.a.dtype in _FP8:

@@ -15,18 +15,19 @@ from tilewright.core.errors import TileUnsupportedFeatureError, located
 from tilewright.core.location import Location
 from tilewright.core.target import Target
 from tilewright.ir import numerics
-from tilewright.ir.arith import Constant
+from tilewright.ir.arith import Bitcast, Constant, Elementwise
 from tilewright.ir.nodes import Block, Op, Value, Values, users
 from tilewright.ir.rules import Rules
 from tilewright.ir.types import Handle, Shape
+from tilewright.tile import ops
 from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.function import Function
-from tilewright.tile.ops import Broadcast
 
 rules = Rules("the triton back end")
 """A rule takes the operation and the Writer, and gives an expression, one for each result, or None."""
 
 MOST_ELEMENTS = 1 << 20
+REDUCTIONS = {"add": "tl.sum", "min": "tl.min", "max": "tl.max"}
 _INLINE_LENGTH = 60
 _LINE_LENGTH = 100
 
@@ -101,10 +102,37 @@ def counting(shape: Shape, axis: int) -> str:
     return f"tl.arange(0, {shape[axis]})" + (f"[{spread}]" if len(shape) > 1 else "")
 
 
+def sole_function(op: ops.Reduce | ops.Scan) -> str | None:
+    """The name of the elementwise function that is all of a fold's body, if there is one."""
+    only = op.body.ops[0]
+    if not isinstance(only, Elementwise) or only.rounding or only.flush:
+        return None
+    return only.function if op.body.yielded == only.results and set(only.args) == set(op.body.args) else None
+
+
+def regroups(op: Op) -> bool:
+    """Whether the operation is written with axes that are split or merged."""
+    match op:
+        case ops.Reshape(source) | Bitcast(source):
+            return [side for side in source.shape if side > 1] != [side for side in op.result.shape if side > 1]
+        case ops.Reduce():
+            return sole_function(op) not in REDUCTIONS
+        case ops.Mma():
+            return op.a.shape[-1] < least_depth(op)
+    return isinstance(op, ops.Cat | ops.Extract | ops.Insert)
+
+
+def least_depth(op: ops.Mma) -> int:
+    """The shortest sum that `tl.dot` takes."""
+    return 32 if op.a.dtype.bytes == 1 else 16
+
+
 class Writer:
     def __init__(self, function: Function, target: Target, reserved: Sequence[str]) -> None:
         self.target = target
         self.aliasing = Aliasing(function)
+        self.regroups = any(map(regroups, function.body.walk()))
+        """If so, the threads may hold an axis in pieces, and Triton 3.6 reduces such a tile wrongly."""
         self.lines: list[str] = []
         self.functions: list[str] = []
         """Other functions that the kernel calls."""
@@ -142,9 +170,9 @@ class Writer:
 
     def operands(self, values: Values) -> list[str]:
         """For an operator that broadcasts: what one operand's shape implies is left out of the others."""
-        if all(isinstance(value.op, Broadcast) for value in values):
+        if all(isinstance(value.op, ops.Broadcast) for value in values):
             return [self[value] for value in values]
-        return [self[value.op.source if isinstance(value.op, Broadcast) else value] for value in values]
+        return [self[value.op.source if isinstance(value.op, ops.Broadcast) else value] for value in values]
 
     def assign(self, names: Sequence[str], expressions: Sequence[str]) -> None:
         """All at once, since an expression may use another's name."""
@@ -187,7 +215,7 @@ class Writer:
             for result, text in zip(op.results, [made] if isinstance(made, str) else made or ()):
                 nearby = [user in members and _same_line(op, user) for user in self._users.get(result, ())]
                 short = nearby == [True] and not result.name and len(text) <= _INLINE_LENGTH
-                inline = not op.effect and (short or isinstance(op, Constant | Broadcast))
+                inline = not op.effect and (short or isinstance(op, Constant | ops.Broadcast))
                 self.texts[result] = text if inline else self.let(result.name, text)
 
     def _comment(self, loc: Location | None) -> None:
