@@ -16,6 +16,7 @@ from tilewright import ops
 
 Int = ct.Constant[int]
 WIDTH = 256  # of the tiles that cover a token's features
+FEATURES = 64  # of a head, in every size of GPT-2
 
 
 @ct.kernel
@@ -33,11 +34,13 @@ def accumulate(x, update):
 
 
 @ct.kernel
-def remember(qkv, positions, cache):
-    """Copies the tokens' keys and values from `[token, 3, feature]` to `[position, 2, feature]`."""
-    row, j = ct.bid(0), ct.bid(1)
-    for part in range(2):
-        ct.store(cache, (ct.load(positions, row, ()), part, j), ct.load(qkv, (row, part + 1, j), (1, 1, WIDTH)))
+def split_heads(qkv, positions, queries, keys, values):
+    """Deals a token's projection out to `[1, head, position, feature]`. Keys and values stay for later steps."""
+    row, head, heads = ct.bid(0), ct.bid(1), ct.num_blocks(1)
+    position = ct.load(positions, row, ())
+    for part, (array, at) in ct.static_iter(enumerate(((queries, row), (keys, position), (values, position)))):
+        tile = ct.load(qkv, (row, part * heads + head), (1, FEATURES))
+        ct.store(array, (0, head, at, 0), tile.reshape((1, 1, 1, FEATURES)))
 
 
 @ct.kernel
@@ -58,8 +61,9 @@ class GPT2:
     """`config` and `weights` are as Hugging Face publishes them."""
 
     def __init__(self, config, weights, device, dtype):
-        if config.get("model_type") != "gpt2" or config["activation_function"] != "gelu_new":
-            raise ValueError("this is not a GPT-2 model")
+        is_gpt2 = config.get("model_type") == "gpt2" and config["activation_function"] == "gelu_new"
+        if not is_gpt2 or config["n_embd"] != config["n_head"] * FEATURES:
+            raise ValueError(f"this is not a GPT-2 model with heads of {FEATURES} features")
         self.config, self.device, self.dtype = config, torch.device(device), dtype
         # A copy, since tensors that are mapped from a file may not be aligned.
         self.weights = {
@@ -67,10 +71,11 @@ class GPT2:
         }
 
     def new_cache(self, length):
+        """Room for each layer's keys and values."""
         if not 0 < length <= self.config["n_positions"]:
             raise ValueError(f"the model takes from 1 to {self.config['n_positions']} tokens, not {length}")
-        shape = self.config["n_layer"], length, 2, self.config["n_embd"]
-        return torch.zeros(shape, device=self.device, dtype=self.dtype)
+        shape = self.config["n_layer"], 2, 1, self.config["n_head"], length, FEATURES
+        return [tuple(pair) for pair in torch.zeros(shape, device=self.device, dtype=self.dtype)]
 
     def norm(self, name, x):
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -82,15 +87,15 @@ class GPT2:
     def features(self, tokens, positions, cache):
         """What the last layer makes of new tokens. Each sees the cache up to its own position."""
         count, width, heads = len(tokens), self.config["n_embd"], self.config["n_head"]
-        x, grid = cache.new_empty(count, width), (count, ct.cdiv(width, WIDTH))
-        visible = torch.arange(cache.shape[1], device=self.device) <= positions[:, None]
-        ct.launch(None, grid, embed, (tokens, positions, self.weights["wte.weight"], self.weights["wpe.weight"], x))
-        for layer, past in enumerate(cache):
-            qkv = self.dense(f"h.{layer}.attn.c_attn", self.norm(f"h.{layer}.ln_1", x)).view(count, 3, width)
-            ct.launch(None, grid, remember, (qkv, positions, past))
-            query = qkv[:, 0].view(count, heads, -1).transpose(0, 1)
-            keys, values = past.view(len(past), 2, heads, -1).permute(1, 2, 0, 3)
-            seen = ops.scaled_dot_product_attention(query, keys, values, visible).transpose(0, 1).reshape(count, width)
+        words, grid = self.weights["wte.weight"], (count, ct.cdiv(width, WIDTH))
+        x, queries = words.new_empty(count, width), words.new_empty(1, heads, count, FEATURES)
+        visible = torch.arange(cache[0][0].shape[2], device=self.device) <= positions[:, None]
+        ct.launch(None, grid, embed, (tokens, positions, words, self.weights["wpe.weight"], x))
+        for layer, (keys, values) in enumerate(cache):
+            qkv = self.dense(f"h.{layer}.attn.c_attn", self.norm(f"h.{layer}.ln_1", x))
+            ct.launch(None, (count, heads), split_heads, (qkv, positions, queries, keys, values))
+            seen = ops.scaled_dot_product_attention(queries, keys, values, visible)
+            seen = seen.transpose(1, 2).reshape(count, width)
             ct.launch(None, grid, accumulate, (x, self.dense(f"h.{layer}.attn.c_proj", seen)))
             hidden = self.dense(f"h.{layer}.mlp.c_fc", self.norm(f"h.{layer}.ln_2", x), "gelu_tanh")
             ct.launch(None, grid, accumulate, (x, self.dense(f"h.{layer}.mlp.c_proj", hidden)))

@@ -53,6 +53,11 @@ def test_boolean_mask_that_hides_a_whole_row(device):
     check(device, (2, 2), 70, 140, (32, 32), F16, mask=mask)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 1, 144), (2, 1, 70, 1)])
+def test_masks_that_are_repeated(device, shape):
+    check(device, (2, 2), 70, 144, (32, 32), F16, mask=20 + random(*shape))
+
+
 def test_additive_mask(device):
     mask = random(70, 140)
     mask[:, :130:2], mask[5, :135] = -math.inf, torch.finfo(F32).min
@@ -62,7 +67,8 @@ def test_additive_mask(device):
 @pytest.mark.parametrize("batch", [(), (3,), (2, 1, 3)])
 def test_any_number_of_batch_axes(device, batch):
     inputs = [random(*batch, 37, 20, device=device) for _ in range(3)]
-    assert_matches(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, *inputs, gradients=False)
+    mask = torch.rand(*batch[-1:], 37, 37, device=device) < 0.7
+    assert_matches(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, *inputs, mask, gradients=False)
 
 
 @pytest.mark.parametrize("queries, keys", [(0, 75), (37, 0)])

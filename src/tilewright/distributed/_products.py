@@ -37,7 +37,7 @@ class _Ring:
         rows, out = shard.new_empty(self.size, *shard.shape), shard.new_empty(self.size, len(shard), other.shape[1])
 
         def work(rank: int) -> None:
-            multiply(rows[rank, None], other[None], out=out[rank, None])
+            multiply(rows[rank], other, out=out[rank])
 
         rows[self.rank] = shard
         for step in range(self.size - 1):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, cdiv, check, needs_gradient, optional, run, side, wrong_shapes
+from tilewright.ops._host import as_rows, blank, cdiv, check, needs_gradient, optional, run, side, wrong_shapes
 from tilewright.ops._tiles import Name, Shape, exp, read, write
 
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
@@ -81,7 +81,7 @@ def _elementwise(kernel: Any, name: str, x: Tensor, *others: Tensor | tuple[Tens
 
 
 def _forward(x: Tensor, factor: Tensor | None, name: str) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = blank(x)
     _elementwise(activation_forward, name, x, optional(factor), out)
     return out
 
@@ -97,7 +97,7 @@ class _Activation(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         x, factor = ctx.saved_tensors
-        d_x, d_factor = x.new_empty(x.shape), None if factor is None else x.new_empty(x.shape)
+        d_x, d_factor = blank(x), None if factor is None else blank(x)
         _elementwise(activation_backward, ctx.activation, x, optional(factor), d_out, d_x, optional(d_factor))
         return d_x, d_factor, None
 

@@ -1,5 +1,6 @@
 """Scaled dot-product attention: the choice of tiles, and autograd."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from tilewright.ops import _flash
 from tilewright.ops._host import (
     FLOATS,
+    blank,
     cdiv,
     check,
     machine,
@@ -17,6 +19,7 @@ from tilewright.ops._host import (
     optional,
     refuse_gradient,
     run,
+    shaped,
     side,
     wrong_shapes,
 )
@@ -36,15 +39,20 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(q: Tensor, v: Tensor) -> _Tiles:
-    features = side(q.shape[3], least=16), side(v.shape[3], least=16)
-    if not machine(q).is_gpu:
-        sides = (side(q.shape[2], 128), 128), (64, 64), (64, 64)
-    elif q.element_size() == 4 or max(features) > 128:
+    return _choose(side(q.shape[2], 128), q.shape[3], v.shape[3], q.itemsize, machine(q).is_gpu)
+
+
+@functools.lru_cache(1024)
+def _choose(queries: int, key_features: int, value_features: int, item: int, on_gpu: bool) -> _Tiles:
+    features = side(key_features, least=16), side(value_features, least=16)
+    if not on_gpu:
+        sides = (queries, 128), (64, 64), (64, 64)
+    elif item == 4 or max(features) > 128:
         sides = (64, 64), (64, 32), (32, 64)
     elif max(features) <= 64:  # Small enough for several blocks to share a multiprocessor.
-        sides = (64, 128), (64, 64), (64, 64)
+        sides = (64, 128), (64, 64), (64, 128)
     else:
-        sides = (side(q.shape[2], 128, 64), 128), (128, 64), (64, 128)
+        sides = (max(queries, 64), 128), (128, 64), (64, 128)
     return _Tiles(*(each + features for each in sides))
 
 
@@ -54,7 +62,7 @@ def _forward(
     """Fills `keep` with the logarithms of the totals, if the backward pass will need them."""
     (batch, heads, queries, _), tile = q.shape, _tiles(q, v).forward
     blocks, inputs = cdiv(queries, tile[0]), (q, k, v, optional(mask))
-    out = q.new_empty((batch, heads, queries, v.shape[3]))
+    out = q.new_empty(batch, heads, queries, v.shape[3])
     shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tile[1]), _MOST_SHARES)
     if shares < 2 or causal or keep is not None:
         run(_flash.attention_forward, (blocks, heads, batch), *inputs, out, optional(keep), scale, causal, False, tile)
@@ -68,10 +76,10 @@ def _forward(
 
 
 def _per_query(q: Tensor) -> Tensor:
-    """A number for each query, and zeros up to a whole tile."""
+    """A number for each query. The padding up to a whole tile is so large that it makes every weight zero."""
     batch, heads, queries, _ = q.shape
-    make = q.new_zeros if queries % _TALLEST else q.new_empty
-    return make((batch, heads, cdiv(queries, _TALLEST) * _TALLEST), dtype=torch.float32)
+    numbers = q.new_empty(batch, heads, cdiv(queries, _TALLEST) * _TALLEST, dtype=torch.float32)
+    return numbers.fill_(1e38) if queries % _TALLEST else numbers
 
 
 class _Attention(torch.autograd.Function):
@@ -87,7 +95,7 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         q, k, v, mask, out, log_totals = ctx.saved_tensors
-        d_q, d_k, d_v = (each.new_empty(each.shape) for each in (q, k, v))
+        d_q, d_k, d_v = blank(q), blank(k), blank(v)
         tiles, heads = _tiles(q, v), q.shape[1] // max(k.shape[1], 1)
         shared = q, k, v, optional(mask), log_totals, d_out.contiguous(), _per_query(q)
         grid = cdiv(q.shape[2], tiles.queries[0]), q.shape[1], len(q)
@@ -122,22 +130,28 @@ def scaled_dot_product_attention(
     _check_shapes(query, key, value, enable_gqa)
     if dropout_p:
         raise NotImplementedError(f"{_NAME} has no dropout; `dropout_p` must be 0")
-    q, k, v, mask = _four_axes(query), _four_axes(key), _four_axes(value), None
-    if attn_mask is not None:
-        check(_NAME, (torch.bool, *FLOATS), attn_mask=attn_mask)
-        refuse_gradient(f"{_NAME}'s mask", attn_mask)
-        try:
-            mask = _four_axes(attn_mask.expand(*query.shape[:-1], key.shape[-2]))
-        except RuntimeError:
-            rule = "the mask must broadcast to [..., queries, keys]"
-            raise wrong_shapes(_NAME, rule, query=query, key=key, attn_mask=attn_mask) from None
+    q, k, v, rows = _four_axes(query), _four_axes(key), _four_axes(value), query.shape[:-1]
+    mask = None if attn_mask is None else _mask(attn_mask, (*rows, k.shape[2]))
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else float(scale)
     if scale <= 0:  # the kernel scales the greatest score, which takes a positive factor
         q, scale = q * scale, 1.0
     if q.shape[2] == 1 and mask is None and not is_causal:  # decoding: a group's heads share each read of the keys
         q = q.reshape(len(q), k.shape[1], q.shape[1] // max(k.shape[1], 1), q.shape[3])
     function = _Attention.apply if needs_gradient(q, k, v) else _forward
-    return function(q, k, v, mask, scale, bool(is_causal)).view(*query.shape[:-1], value.shape[-1])
+    return shaped(function(q, k, v, mask, scale, bool(is_causal)), (*rows, value.shape[-1]))
+
+
+def _mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """As `[batch, head, query, key]` or `[batch, head, key]`. The kernels repeat it, since TMA takes no stride of 0."""
+    check(_NAME, (torch.bool, *FLOATS), attn_mask=mask)
+    refuse_gradient(f"{_NAME}'s mask", mask)
+    shape = (1,) * (len(scores) - mask.ndim) + tuple(mask.shape)
+    if len(shape) > len(scores) or any(have not in (1, wanted) for have, wanted in zip(shape, scores)):
+        raise wrong_shapes(_NAME, f"the mask must broadcast to {list(scores)}", attn_mask=mask)
+    if len(shape) > 4 or shape[-1] != scores[-1]:
+        return _four_axes(mask.expand(*scores[:-3], *shape[-3:-2], *scores[-2:]))
+    batch, heads, queries, keys = (1, 1, *shape)[-4:]
+    return mask.view(batch, heads, keys) if queries == 1 else mask.view(batch, heads, queries, keys)
 
 
 def _four_axes(x: Tensor) -> Tensor:
@@ -147,7 +161,7 @@ def _four_axes(x: Tensor) -> Tensor:
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> None:
-    q, k, v = query.shape, key.shape, value.shape
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if not 2 <= len(q) == len(k) == len(v) or q[:-3] != k[:-3] or k[:-1] != v[:-1] or q[-1] != k[-1]:
         rule = "the shapes must be [..., L, D], [..., S, D] and [..., S, E]"
     elif len(q) > 2 and q[-3] != k[-3] and not (grouped and k[-3] and q[-3] % k[-3] == 0):

@@ -10,7 +10,7 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.ops._activations import activate
 from tilewright.ops._host import as_rows, cdiv, check, machine, refuse_gradient, run, side, wrong_shapes
-from tilewright.ops._tiles import Int, Shape, positions, read, read_matrix, write, write_matrix
+from tilewright.ops._tiles import Int, Shape, grouped, positions, read, read_matrix, write, write_matrix
 
 _NAME = "mixture_of_experts"
 
@@ -38,7 +38,7 @@ def dispatch(x, slots, spread, WIDTH: Int):
 def expert_product(x, weights, experts, out, TILE: Shape):
     """Multiplies by `weights[0]`, or with two of them, gates the second product by the first."""
     TM, TN, TK = TILE
-    j, i = ct.bid(0), ct.bid(1)
+    i, j = grouped(ct.bid(0), experts.shape[0], ct.cdiv(out.shape[1], TN))
     expert = ct.load(experts, (i,), ())
     if expert >= weights[0].shape[0]:
         return
@@ -105,7 +105,7 @@ def mixture_of_experts(
     spread, activations, out = x.new_zeros(tiles * tm, width), x.new_empty(tiles * tm, hidden), x.new_empty(x.shape)
     by_token = len(x), cdiv(width, chunk)
     run(dispatch, by_token, x, slots, spread, chunk)
-    run(expert_product, (cdiv(hidden, 128), tiles), spread, (gate, up), owners, activations, (tm, 128, tk))
-    run(expert_product, (cdiv(width, 256), tiles), activations, (down,), owners, spread, (tm, 256, tk))
+    run(expert_product, (tiles * cdiv(hidden, 128),), spread, (gate, up), owners, activations, (tm, 128, tk))
+    run(expert_product, (tiles * cdiv(width, 256),), activations, (down,), owners, spread, (tm, 256, tk))
     run(combine, by_token, spread, slots, as_rows(topk_weights), out, chunk)
     return out.view(input.shape)

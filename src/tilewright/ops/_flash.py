@@ -23,8 +23,13 @@ def per_query(array, index, shape):
 
 
 def mask_bias(mask, index, shape):
-    """What a tile of the user's mask adds to the exponents."""
-    tile = read_matrix(mask, index, shape)
+    """What a tile of the mask adds to the exponents. A mask without an axis of queries is the same for all."""
+    batch, head, m, n = index
+    outer = min(batch, mask.shape[0] - 1), min(head, mask.shape[1] - 1)
+    if mask.ndim == 4:
+        tile = read_matrix(mask, (*outer, m, n), shape)
+    else:
+        tile = read_matrix(mask, (*outer, n), (1, shape[1]))
     if mask.dtype == ct.bool_:
         return ct.where(tile, 0.0, -math.inf)
     bias = tile.astype(ct.float32)

@@ -1,5 +1,6 @@
 """What the operations share on the host: checks, tile sizes and launches."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -52,7 +53,10 @@ def wrong_shapes(operation: str, rule: str, **tensors: Tensor | None) -> ValueEr
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    for each in tensors:
+        if each is not None and each.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def refuse_gradient(what: str, *tensors: Tensor | None) -> None:
@@ -67,14 +71,27 @@ def optional(tensor: Tensor | None) -> tuple[Tensor, ...]:
 
 def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
     """A matrix whose rows are the last `axes` axes: a view, if there can be one."""
-    split = max(tensor.ndim - axes, 0)
-    return tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
+    if axes == 1 and tensor.ndim == 2:
+        return tensor
+    shape, split = tuple(tensor.shape), max(tensor.ndim - axes, 0)
+    return tensor.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
+
+
+def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view costs the host half as much as a launch, so one that changes nothing is left out."""
+    return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+def blank(tensor: Tensor) -> Tensor:
+    """A contiguous tensor like this one, with nothing in it yet."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+@functools.lru_cache(1024)
 def side(extent: int, most: int = 1 << 30, least: int = 1) -> int:
     """The power of two that covers `extent`, kept between the bounds."""
     return min(max(1 << max(extent - 1, 0).bit_length(), least), most)

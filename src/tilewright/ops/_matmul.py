@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tilewright.ops import _activations
 from tilewright.ops._activations import ACTIVATIONS, activate
 from tilewright.ops._host import (
     FLOATS,
+    Machine,
     as_rows,
     cdiv,
     check,
@@ -22,6 +24,7 @@ from tilewright.ops._host import (
     optional,
     refuse_gradient,
     run,
+    shaped,
     side,
     wrong_shapes,
 )
@@ -38,21 +41,21 @@ def finish(acc, bias, j, activation):
 
 
 @ct.kernel
-def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, SPLIT: Flag, TILE: Shape):
-    """The arrays are batches of matrices. With SPLIT there is one product, and `out` gets its parts."""
+def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
+    """Each operand is a matrix or a batch. If only `out` is a batch, it gets the parts of a product split along K."""
     TM, TN, TK = TILE
-    i, j = grouped(ct.bid(0), ct.cdiv(out.shape[1], TM), ct.cdiv(out.shape[2], TN))
-    batch, start, stop = 0 if SPLIT else ct.bid(1), 0, ct.cdiv(a.shape[2], TK)
-    if SPLIT:
+    i, j = grouped(ct.bid(0), ct.cdiv(out.shape[-2], TM), ct.cdiv(out.shape[-1], TN))
+    batch, start, stop = ct.bid(1), 0, ct.cdiv(a.shape[-1], TK)
+    if out.ndim > max(a.ndim, b.ndim):
         steps = ct.cdiv(stop, ct.num_blocks(1))
-        start = steps * ct.bid(1)
+        start = steps * batch
         stop = min(stop, start + steps)
     operand = ct.tfloat32 if TF32 else a.dtype
     acc = ct.zeros((TM, TN), ct.float32)
     for k in range(start, stop):
         left, right = read_matrix(a, (batch, i, k), (TM, TK)), read_matrix(b, (batch, k, j), (TK, TN))
         acc = ct.mma(left.astype(operand), right.astype(operand), acc)
-    write_matrix(out, (ct.bid(1), i, j), finish(acc, bias, j, ACTIVATION))
+    write_matrix(out, (batch, i, j), finish(acc, bias, j, ACTIVATION))
 
 
 @ct.kernel
@@ -61,12 +64,13 @@ def sum_of_parts(parts, bias, out, ACTIVATION: Name, TILE: Shape):
     acc = ct.zeros(TILE, ct.float32)
     for part in range(parts.shape[0]):
         acc += read_matrix(parts, (part, i, j), TILE)
-    write_matrix(out, (0, i, j), finish(acc, bias, j, ACTIVATION))
+    write_matrix(out, (i, j), finish(acc, bias, j, ACTIVATION))
 
 
 @functools.lru_cache(1024)
-def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: int) -> tuple[tuple, int, int]:
-    """The tile, the number of tiles in one product, and the number of parts that K is split into."""
+def _plan(left: torch.Size, n: int, item: int, target: Machine) -> tuple[tuple[int, ...], tuple[int, int], bool]:
+    """The tile, the grid, and whether the grid's second axis splits K."""
+    batch, (m, k), (on_gpu, slots) = math.prod(left[:-2]), left[-2:], target
 
     def count(tile: tuple[int, ...]) -> int:
         return cdiv(m, tile[0]) * cdiv(n, tile[1])
@@ -81,27 +85,28 @@ def _plan(batch: int, m: int, n: int, k: int, item: int, on_gpu: bool, slots: in
         tile = 16, 32, side(k, 512 // item, 32)
     else:
         tile = (*min(((128, 256), (128, 128), (64, 256), (64, 128), (64, 64)), key=time), 128 // item)
-    if batch > 1 or count(tile) >= slots:
-        return tile, count(tile), 1
     resident = 3 if on_gpu and tile[:2] == (64, 64) else 1
-    return tile, count(tile), max(min(resident * slots // max(count(tile), 1), k // (16 * tile[2])), 1)
+    parts = min(resident * slots // max(count(tile), 1), k // (16 * tile[2]))
+    split = len(left) == 2 and count(tile) < slots and parts > 1
+    return tile, (count(tile), parts if split else batch), split
 
 
 def multiply(
     a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """`[batch, M, K]` times `[batch, K, N]`."""
-    (batch, m, k), n = a.shape, b.shape[2]
-    tile, tiles, parts = _plan(batch, m, n, k, a.element_size(), *machine(a))
-    tf32 = a.is_cuda and a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
-    out = a.new_empty((batch, m, n)) if out is None else out
-    if parts == 1:
-        run(product, (tiles, batch), a, b, optional(bias), out, activation, tf32, False, tile)
+    """`[M, K]` times `[K, N]`. Either may be a batch, with one more axis."""
+    left, n = b.shape[:1] + a.shape if b.ndim > a.ndim else a.shape, b.shape[-1]
+    tile, grid, split = _plan(left, n, a.itemsize, machine(a))
+    tf32 = a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    if out is None:
+        out = a.new_empty(*left[:-1], n)
+    if split:
+        parts = a.new_empty(grid[1], left[0], n, dtype=torch.float32)
+        run(product, grid, a, b, (), parts, None, tf32, tile)
+        grid = cdiv(left[0], _FINISH_TILE[0]), cdiv(n, _FINISH_TILE[1])
+        run(sum_of_parts, grid, parts, optional(bias), out, activation, _FINISH_TILE)
     else:
-        partial = a.new_empty((parts, m, n), dtype=torch.float32)
-        run(product, (tiles, parts), a, b, (), partial, None, tf32, True, tile)
-        grid = cdiv(m, _FINISH_TILE[0]), cdiv(n, _FINISH_TILE[1])
-        run(sum_of_parts, grid, partial, optional(bias), out, activation, _FINISH_TILE)
+        run(product, grid, a, b, optional(bias), out, activation, tf32, tile)
     return out
 
 
@@ -118,8 +123,16 @@ class _Product(torch.autograd.Function):
         d_a = multiply(d_out, b.mT) if wanted[0] else None
         d_b = None
         if wanted[1]:  # in the layout of b, which for a linear layer is transposed
-            d_b = multiply(d_out.mT, a).mT if b.stride(1) == 1 else multiply(a.mT, d_out)
-        return d_a, d_b, d_out.sum((0, 1)) if wanted[2] else None
+            d_b = multiply(d_out.mT, a).mT if b.stride(-2) == 1 else multiply(a.mT, d_out)
+        # Autograd sums over the batch for an operand that was a single matrix.
+        return d_a, d_b, as_rows(d_out).sum(0) if wanted[2] else None
+
+
+def _batch(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """With one axis for the batch, or none for a single matrix: TMA takes no stride of 0."""
+    if math.prod(x.shape[:-2]) == 1:
+        return x.reshape(x.shape[-2:])
+    return x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:])
 
 
 def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -127,7 +140,7 @@ def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: st
         raise ValueError(f"{name}: `activation` must be None or one of {ACTIVATIONS}, not {activation!r}")
     if b.ndim == 2:
         shape = (*a.shape[:-1], b.shape[1])
-        left, right = as_rows(a)[None], b[None]
+        left, right = as_rows(a), b
     else:
         left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
         try:
@@ -135,10 +148,10 @@ def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: st
         except RuntimeError:
             raise wrong_shapes(name, "the batch axes must broadcast", input=a, other=b) from None
         shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-        left, right = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (left, right))
+        left, right = _batch(left, batch), _batch(right, batch)
     if not needs_gradient(a, b, bias):
-        return multiply(left, right, bias, activation).view(shape)
-    out = _Product.apply(left, right, bias).view(shape)
+        return shaped(multiply(left, right, bias, activation), shape)
+    out = shaped(_Product.apply(left, right, bias), shape)
     return _activations.apply(activation, out) if activation else out
 
 

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 import tilewright as ct
 from tilewright.ops._host import (
     as_rows,
+    blank,
     cdiv,
     check,
     given,
@@ -18,6 +19,7 @@ from tilewright.ops._host import (
     optional,
     row_tiling,
     run,
+    shaped,
     wrong_shapes,
 )
 from tilewright.ops._tiles import Flag, Shape, positions, read, row_reader, row_sums, write, write_matrix
@@ -28,7 +30,7 @@ _WIDEST_BACKWARD = 8192
 
 @ct.kernel
 def norm_forward(x, weight, bias, out, saved, eps, CENTRED: Flag, TILE: Shape, WHOLE: Flag):
-    """`saved` is empty, or has columns for each row's mean and scale."""
+    """`saved` is empty, or has a matrix for each row's mean and scale."""
     block, width = ct.bid(0), x.shape[1]
     count = 1 if WHOLE else ct.num_tiles(x, 1, TILE)
     x_at = row_reader(x, TILE, WHOLE)
@@ -47,17 +49,17 @@ def norm_forward(x, weight, bias, out, saved, eps, CENTRED: Flag, TILE: Shape, W
         write(out, (block, j), y)
     if len(saved):
         write(saved[0], (block, 0), mean)
-        write(saved[1], (block, 0), scale)
+        write(saved[0], (block, 1), scale)
 
 
 @ct.kernel
-def norm_backward(x, weight, means, scales, d_out, d_x, sums, CENTRED: Flag, TILE: Shape):
+def norm_backward(x, weight, saved, d_out, d_x, sums, CENTRED: Flag, TILE: Shape):
     """For rows that fit a tile. `sums[0]` and `sums[1]` get this block's terms of the weight's and bias's gradients."""
     width, column = x.shape[1], (TILE[0], 1)
     d_weight, d_bias = ct.zeros(TILE, ct.float32), ct.zeros(TILE, ct.float32)
     for i in range(ct.bid(0), ct.num_tiles(x, 0, TILE), ct.num_blocks(0)):
-        upstream, scale = read(d_out, (i, 0), TILE), read(scales, (i, 0), column)
-        normal = (read(x, (i, 0), TILE) - read(means, (i, 0), column)) * scale
+        upstream, scale = read(d_out, (i, 0), TILE), read(saved, (i, 1), column)
+        normal = (read(x, (i, 0), TILE) - read(saved, (i, 0), column)) * scale
         d_weight += upstream * normal
         d_bias += upstream
         d_normal = upstream * read(weight[0], (0,), TILE[1:]) if len(weight) else upstream
@@ -70,10 +72,10 @@ def norm_backward(x, weight, means, scales, d_out, d_x, sums, CENTRED: Flag, TIL
 
 
 @ct.kernel
-def norm_backward_input(x, weight, means, scales, d_out, d_x, CENTRED: Flag, TILE: Shape):
+def norm_backward_input(x, weight, saved, d_out, d_x, CENTRED: Flag, TILE: Shape):
     """For one row that takes several tiles."""
     row, width, count = ct.bid(0), x.shape[1], ct.num_tiles(x, 1, TILE)
-    mean, scale = read(means, (row, 0), ()), read(scales, (row, 0), ())
+    mean, scale = read(saved, (row, 0), ()), read(saved, (row, 1), ())
 
     def normal(j):
         return (read(x, (row, j), TILE) - mean) * scale
@@ -88,13 +90,13 @@ def norm_backward_input(x, weight, means, scales, d_out, d_x, CENTRED: Flag, TIL
 
 
 @ct.kernel
-def norm_backward_parameters(x, means, scales, d_out, sums, TILE: Shape):
+def norm_backward_parameters(x, saved, d_out, sums, TILE: Shape):
     """Each row of blocks sums the gradients over its share of the rows."""
     j, share = ct.bid(0), ct.bid(1)
     d_weight, d_bias = ct.zeros(TILE, ct.float32), ct.zeros(TILE, ct.float32)
     for i in range(share, ct.num_tiles(x, 0, TILE), ct.num_blocks(1)):
         upstream = read(d_out, (i, j), TILE)
-        mean, scale = read(means, (i, 0), (TILE[0], 1)), read(scales, (i, 0), (TILE[0], 1))
+        mean, scale = read(saved, (i, 0), (TILE[0], 1)), read(saved, (i, 1), (TILE[0], 1))
         d_weight += upstream * (read(x, (i, j), TILE) - mean) * scale
         d_bias += upstream
     write_matrix(sums, (0, share, j), ct.sum(d_weight, axis=0, keepdims=True))
@@ -104,7 +106,7 @@ def norm_backward_parameters(x, means, scales, d_out, sums, TILE: Shape):
 def _forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, saved: tuple = ()
 ) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = blank(x)
     grid, tile, whole = row_tiling(x, _WIDEST_ROW)
     run(norm_forward, grid, x, optional(weight), optional(bias), out, saved, eps, centred, tile, whole)
     return out
@@ -113,18 +115,18 @@ def _forward(
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
-        saved = x.new_empty((2, len(x), 1), dtype=torch.float32).unbind()
-        ctx.save_for_backward(x, weight, *saved)
+        saved = x.new_empty(x.shape[0], 2, dtype=torch.float32)
+        ctx.save_for_backward(x, weight, saved)
         ctx.centred = centred
-        return _forward(x, weight, bias, eps, centred, saved)
+        return _forward(x, weight, bias, eps, centred, (saved,))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        x, weight, *saved = ctx.saved_tensors
-        wanted, d_x = ctx.needs_input_grad, x.new_empty(x.shape)
+        x, weight, saved = ctx.saved_tensors
+        wanted, d_x = ctx.needs_input_grad, blank(x)
         (rows, width), processors = x.shape, machine(x).processors
-        inputs = x, optional(weight), *saved, d_out, d_x
+        inputs = x, optional(weight), saved, d_out, d_x
         (tiles,), tile, whole = row_tiling(x, _WIDEST_BACKWARD)
         if whole:
             shares = min(tiles, processors * _WIDEST_BACKWARD // (tile[0] * tile[1]))
@@ -135,8 +137,8 @@ class _Norm(torch.autograd.Function):
             across = cdiv(width, 256)
             shares = min(cdiv(rows, 16), cdiv(8 * processors, across))
             sums = x.new_empty((2, shares, width), dtype=torch.float32)
-            run(norm_backward_parameters, (across, shares), x, *saved, d_out, sums, (16, 256))
-        totals = sums.sum(1).to(x.dtype)
+            run(norm_backward_parameters, (across, shares), x, saved, d_out, sums, (16, 256))
+        totals = sums.sum(1).to(x.dtype).unbind() if wanted[1] or wanted[2] else ()
         return d_x, totals[0] if wanted[1] else None, totals[1] if wanted[2] else None, None, None
 
 
@@ -144,13 +146,15 @@ def _normalise(
     name: str, x: Tensor, shape: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    parameters = optional(weight) + optional(bias)
-    if not shape or x.shape[-len(shape) :] != shape or any(each.shape != shape for each in parameters):
+    axes, whole = len(shape), x.shape
+    misfit = (weight is not None and weight.shape != shape) or (bias is not None and bias.shape != shape)
+    if misfit or not axes or whole[-axes:] != shape:
         rule = f"the parameters and the input's last axes must have the `normalized_shape` {list(shape)}"
         raise wrong_shapes(name, rule, input=x, weight=weight, bias=bias)
-    weight, bias = (each if each is None else each.flatten() for each in (weight, bias))
-    function = _Norm.apply if needs_gradient(x, *parameters) else _forward
-    return function(as_rows(x, len(shape)), weight, bias, float(eps), name == "layer_norm").view(x.shape)
+    if axes > 1:
+        weight, bias = (each if each is None else each.flatten() for each in (weight, bias))
+    function = _Norm.apply if needs_gradient(x, weight, bias) else _forward
+    return shaped(function(as_rows(x, axes), weight, bias, float(eps), name == "layer_norm"), whole)
 
 
 def layer_norm(

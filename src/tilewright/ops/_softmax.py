@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, check, check_axes, needs_gradient, row_tiling, run, wrong_shapes
+from tilewright.ops._host import as_rows, blank, check, check_axes, needs_gradient, row_tiling, run, wrong_shapes
 from tilewright.ops._tiles import LOWEST, Flag, Shape, exp, positions, read, row_reader, row_sums, write
 
 _NEG_INF = ct.PaddingMode.NEG_INF
@@ -47,7 +47,7 @@ def softmax_backward(y, d_y, d_x, TILE: Shape, WHOLE: Flag):
 
 
 def _along_rows(kernel: Any, widest: int, *tensors: Tensor) -> Tensor:
-    out = tensors[0].new_empty(tensors[0].shape)
+    out = blank(tensors[0])
     matrices = [as_rows(each) for each in (*tensors, out)]
     grid, tile, whole = row_tiling(matrices[0], widest if matrices[0].shape[1] <= widest else _STREAMED)
     run(kernel, grid, *matrices, tile, whole)
@@ -74,9 +74,9 @@ def softmax(input: Tensor, dim: int = -1) -> Tensor:
     """
     check("softmax", input=input)
     check_axes("softmax", input, dim)
-    x = input.transpose(dim, -1)
-    y = _Softmax.apply(x) if needs_gradient(x) else _along_rows(softmax_forward, _WIDEST_ROW, x)
-    return y.transpose(dim, -1)
+    if dim not in (-1, input.ndim - 1):
+        return softmax(input.transpose(dim, -1)).transpose(dim, -1)
+    return _Softmax.apply(input) if needs_gradient(input) else _along_rows(softmax_forward, _WIDEST_ROW, input)
 
 
 @ct.kernel
@@ -127,7 +127,7 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_losses: Tensor) -> tuple:
         logits, targets, log_totals = ctx.saved_tensors
-        d_logits = logits.new_empty(logits.shape)
+        d_logits = blank(logits)
         run(cross_entropy_backward, ctx.grid, logits, targets, log_totals, d_losses, d_logits, *ctx.options)
         return d_logits, None, None, None
 

@@ -24,12 +24,12 @@ def write(array, index, tile):
 
 
 def read_matrix(array, index, shape):
-    """A 2-D tile from the last two axes of an array."""
-    return ct.load(array, index, (1,) * (array.ndim - 2) + shape, padding_mode=ZERO).reshape(shape)
+    """A 2-D tile from the last two axes of an array. Leading indices that the array has no axis for are ignored."""
+    return ct.load(array, index[-array.ndim :], (1,) * (array.ndim - 2) + shape, padding_mode=ZERO).reshape(shape)
 
 
 def write_matrix(array, index, tile):
-    write(array, index, tile.reshape((1,) * (array.ndim - 2) + tile.shape))
+    write(array, index[-array.ndim :], tile.reshape((1,) * (array.ndim - 2) + tile.shape))
 
 
 def exp(x):
