@@ -20,6 +20,7 @@ from tilewright.ir.types import Handle, Type
 from tilewright.layout import linear
 from tilewright.tile import ops
 from tilewright.tile.aliasing import writes
+from tilewright.tile.facts import Progression
 from tilewright.tile.function import Function
 
 Axis = tuple[Value, int]
@@ -34,10 +35,11 @@ class Part(Op):
     bit: int
 
 
-def halve(survey: Survey, bit: int | None = None) -> Function | None:
+def halve(survey: Survey, bit: int | None = None, parts: int = 1) -> Function | None:
     """The function with its largest tiles halved, or None if no axis allows it.
 
-    With a `bit`, it does only the half that this bit of the part's number names.
+    With a `bit`, it does only the half that this bit of the part's number names. The function's outermost
+    loops may come from earlier halvings, and count that many `parts`.
     """
     accesses = list(survey.footprints)
     stores = [op for op in accesses if writes(op)]
@@ -48,9 +50,13 @@ def halve(survey: Survey, bit: int | None = None) -> Function | None:
     if any(Effect.OTHER in op.effect and not isinstance(op, Loop | ops.AwaitGrid) for op in survey.ops):
         return None
 
+    repeated = [op for op in stores if survey.loop_depth(op) > linear.log2(parts)]
+
     def usable(axes: set[Axis]) -> bool:
-        tiles = {tile for tile, _ in axes}
-        return WHOLE not in axes and len(tiles) == len(axes) and all(tile_of(op) in tiles for op in stores)
+        tiles = dict(axes)
+        if WHOLE in axes or len(tiles) < len(axes) or any(tile_of(op) not in tiles for op in stores):
+            return False
+        return all(_keeps_halves_apart(survey, op, tiles[tile_of(op)]) for op in repeated)
 
     def merit(axes: set[Axis]) -> tuple[int, int, int]:
         """The registers saved; then squarer products, or the outer axes, whose halves keep their rows whole."""
@@ -60,6 +66,27 @@ def halve(survey: Survey, bit: int | None = None) -> Function | None:
 
     best = max(filter(usable, classes(tie for op in survey.ops for tie in ties(op))), key=merit, default=None)
     return None if best is None else _rewrite(survey.function, dict(best), bit)
+
+
+def _keeps_halves_apart(survey: Survey, op: ops.Access, axis: int) -> bool:
+    """Whether no trip of a loop writes from one half of its tile where another trip writes from the other."""
+    view, array = op.array, survey.whole_array(op)
+    counted = {arg for outer in survey.enclosing(op) if isinstance(outer, For | Loop) for arg in outer.body.args}
+    slides = view.base in survey.downstream(counted) and not isinstance(view.base.op, ops.ListItem)
+    if slides or (array and array.overlaps_itself):
+        return False
+    if not isinstance(op, Indexed):
+        return True
+    top = linear.axis_bits(tile_of(op).shape)[axis][-1]
+
+    def tells(index: Progression) -> bool:
+        """Whether one bit of the index is the half's number."""
+        if (step := index.step(top) or 0) <= 0 or index.divisor % (2 * step):
+            return False
+        low = [other for other in index.steps if other and other % (2 * step)]
+        return min(low) > 0 and sum(low) < 2 * step
+
+    return any(tells(survey.facts[index]) for index in op.indices)
 
 
 def classes(pairs: Iterable[tuple[Axis, Axis]]) -> Iterator[set[Axis]]:

@@ -106,8 +106,8 @@ def _reshape(survey: Survey, plan: Plan, cramped: bool) -> Survey:
         for loop in loops:
             plan.explain(loop, "unrolled, so that its loads start together")
     parts = 1
-    while plan.allows("halving") and ((over := overflows(survey)) or cramped) and (halved := halve(survey)):
-        if not is_lighter(smaller := Survey(halved), survey):
+    while plan.allows("halving") and ((over := overflows(survey)) or cramped):
+        if not (halved := halve(survey, parts=parts)) or not is_lighter(smaller := Survey(halved), survey):
             break
         survey, parts, cramped = smaller, 2 * parts, cramped and over
     if parts > 1:
