@@ -173,6 +173,7 @@ def test_transpose_of_other_types(device, dtype):
     [
         ("fft", (3, 4096), {}),
         ("ifft", (5, 256), {}),
+        ("fft", (5, 2), {}),
         ("fft", (2, 32768), {"norm": "forward"}),
         ("fft", (2, 3, 360), {"norm": "ortho"}),
         ("ifft", (2 * 101, 3), {"dim": 0, "norm": "forward"}),

@@ -20,21 +20,38 @@ def halves(tile, axis):
     return ct.extract(tile, (*before, 0, *after), shape), ct.extract(tile, (*before, 1, *after), shape)
 
 
-@ct.kernel(occupancy=2)
-def fourier_whole(x, roots, out, gain, HALVINGS: Int, TILE: Shape):
-    """Splits each transform into those of its even and its odd frequencies, until they have one sample.
+def with_halves(tile, first, second):
+    return ct.insert(ct.insert(tile, (0, 0, 0, 0), first), (0, 1, 0, 0), second)
 
-    The tiles are `[signal, transform, sample, 1]`. A row of `x` alternates real and imaginary parts.
+
+def butterflies(real, imaginary, twiddles):
+    """Splits transforms `[outer, half, sample, transform]` into those of their even and their odd frequencies."""
+    (a_re, b_re), (a_im, b_im), samples = halves(real, 1), halves(imaginary, 1), real.shape[2]
+    w_re, w_im = (ct.load(twiddles, (part, 1), (1, samples), check_bounds=False).transpose() for part in (0, 1))
+    d_re, d_im = a_re - b_re, a_im - b_im
+    odd_re, odd_im = d_re * w_re - d_im * w_im, d_re * w_im + d_im * w_re
+    return with_halves(real, a_re + b_re, odd_re), with_halves(imaginary, a_im + b_im, odd_im)
+
+
+@ct.kernel(occupancy=2)
+def fourier_whole(x, twiddles, out, gain, BITS: Int, TS: Int):
+    """Stockham's algorithm on TS signals of `2 ** BITS` samples, whose real and imaginary parts alternate.
+
+    Each round splits the transforms three times in place, which a thread can do in its own registers.
+    Then it moves the three new bits of the frequency from above the sample's number to below it.
     """
-    TS, N = TILE
-    real, imaginary = halves(read(x, (ct.bid(0), 0), (TS, 2 * N)).reshape((TS, 1, N, 2)), 3)
-    for stage in ct.static_iter(range(HALVINGS)):
-        (a_re, b_re), (a_im, b_im) = halves(real, 2), halves(imaginary, 2)
-        w_re, w_im = gather_complex(roots, ct.arange(a_re.shape[2], dtype=ct.int32)[:, None] << stage)
-        d_re, d_im = a_re - b_re, a_im - b_im
-        real = ct.cat((a_re + b_re, d_re * w_re - d_im * w_im), 1)
-        imaginary = ct.cat((a_im + b_im, d_re * w_im + d_im * w_re), 1)
-    write(out, (ct.bid(0), 0), gain * ct.cat((real, imaginary), 3).reshape((TS, 2 * N)))
+    N = 1 << BITS
+    signals = read(x, (ct.bid(0), 0), (TS, 2 * N))
+    for done in ct.static_iter(range(0, BITS, 3)):
+        splits, transforms = min(3, BITS - done), 1 << done
+        real, imaginary = halves(signals.reshape((TS * N, 2)), 1)
+        for split in ct.static_iter(range(splits)):
+            shape = TS << split, 2, N >> (done + split + 1), transforms
+            real, imaginary = butterflies(real.reshape(shape), imaginary.reshape(shape), twiddles)
+        shape = (TS, *(2,) * splits, N >> (done + splits), transforms, 1)
+        order = ct.static_eval((0, splits + 1, *range(splits, 0, -1), splits + 2, splits + 3))
+        signals = ct.cat((real.reshape(shape).permute(order), imaginary.reshape(shape).permute(order)), -1)
+    write(out, (ct.bid(0), 0), gain * signals.reshape((TS, 2 * N)))
 
 
 def gather_complex(array, *index):
@@ -83,16 +100,32 @@ def _roots(length: int, sign: int, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], 1).float().to(device)
 
 
-def _in_one_pass(x: Tensor, roots: Tensor, gain: float) -> Tensor:
+@functools.cache
+def _twiddles(sign: int, device: torch.device) -> Tensor:
+    """Real and imaginary parts. For each power of two n, columns n to 2 n hold the first half of the 2 n-th roots."""
+    runs = (_roots(_LONGEST, sign, device)[: _LONGEST // 2 : 1 << bit] for bit in range(_LONGEST.bit_length() - 1))
+    return torch.cat([torch.zeros(1, 2, device=device), *reversed(list(runs))]).T.contiguous()
+
+
+def _in_one_pass(x: Tensor, sign: int, gain: float) -> Tensor:
     out, length = x.new_empty(x.shape), x.shape[1]
-    height = max(1024 // length, 1)
-    halvings = length.bit_length() - 1
-    run(fourier_whole, (cdiv(len(x), height),), x.flatten(1), roots, out.flatten(1), gain, halvings, (height, length))
+    height, twiddles = max(1024 // length, 1), _twiddles(sign, x.device)
+    run(
+        fourier_whole,
+        (cdiv(len(x), height),),
+        x.flatten(1),
+        twiddles,
+        out.flatten(1),
+        gain,
+        length.bit_length() - 1,
+        height,
+    )
     return out
 
 
-def _by_factors(x: Tensor, roots: Tensor, gain: float) -> Tensor:
+def _by_factors(x: Tensor, sign: int, gain: float) -> Tensor:
     length, done = x.shape[1], 1
+    roots = _roots(length, sign, x.device)
     for radix in _radices(length) or [1]:
         out, tile = x.new_empty(x.shape), (32, side(radix, _RADIX))
         grid = cdiv(len(x) * length // radix, tile[0]), cdiv(radix, tile[1])
@@ -114,8 +147,8 @@ def _transform(name: str, input: Tensor, n: int | None, dim: int, norm: str | No
     if length != signals.shape[-1]:
         signals = torch.nn.functional.pad(signals, (0, length - signals.shape[-1]))
     gain = length**-0.5 if norm == "ortho" else 1 / length if (norm == "forward") == (sign < 0) else 1.0
-    x, roots = torch.view_as_real(as_rows(signals)), _roots(length, sign, input.device)
-    x = (_in_one_pass if length == side(length, _LONGEST, 2) else _by_factors)(x, roots, gain)
+    x = torch.view_as_real(as_rows(signals))
+    x = (_in_one_pass if length == side(length, _LONGEST, 2) else _by_factors)(x, sign, gain)
     return torch.view_as_complex(x).view(signals.shape).transpose(dim, -1)
 
 
