@@ -48,9 +48,9 @@ def fourier_whole(x, twiddles, out, gain, BITS: Int, TS: Int):
         for split in ct.static_iter(range(splits)):
             shape = TS << split, 2, N >> (done + split + 1), transforms
             real, imaginary = butterflies(real.reshape(shape), imaginary.reshape(shape), twiddles)
-        shape = (TS, *(2,) * splits, N >> (done + splits), transforms, 1)
+        bits = (TS, *(2,) * splits, N >> (done + splits), transforms, 1)
         order = ct.static_eval((0, splits + 1, *range(splits, 0, -1), splits + 2, splits + 3))
-        signals = ct.cat((real.reshape(shape).permute(order), imaginary.reshape(shape).permute(order)), -1)
+        signals = ct.cat((real.reshape(bits).permute(order), imaginary.reshape(bits).permute(order)), -1)
     write(out, (ct.bid(0), 0), gain * signals.reshape((TS, 2 * N)))
 
 

@@ -138,7 +138,7 @@ class _Norm(torch.autograd.Function):
             shares = min(cdiv(rows, 16), cdiv(8 * processors, across))
             sums = x.new_empty((2, shares, width), dtype=torch.float32)
             run(norm_backward_parameters, (across, shares), x, saved, d_out, sums, (16, 256))
-        totals = sums.sum(1).to(x.dtype).unbind() if wanted[1] or wanted[2] else ()
+        totals = sums.sum(1).to(x.dtype).unbind()
         return d_x, totals[0] if wanted[1] else None, totals[1] if wanted[2] else None, None, None
 
 
