@@ -5,6 +5,7 @@ import pytest
 from gpu.running import HOPPER, empty, run
 
 import tilewright as ct
+from tilewright.backends.cuda import nvrtc
 
 WIDE = 65536
 
@@ -42,3 +43,24 @@ def test_a_later_trip_overwrites_an_earlier_one(place, kernel):
 
 def test_trips_that_cannot_overlap_are_still_halved():
     assert "4 parts" in str(report(scatter_rows, (counting(3, WIDE), counting(3 * WIDE), WIDE)))
+
+
+@ct.kernel
+def sort_row(x, out, WIDTH: ct.Constant[int]):
+    ct.store(out, 0, ct.sort(ct.load(x, 0, WIDTH)))
+
+
+def source(kernel, args, arch, monkeypatch):
+    """The CUDA C++, without the wait for NVRTC."""
+    monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
+    return report(kernel, args, arch).cuda
+
+
+def test_a_long_sort_has_real_loops(monkeypatch):
+    cuda = source(sort_row, (counting(WIDE), counting(WIDE), WIDE), "sm_90", monkeypatch)
+    assert "LOOP(i, 64)" in cuda and "UNROLLED(i, 64)" not in cuda
+
+
+@pytest.mark.parametrize(("arch", "cut"), [("sm_80", True), ("sm_90", False)])
+def test_long_runs_of_shuffles_are_cut_where_ptxas_is_slow_on_them(arch, cut, monkeypatch):
+    assert ("__trap" in source(sort_row, (counting(8192), counting(8192), 8192), arch, monkeypatch)) == cut

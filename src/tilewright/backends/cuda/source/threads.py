@@ -21,10 +21,16 @@ _SHUFFLES = {
 # How often the watchdog lets a wait poll. A try_wait sleeps between polls and a test_wait does not.
 _MOST_POLLS = {"try_wait": 1 << 20, "test_wait": 1 << 27}
 
+# Before sm_90, ptxas takes time that grows as the cube of the shuffles in a basic block, so a branch ends long ones.
+_MOST_SHUFFLES = 256
+
 
 @rules(ops.Shuffle)
 def _shuffle(out: Writer, op: ops.Shuffle) -> Vector:
     source, lane, dtype = out[op.source], out[op.lane], op.result.dtype
+    earlier, out.shuffles = out.shuffles, out.shuffles + op.result.size
+    if earlier // _MOST_SHUFFLES < out.shuffles // _MOST_SHUFFLES and out.target.capability < 90:
+        out.line(f"if ({special(out, 'nsmid')} == ~{out.shuffles}u) __trap();")  # never, and unlike the last test
 
     def shuffled(x: str, to: str) -> str:
         return f"{_SHUFFLES[op.mode]}(~0u, {'(u32)' * (dtype.bytes < 4)}{x}, {to})"

@@ -30,6 +30,8 @@ from tilewright.thread.ops import Linear, Mma, Pick, Wgmma
 _LONGEST_UNROLLED = 256
 # A kernel that has such vectors gains nothing by unrolling their masks and addresses, or their halves.
 _LONGEST_UNROLLED_BESIDE = 32
+# Nor does one that would have more statements than this: it spills anyway, and takes minutes to compile.
+_MOST_UNROLLED = 40_000
 
 
 class Line(NamedTuple):
@@ -81,14 +83,16 @@ class Writer:
         self.helpers: dict[str, str] = {}
         self.enclosing: list[Op] = []  # the operation being printed comes last
         self.kinds: set[type[Op]] = set()
+        self.shuffles = 0  # that have been printed
         self._uses: Counter[Value] = Counter()
-        longest = 1
+        sizes = [1]
         for op in kernel.body.walk():
             self.kinds.add(type(op))
             self._uses.update(op.operands())
             if op.results and not isinstance(op, Constant | Linear | Pick):
-                longest = max(longest, op.results[0].size)
-        in_memory = longest > _LONGEST_UNROLLED and self.kinds.isdisjoint({Mma, Wgmma})
+                sizes.append(op.results[0].size)
+        large = max(sizes) > _LONGEST_UNROLLED or sum(sizes) > _MOST_UNROLLED
+        in_memory = large and self.kinds.isdisjoint({Mma, Wgmma})
         self._longest_unrolled = _LONGEST_UNROLLED_BESIDE if in_memory else _LONGEST_UNROLLED
         self._local: set[Value] = set()
         self._output: list[Line | _Fused] = []
