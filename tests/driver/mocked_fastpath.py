@@ -176,6 +176,14 @@ def test_equal_strings_share_an_entry_and_tensor_maps_are_reused(mock, runtime):
     assert runtime.slow == 1 and mock.get("encodes") - before <= 2
 
 
+def test_arrays_that_tma_cannot_address_stay_in_c_too(mock, runtime):
+    function, whole = kernel(lambda x: None), torch.zeros(16, 16)
+    for x in [whole, whole[:0], whole[:1].expand(16, 16)] * 3:
+        launch(STREAM, (1,), function, (x,))
+    assert runtime.slow == 3
+    assert [len(each.parameters) for each in mock.launches] == [6, 5, 5] * 3
+
+
 def test_errors_are_those_of_the_python_path(mock, runtime):
     runtime.traits = {"cooperative": True}
     function, x = kernel(lambda x, n: None), torch.zeros(16)

@@ -37,9 +37,10 @@ class Executable:
                     self._launchers[context] = Launcher(self.binary)
         return self._launchers[context]
 
-    def loaded(self) -> Launcher | None:
-        """The binary in the current context, if it has run there."""
-        return self._launchers.get(driver.context_id())
+    def loaded(self) -> list[Launcher]:
+        """What has run in the current context: the binary, and after it any variant without TMA."""
+        launcher, plainer = self._launchers.get(driver.context_id()), vars(self).get("_without_tma")
+        return [launcher, *(plainer.loaded() if plainer else ())] if launcher else []
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         """Queues the kernel on a stream of the current context."""

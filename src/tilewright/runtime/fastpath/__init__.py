@@ -58,7 +58,7 @@ class Table(NamedTuple):
     """A kernel's `_fastpath`. An entry keeps alive the objects that its key holds by address."""
 
     plan: Plan
-    entries: dict[bytes, tuple[bytes, list]]
+    entries: dict[bytes, tuple[tuple[bytes, ...], list]]
 
 
 def _miss(stream: Any, grid: Any, function: Any, args: Any, dependent: Any) -> bool:
@@ -77,8 +77,8 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: "Launch") ->
         return
     if "fastpath" in settings.current().disabled or not (native := _extension()):
         return
-    launcher = executable.loaded()
-    if launcher is None or launcher.device.ordinal != done.choice.device.ordinal:
+    launchers = executable.loaded()
+    if not launchers or launchers[0].device.ordinal != done.choice.device.ordinal:
         return
     try:
         table = function._fastpath or Table(_plan(_all_of(function._parameters)), {})
@@ -88,11 +88,11 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: "Launch") ->
     if (examined := native.examine(table.plan, stream, args)) is None:
         return
     key, slots, lists, handle, compared = examined
-    agrees = handle == done.stream and (slots, lists) == _expected_slots(binding, launcher)
+    agrees = handle == done.stream and (slots, lists) == _expected_slots(binding, launchers[0])
     if agrees and all(map(_has_lasting_identity, compared)):
         if len(table.entries) >= _MAX_ENTRIES:
             table.entries.clear()
-        table.entries[key] = _entry(launcher, bool(lists)), compared
+        table.entries[key] = tuple(_entry(launcher, bool(lists)) for launcher in launchers), compared
         function._fastpath = table
 
 

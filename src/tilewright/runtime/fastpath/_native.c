@@ -10,7 +10,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 2 }; /* as in loader.py */
+enum { INTERFACE = 3 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -174,14 +174,26 @@ static bool queue(const Config *config, void *function, void **parameters, Readi
 
 static inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/* The first of `entries` whose tensor maps can all be encoded, or NULL. */
+static const Entry *choose(PyObject *entries, const uint64_t *slots, TensorMap maps[MAX_MAPS]) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entries); i++) {
+        const Entry *entry = (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(entries, i));
+        if (entry->map_count > MAX_MAPS) return NULL;
+        int done = 0;
+        while (done < entry->map_count && encode(&entry->maps[done], slots, &maps[done])) done++;
+        if (done == entry->map_count) return entry;
+    }
+    return NULL;
+}
+
 /* What `Launcher.launch` does. */
-static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool dependent) {
+static bool start(const Entry *entry, Reading *r, TensorMap *maps, const int64_t grid[3], bool dependent) {
     Attribute attributes[3];
     Config config = {{grid[0], grid[1], grid[2]}, {entry->threads, 1, 1}, entry->shared, r->stream, attributes, 0};
     int64_t blocks;
     if (__builtin_mul_overflow(grid[0] * grid[1], grid[2], &blocks) || blocks >> 31) return false;
-    if ((entry->cooperative && blocks > entry->resident) || entry->map_count > MAX_MAPS) return false;
-    if (entry->parts) {  // it is persistent
+    if (entry->cooperative && blocks > entry->resident) return false;
+    if (entry->parts) { /* it is persistent */
         if ((blocks *= entry->parts) >> 31) return false;
         int64_t clusters = cdiv(blocks, entry->cluster), waves = cdiv(clusters, entry->resident / entry->cluster);
         config.grid[0] = cdiv(clusters, waves) * entry->cluster, config.grid[1] = config.grid[2] = 1;
@@ -194,11 +206,9 @@ static bool start(const Entry *entry, Reading *r, const int64_t grid[3], bool de
     if (dependent && entry->may_start_early)
         attributes[config.count++] = (Attribute){PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
 
-    TensorMap maps[MAX_MAPS];
     void *parameters[MAX_SLOTS + 3 + MAX_MAPS];
     for (int i = 0; i < r->slot_count; i++) parameters[i] = &r->slots[i];
-    for (int i = 0; i < entry->map_count; i++)
-        if (!encode(&entry->maps[i], r->slots, parameters[r->slot_count + i] = &maps[i])) return false;
+    for (int i = 0; i < entry->map_count; i++) parameters[r->slot_count + i] = &maps[i];
 
     void *function = (void *)entry->function, *pool = (void *)entry->pool;
     bool queued;
@@ -238,8 +248,9 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
         Reading r;
         if (read_launch(&r, PyTuple_GET_ITEM(table, 0), args[0], args[3], NULL)) {
             PyObject *found = look_up(PyTuple_GET_ITEM(table, 1), &r);
-            const Entry *entry = found ? (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(found, 0)) : NULL;
-            started = entry && start(entry, &r, grid, args[4] == Py_True);
+            TensorMap maps[MAX_MAPS];
+            const Entry *entry = found ? choose(PyTuple_GET_ITEM(found, 0), r.slots, maps) : NULL;
+            started = entry && start(entry, &r, maps, grid, args[4] == Py_True);
         }
         Py_XDECREF(r.owners);
     }
