@@ -1,6 +1,7 @@
 """Where Triton's own rules differ from a kernel's, and what it has to refuse."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -108,7 +109,7 @@ def test_compiled_code_avoids_known_faults(name, sources):
     if name == "swapped":
         assert ":2 = scf.for" in kernel.asm["ttir"]
     elif name == "regrouped":
-        assert "tt.split" in kernel.asm["ttir"] and "tt.reduce" not in kernel.asm["ttir"]
+        assert re.findall(r"\}\) : \(tensor<16x32xi32, #([a-z]+)", kernel.asm["ttgir"]) == ["blocked"] * 2
     else:
         assert kernel.metadata.ptx_options == "-O0"
 

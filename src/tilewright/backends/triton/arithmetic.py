@@ -2,7 +2,6 @@
 
 import math
 
-from tilewright.backends.triton.halving import fold
 from tilewright.backends.triton.writer import (
     Writer,
     bitcast,
@@ -166,5 +165,5 @@ def _bitcast(op: Bitcast, w: Writer) -> str:
         text = reshape(parts, shape, op.result.shape)
     else:
         parts = w.let("parts", f"({cast(reshape(bits, op.source.shape, shape), word)} & {mask}) << {shifts}")
-        text = reshape(fold(w, [parts], shape, 1, "{} | {}")[0], (shape[0], 1), op.result.shape)
+        text = reshape(f"tl.sum({w.reducible(parts, 1)}, 1)", shape[:1], op.result.shape)
     return bitcast(cast(text, unsigned(8 * target.bytes)), target)

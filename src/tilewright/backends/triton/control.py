@@ -29,18 +29,18 @@ def _carry(op: For | Loop, w: Writer) -> list[str]:
     return names
 
 
-def _rearranges(op: Op, w: Writer) -> bool:
+def _rearranges(op: Op) -> bool:
     if isinstance(op, ops.Reshape) and len(op.source.shape) == len(op.result.shape):
         return True
-    return regroups(op) or isinstance(op, ops.Permute) or (isinstance(op, ops.Reduce) and w.regroups)
+    return regroups(op) or isinstance(op, ops.Permute)
 
 
-def _rearranges_its_state(loop: For, w: Writer) -> bool:
+def _rearranges_its_state(loop: For) -> bool:
     """Triton 3.6 never finishes choosing layouts for such a `for`, as in `x = x.T - y`. It does for a `while`."""
     derived = {value for value in loop.carried if value.size > 1}
     for op in loop.body.walk():
         if not derived.isdisjoint(op.operands()):
-            if _rearranges(op, w):
+            if _rearranges(op):
                 return True
             derived.update(op.results, *(region.args for region in op.regions()))
     return False
@@ -50,7 +50,7 @@ def _rearranges_its_state(loop: For, w: Writer) -> bool:
 def _for(op: For, w: Writer) -> list[str]:
     names, dtype = _carry(op, w), op.index.dtype
     index = w.texts[op.index] = w.fresh(op.index.name or "i")
-    as_while = _rearranges_its_state(op, w)
+    as_while = _rearranges_its_state(op)
     if constant_of(op.step) == 1 and dtype in (int32, int64) and not as_while:
         first = "" if constant_of(op.start) == 0 else f"{w[op.start]}, "
         heading, position = f"for {index} in range({first}{w[op.stop]}):", index

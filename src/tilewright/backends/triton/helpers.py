@@ -15,6 +15,17 @@ def distinct(x):
     return x
 
 
+@triton.jit
+def later(a, b):
+    return b
+
+
+@triton.jit
+def tidy(x, axis: tl.constexpr):
+    """`x` in a plain layout, which a scan insists on. Triton 3.6 reduces wrongly if threads hold an axis in pieces."""
+    return tl.associative_scan(x, axis, later)
+
+
 # ---- Integers
 
 

@@ -103,6 +103,6 @@ def _needed_by(body: str) -> list[str]:
     """The helpers that `body` calls, and those that they call, which stand before them."""
     needed: list[str] = []
     for name, text in reversed(_helpers().items()):
-        if any(re.search(rf"^[^#\n]*(?<![\w.]){name}\(", caller, re.MULTILINE) for caller in (body, *needed)):
+        if any(re.search(rf"^[^#\n]*(?<![\w.]){name}[()]", caller, re.MULTILINE) for caller in (body, *needed)):
             needed.insert(0, text)
     return needed

@@ -1,7 +1,6 @@
 """Rules for changing a tile's shape, and for combining its elements."""
 
 from tilewright.backends.triton.arithmetic import converted
-from tilewright.backends.triton.halving import fold, halves, total, with_sides
 from tilewright.backends.triton.writer import (
     REDUCTIONS,
     Writer,
@@ -17,15 +16,18 @@ from tilewright.backends.triton.writer import (
 )
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, bool_, float16, float32, float64, int8, int32, tfloat32, uint8
-from tilewright.ir.arith import Constant, constant_of
+from tilewright.ir.arith import Constant
 from tilewright.ir.nodes import Value
 from tilewright.ir.types import Shape
 from tilewright.tile import ops
 
-_PAIRWISE = {"add": "{} + {}", "min": "tl.minimum({}, {})", "max": "tl.maximum({}, {})"}
 _SCANS = {"add": "tl.cumsum", "mul": "tl.cumprod"}
 _FEW_PRODUCTS = 1 << 14
 _FP8 = {dtypes.float8_e4m3fn: "tl.float8e4nv", dtypes.float8_e5m2: "tl.float8e5"}
+
+
+def _with(shape: Shape, axis: int, *sides: int) -> Shape:
+    return (*shape[:axis], *sides, *shape[axis + 1 :])
 
 
 def _as_bits(text: str, dtype: DType) -> str:
@@ -72,7 +74,7 @@ def _permute(op: ops.Permute, w: Writer) -> str:
 
 def _joined(first: str, second: str, shape: Shape, axis: int) -> str:
     order = (*range(axis), len(shape), *range(axis, len(shape)))
-    return f"tl.reshape(tl.permute(tl.join({first}, {second}), {order}), {with_sides(shape, axis, 2 * shape[axis])})"
+    return f"tl.reshape(tl.permute(tl.join({first}, {second}), {order}), {_with(shape, axis, 2 * shape[axis])})"
 
 
 @rules(ops.Cat)
@@ -82,17 +84,16 @@ def _cat(op: ops.Cat, w: Writer) -> str:
 
 @rules(ops.Extract)
 def _extract(op: ops.Extract, w: Writer) -> str:
-    """Triton has no slices, so each bit of the index chooses a half."""
-    shape, text = op.source.shape, w[op.source]
+    """Triton has no slices: the other parts' bits are zeroed, and all parts added up."""
+    shape, text = op.source.shape, _as_bits(w[op.source], op.result.dtype)
     for axis, (index, side) in enumerate(zip(op.index, op.result.shape)):
-        known = constant_of(index)
-        number = w.named(index) if known is None else ""
-        while bit := shape[axis] // side // 2:
-            low, high = halves(w, text, shape, axis, interleaved=False)
-            chosen = f"tl.where(({number} & {bit}) != 0, {high}, {low})"
-            text = chosen if known is None else high if int(known) & bit else low
-            shape = with_sides(shape, axis, shape[axis] // 2)
-    return text
+        if (count := shape[axis] // side) > 1:
+            parts = _with(shape, axis, count, side)
+            chosen = f"{counting(parts, axis)} == ({operand(w[index])} & {count - 1})"
+            kept = w.let("parts", f"tl.where({chosen}, tl.reshape({text}, {parts}), 0)")
+            text = w.let("part", f"tl.sum({w.reducible(kept, axis)}, {axis})")
+            shape = _with(shape, axis, side)
+    return _from_bits(text, op.result.dtype)
 
 
 @rules(ops.Insert)
@@ -100,9 +101,9 @@ def _insert(op: ops.Insert, w: Writer) -> str:
     whole, shape, text, tests = op.source.shape, op.part.shape, w[op.part], []
     for axis, (index, side) in enumerate(zip(op.index, op.part.shape)):
         if (count := whole[axis] // side) > 1:
-            single = f"tl.reshape({text}, {with_sides(shape, axis, 1, side)})"
-            copies = f"tl.broadcast_to({single}, {with_sides(shape, axis, count, side)})"
-            shape = with_sides(shape, axis, whole[axis])
+            single = f"tl.reshape({text}, {_with(shape, axis, 1, side)})"
+            copies = f"tl.broadcast_to({single}, {_with(shape, axis, count, side)})"
+            shape = _with(shape, axis, whole[axis])
             text = w.let("copies", f"tl.reshape({copies}, {shape})")
             tests.append(f"({counting(whole, axis)} // {side} == ({operand(w[index])} & {count - 1}))")
     return f"tl.where({' & '.join(tests)}, {text}, {w[op.source]})" if tests else text
@@ -117,7 +118,7 @@ def _taken(source: str, dtype: DType, indices: str, axis: int) -> str:
 @rules(ops.Take)
 def _take(op: ops.Take, w: Writer) -> str:
     side = op.source.shape[op.axis]
-    source = f"tl.broadcast_to({w[op.source]}, {with_sides(op.result.shape, op.axis, side)})"
+    source = f"tl.broadcast_to({w[op.source]}, {_with(op.result.shape, op.axis, side)})"
     return _taken(source, op.result.dtype, f"{operand(w[op.indices])} & {side - 1}", op.axis)
 
 
@@ -146,16 +147,20 @@ def _combiner(op: ops.Reduce | ops.Scan, w: Writer) -> str:
 
 @rules(ops.Reduce)
 def _reduce(op: ops.Reduce, w: Writer) -> str | list[str]:
-    (first, *_), axis, function = op.sources, op.axis, sole_function(op) or ""
-    if function not in REDUCTIONS:
-        return fold(w, [w[source] for source in op.sources], first.shape, axis, _combiner(op, w))
-    wide = _widened(first.dtype)
-    tile = converted(w[first], first.dtype, wide)
-    if w.regroups:
-        (text,) = fold(w, [tile], first.shape, axis, _PAIRWISE[function])
-    else:
-        text = f"{REDUCTIONS[function]}({tile}, {axis}, keep_dims=True)"
-    return converted(text, wide, first.dtype)
+    shape, dtype, axis = op.sources[0].shape, op.sources[0].dtype, op.axis
+    if called := REDUCTIONS.get(sole_function(op) or ""):
+        tile = w.reducible(converted(w[op.sources[0]], dtype, _widened(dtype)), axis)
+        return converted(f"{called}({tile}, {axis}, keep_dims=True)", _widened(dtype), dtype)
+    call, tiles = _combiner(op, w), [w[source] for source in op.sources]
+    order = (*range(axis + 1), *range(axis + 2, len(shape) + 1), axis + 1)
+    for step in range(1, shape[axis].bit_length()):
+        evens, odds = ([w.fresh(hint) for _ in tiles] for hint in ("even", "odd"))
+        for tile, even, odd in zip(tiles, evens, odds):
+            pairs = f"tl.reshape({tile}, {_with(shape, axis, shape[axis] >> step, 2)})"
+            w.line(f"{even}, {odd} = tl.split(tl.permute({pairs}, {order}))")
+        tiles = [w.fresh("folded") for _ in tiles]
+        w.line(f"{', '.join(tiles)} = {call.format(*evens, *odds)}")
+    return tiles
 
 
 @rules(ops.Scan)
@@ -193,8 +198,7 @@ def _mma(op: ops.Mma, w: Writer) -> str:
     if (k < least_k or min(m, n) < 16) and op.acc.size * k <= _FEW_PRODUCTS:
         a, b = (converted(w[value], value.dtype, wide) for value in (op.a, op.b))
         products = f"tl.reshape({a}, {(*batch, m, k, 1)}) * tl.reshape({b}, {(*batch, 1, k, n)})"
-        sums = total(w, products, (*batch, m, k, n), axis)
-        return converted(f"{operand(acc)} + tl.reshape({sums}, {op.acc.shape})", wide, dtype)
+        return converted(f"{operand(acc)} + tl.sum({w.reducible(products, axis)}, {axis})", wide, dtype)
 
     a, b, options = w.named(op.a), w.named(op.b), ""
     while k < least_k:  # Zeros lengthen a product that is too short for tl.dot.
@@ -208,9 +212,10 @@ def _mma(op: ops.Mma, w: Writer) -> str:
             w.let("signed", bitcast(f"{x} ^ 0x80", int8)) if it.dtype is uint8 else x
             for x, it in ((a, op.a), (b, op.b))
         )
-        for x, other, shape, along in (a, op.b, (*batch, m, k), axis), (b, op.a, (*batch, k, n), axis - 1):
+        for x, other, along in (a, op.b, axis), (b, op.a, axis - 1):
             if other.dtype is uint8:
-                acc = w.let("acc", f"{operand(acc)} + 128 * {total(w, cast(x, int32), shape, along)}")
+                sums = f"tl.sum({w.reducible(cast(x, int32), along)}, {along}, keep_dims=True)"
+                acc = w.let("acc", f"{operand(acc)} + 128 * {sums}")
         if op.a.dtype is op.b.dtype is uint8:
             acc = f"{acc} + {128 * 128 * k}"
     elif op.fast and w.target.has_fp8 and op.a.dtype is op.b.dtype and op.a.dtype in _FP8:

@@ -131,8 +131,7 @@ class Writer:
     def __init__(self, function: Function, target: Target, reserved: Sequence[str]) -> None:
         self.target = target
         self.aliasing = Aliasing(function)
-        self.regroups = any(map(regroups, function.body.walk()))
-        """If so, the threads may hold an axis in pieces, and Triton 3.6 reduces such a tile wrongly."""
+        self._regroups = any(map(regroups, function.body.walk()))
         self.lines: list[str] = []
         self.functions: list[str] = []
         """Other functions that the kernel calls."""
@@ -173,6 +172,9 @@ class Writer:
         if all(isinstance(value.op, ops.Broadcast) for value in values):
             return [self[value] for value in values]
         return [self[value.op.source if isinstance(value.op, ops.Broadcast) else value] for value in values]
+
+    def reducible(self, tile: str, axis: int) -> str:
+        return f"tidy({tile}, {axis})" if self._regroups else tile
 
     def assign(self, names: Sequence[str], expressions: Sequence[str]) -> None:
         """All at once, since an expression may use another's name."""

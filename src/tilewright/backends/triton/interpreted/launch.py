@@ -38,6 +38,7 @@ class Interpreted:
         self.source = source
         module = load(source)
         module["libdevice"] = mends.Libdevice()
+        module["tidy"] = lambda tile, axis: tile  # There are no layouts here, and a scan goes element by element.
         module["range"] = mends.tensor_range
         self._kernel = module[source.name]
 
