@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu.running import HOPPER, empty, run
+from gpu.running import HOPPER, PLACES, empty, run
 
 import tilewright as ct
 from tilewright.backends.cuda import nvrtc
@@ -64,3 +64,31 @@ def test_a_long_sort_has_real_loops(monkeypatch):
 @pytest.mark.parametrize(("arch", "cut"), [("sm_80", True), ("sm_90", False)])
 def test_long_runs_of_shuffles_are_cut_where_ptxas_is_slow_on_them(arch, cut, monkeypatch):
     assert ("__trap" in source(sort_row, (counting(8192), counting(8192), 8192), arch, monkeypatch)) == cut
+
+
+@ct.kernel
+def outer_product(column, row, out):
+    tile = ct.mma(ct.load(column, (0, 0), (16384, 1)), ct.load(row, (0, 0), (1, 2)), ct.load(out, (0, 0), (16384, 2)))
+    ct.store(out, (0, 0), tile)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_outer_product_larger_than_shared_memory(place):
+    column, row, out = (counting(*shape, dtype=np.float32) for shape in ((16384, 1), (1, 2), (16384, 2)))
+    row += 2
+    expected = column @ row + out
+    run(place, outer_product, (1,), (column, row, out))
+    np.testing.assert_array_equal(out, expected)
+
+
+@ct.kernel
+def centre_often(x, out):
+    tile = ct.load(x, (0, 0), (512, 16))
+    for i in ct.static_iter(range(70)):
+        tile = tile ^ (ct.sum(tile, 0, keepdims=True) + i)
+    ct.store(out, (0, 0), tile.transpose() + tile.reshape((16, 512)))
+
+
+def test_many_small_exchanges_leave_room_for_a_large_one(monkeypatch):
+    monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
+    assert 63 * 1024 <= report(centre_often, (counting(512, 16), counting(16, 512)), "sm_75").shared_bytes <= 64 * 1024

@@ -70,11 +70,19 @@ def _product(b: Builder, op: ops.Mma, target: Target) -> Value:
             alone = replace(op, acc=b.constant(0, acc.dtype, acc.shape), fast=True)
             return b.apply("add", acc, _product(b, alone, target))
 
-    if not native and op.a.shape[-1] > 1 and (op.a.size + op.b.size) * op.a.dtype.bytes > LARGEST_OPERANDS:
+    if not native and (op.a.size + op.b.size) * op.a.dtype.bytes > LARGEST_OPERANDS:
+        if op.a.shape[-1] == 1:
+            return _outer_product(b, op)
         for half in range(2):
             acc = _product(b, replace(op, a=_half(b, op.a, -1, half), b=_half(b, op.b, -2, half), acc=acc), target)
         return acc
     return b.emit(replace(op), acc.type)[0]
+
+
+def _outer_product(b: Builder, op: ops.Mma) -> Value:
+    acc = op.acc
+    factors = [b.value(ops.Broadcast(b.cast(tile, acc.dtype)), acc.dtype, acc.shape) for tile in (op.a, op.b)]
+    return b.apply("fma", *factors, acc) if acc.dtype.is_float else b.apply("add", acc, b.apply("mul", *factors))
 
 
 def _half(b: Builder, tile: Value, axis: int, which: int) -> Value:

@@ -93,7 +93,8 @@ class Team:
 
     def scratch(self, size: int) -> Value:
         """Memory to write now and read after a `sync`. It is good until the next call."""
-        private = size <= PRIVATE_SCRATCH and self.memory.used < self.target.shared_bytes // 2
+        spare = min(self.target.shared_bytes // 2, self.target.shared_bytes - self.scratch_limit - 2 * PRIVATE_SCRATCH)
+        private = size <= PRIVATE_SCRATCH and self.memory.used < spare
         if self.repeats or not private:
             self.sync()
         if private:
