@@ -1,7 +1,6 @@
 """What makes kernels fast is in their code: the right instructions, no spills and no serialised wgmma."""
 
 import re
-import struct
 
 import ml_dtypes
 import numpy as np
@@ -52,7 +51,7 @@ EXPECTED = {
     "matmul in float64": (matmul(128, 128, f64), ["mma.sync.aligned.m16n8k8.row.col.f64", TMA]),
     "attention": (attention(128, 128, 128, False), [WGMMA, "bar.arrive", "ex2.approx.ftz", WGMMA, TMA]),
     "causal attention": (attention(128, 128, 128, True), [WGMMA, "bar.arrive", WGMMA, TMA]),
-    "small attention": (attention(64, 64, 64, True), ["ldmatrix", WGMMA]),
+    "small attention": (attention(64, 64, 64, True), [WGMMA, "setmaxnreg"]),
     "attention too tall for the registers": (attention(128, 256, 64, False), [WGMMA, TMA]),
 }
 
@@ -79,12 +78,6 @@ def test_on_other_architectures(arch, present, absent):
     assert explained.spill_bytes == 0
 
 
-def left_registers(cubin):
-    """The first register of the left operand of each HGMMA that takes it from registers."""
-    words = [low for low, _ in struct.iter_unpack("<QQ", cubin[: len(cubin) // 16 * 16])]
-    return [low >> 24 & 0xFF for low in words if low & 0xFFFF == 0x7DF0]
-
-
 @ct.kernel
 def two_like_products(q, k, v, out, trips: int, CAST_INSIDE: ct.Constant[bool]):
     query, acc = ct.load(q, (0, 0), (64, 64)), ct.zeros((64, 64), ct.float32)
@@ -97,11 +90,10 @@ def two_like_products(q, k, v, out, trips: int, CAST_INSIDE: ct.Constant[bool]):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_loop_invariant_operand_keeps_its_registers(inside):
+def test_a_loop_invariant_operand_is_not_taken_from_registers(inside):
     args = empty(64, 64, dtype=f32), *(empty(256, 64, dtype=f16) for _ in "kv"), empty(64, 64, dtype=f32), 4, inside
-    source = ct.explain(two_like_products, args, gpu_code="sm_90").cuda
-    registers = left_registers(nvrtc.compile(source, Target(90)).cubin)
-    assert len(set(registers)) == len(registers) == 8
+    ptx = ct.explain(two_like_products, args, gpu_code="sm_90").ptx
+    assert re.findall(WGMMA + r"\S+ \{[^}]*\}, (.)", ptx) == ["%"] * 4 + ["{"] * 4
 
 
 def test_a_sign_that_ptxas_would_lose_is_noticed():

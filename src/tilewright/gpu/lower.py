@@ -46,7 +46,6 @@ OPTIMISATIONS = {
     "tma_stores": "stores by TMA",
     "in_flight": "a wgmma that overlaps the next trip of its loop",
     "own_rings": "with `in_flight`, separate buffers for the operands that a trip reads one after another",
-    "register_operands": "a small loop-invariant operand kept in registers",
     "late_folds": "a row's sum finished while the next product runs",
     "pingpong": "two warpgroups taking turns at the tensor cores",
     "persistence": "resident blocks that run many of the grid's blocks",

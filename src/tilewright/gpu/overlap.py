@@ -46,7 +46,7 @@ def _postpone(block: Block, fold: ops.Reduce, product: Op) -> bool:
     b, (tile,) = Builder(Block()), fold.sources
     b.loc, (rows, columns) = fold.loc, tile.shape
     tile = b.value(ops.Reshape(tile), tile.dtype, (rows, columns // (2 * QUAD), QUAD, 2))
-    for axis in (3, 1):
+    for axis in (1, 3):
         shape = tuple(1 if i == axis else side for i, side in enumerate(tile.shape))
         tile = b.value(replace(fold, sources=(tile,), axis=axis, body=fold.body.clone({})), tile.dtype, shape)
     fold.sources = (b.value(ops.Reshape(tile), tile.dtype, (rows, QUAD)),)

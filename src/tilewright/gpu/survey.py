@@ -63,18 +63,11 @@ class Survey:
             op = self.parents[op]
             yield op
 
-    def loops_without(self, op: Op, value: Value) -> list[Op]:
-        """The loops around `op` that `value` comes into from outside, innermost first."""
-
-        def defines(loop: Op) -> bool:
-            return any(value in inner.results or any(value in b.args for b in inner.regions()) for inner in loop.walk())
-
-        return [outer for outer in self.enclosing(op) if isinstance(outer, For | Loop) and not defines(outer)]
-
     def is_invariant(self, op: Op, value: Value) -> bool:
-        """Whether `op` is in a loop whose every trip gives `value` the same."""
+        """Whether `value` is the same on every trip of the loop around `op`, or without one, in every block."""
         loop = next((outer for outer in self.enclosing(op) if isinstance(outer, For | Loop)), None)
-        return loop is not None and value not in self.downstream(set(loop.body.args), within=loop)
+        seeds = loop.body.args if loop else [each.result for each in self.ops if isinstance(each, ops.BlockId)]
+        return value not in self.downstream(set(seeds), within=loop)
 
     def loop_depth(self, op: Op) -> int:
         return sum(isinstance(outer, For | Loop) for outer in self.enclosing(op))

@@ -1,7 +1,6 @@
 """Matrix products: by wgmma, by mma.sync, or by ordinary arithmetic."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from tilewright.core.dtypes import bool_, uint32, uint64
 from tilewright.gpu.emitter import vector
@@ -19,7 +18,7 @@ from tilewright.thread import ops as t
 from tilewright.tile import ops
 
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-KEPT_OPERAND = 16  # registers; a loop-invariant operand this small is not read again on every trip
+SMALL_OPERAND = 64  # bytes in each thread; it is cheaper to convert than to stage
 
 
 @statements(ops.Mma)
@@ -169,31 +168,16 @@ def _staged(lw: Lowering, tiling: Tiling, name: str) -> Matrix:
 
 
 def _left_matrix(lw: Lowering, tiling: Tiling) -> Matrix | None:
-    """The left operand in shared memory, or None if it is better taken from registers."""
-    value = tiling.op.a
-    words = tiling.layout("a").count * value.dtype.bytes // 4
-    if not lw.is_local(origin(value)) and words <= KEPT_OPERAND and lw.plan.allows("register_operands"):
-        return None
-    if lw.shared(value) or lw.current(value).threads == tiling.layout("a").threads or words <= KEPT_OPERAND:
-        return _in_place(lw, tiling, "a")
-    return _staged(lw, tiling, "a")
+    """The left operand in shared memory, or None if it is better taken from registers.
 
-
-def _fragments(lw: Lowering, tiling: Tiling) -> dict[int, Value]:
-    """The left operand's words, for each index at which one of this warpgroup's instructions starts."""
-    b, whole, fragment = lw.b, tiling.layout("a"), tiling.bits("a", tiling.fragment("a"))
-    value, starts = lw.get(tiling.op.a, whole), linear.span(linear.without(whole.registers, fragment))
-    return {at: b.bitcast(b.arrange(value, whole.registers, fragment, at), uint32) for at in starts}
-
-
-def _keep(lw: Lowering, tiling: Tiling) -> None:
-    """Gives a left operand that every trip shares another use: a store that never happens.
-
-    If wgmmas are all that read it, ptxas 13.0 may put a like operand of the same trip in its registers.
+    One that is the same on every trip never is: ptxas 13.0 may reuse its registers within the loop.
     """
-    never = lw.b.apply("lt", lw.team.warp, 0)
-    for words in _fragments(lw, tiling).values():
-        lw.b.emit(t.Store(t.Space.SHARED, lw.team.memory.base, words, words.size, never))
+    op = tiling.op
+    if matrix := _in_place(lw, tiling, "a"):
+        return matrix
+    is_small = tiling.layout("a").count * op.a.dtype.bytes <= SMALL_OPERAND
+    is_handy = lw.shared(op.a) or lw.current(op.a).threads == tiling.layout("a").threads or is_small
+    return None if is_handy and not lw.survey.is_invariant(op, op.a) else _staged(lw, tiling, "a")
 
 
 def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
@@ -204,11 +188,9 @@ def _by_warpgroups(lw: Lowering, tiling: Tiling) -> None:
     if left:
         lefts = left.descriptors(lw, tiling, "a")
     else:
-        lefts = _fragments(lw, tiling)
-        if op.a not in lw.survey.formulas and (loops := lw.survey.loops_without(op, origin(op.a))):
-            lw.after[loops[-1]].append(partial(_keep, lw, tiling))
-        elif lw.survey.is_invariant(op, op.a):  # NVVM may yet move it out of the loop
-            _keep(lw, tiling)
+        whole, fragment = tiling.layout("a"), tiling.bits("a", tiling.fragment("a"))
+        value, starts = lw.get(op.a, whole), linear.span(linear.without(whole.registers, fragment))
+        lefts = {at: b.bitcast(b.arrange(value, whole.registers, fragment, at), uint32) for at in starts}
 
     fresh = constant_of(op.acc) == 0
     chained = len(lw.survey.users[op.acc]) == 1 and lw.layouts.get(op.acc) == layout
