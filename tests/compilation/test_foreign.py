@@ -172,11 +172,13 @@ def test_the_page_lists_every_operation_and_function():
     }
 
 
-@pytest.mark.parametrize("name", ["KernelSignature", "export_kernel"])
+@pytest.mark.parametrize(
+    "name", ["CallingConvention", "KernelSignature", "demangle_kernel_name", "export_kernel", "mangle_kernel_name"]
+)
 def test_docstring_examples(name, tmp_path):
     examples = doctest.DocTestParser().get_examples(getattr(ct.compilation, name).__doc__)
     lines = [
-        f"assert repr({each.source.strip()}) == {each.want.strip()!r}\n" if each.want else each.source
+        f"assert repr(({each.source.strip()})) == {each.want.strip()!r}\n" if each.want else each.source
         for each in examples
     ]
     assert any(each.want for each in examples)

@@ -24,7 +24,12 @@ from tilewright.runtime.kernel import kernel as Kernel
 
 @dataclass(frozen=True, repr=False)
 class CallingConvention:
-    """How arguments are passed and symbols are spelt. Each version allows all that the one before does."""
+    """How arguments are passed and symbols are spelt. Each version allows all that the one before does.
+
+    >>> from tilewright.compilation import CallingConvention
+    >>> CallingConvention.from_code("t2") == CallingConvention.cutile_python_v2()
+    True
+    """
 
     version: int
 
@@ -45,6 +50,7 @@ class CallingConvention:
 
     @staticmethod
     def from_code(code: str) -> "CallingConvention":
+        """The convention whose `code` this is."""
         if code not in ("t1", "t2", "t3"):
             raise ValueError(f"there is no calling convention {code!r}; the codes are t1, t2 and t3")
         return CallingConvention(int(code[1:]))
@@ -92,9 +98,11 @@ class KernelSignature:
         vars(self).update(parameters=constraints, calling_convention=_checked(calling_convention), symbol=symbol)
 
     def with_symbol(self, symbol: str | None) -> "KernelSignature":
+        """A copy that is exported under `symbol`."""
         return KernelSignature(self.parameters, self.calling_convention, symbol)
 
     def with_mangled_symbol(self, function_name: str) -> "KernelSignature":
+        """A copy whose symbol spells out the function's name and the constraints."""
         return self.with_symbol(mangle_kernel_name(function_name, self))
 
     @staticmethod
@@ -111,14 +119,24 @@ class KernelSignature:
 
 
 def mangle_kernel_name(function_name: str, kernel_signature: KernelSignature) -> str:
-    """The symbol that spells out the signature, as cuTile would."""
+    """The symbol that spells out the signature, as cuTile would.
+
+    >>> from tilewright.compilation import CallingConvention, KernelSignature, mangle_kernel_name
+    >>> mangle_kernel_name("fill", KernelSignature([64], CallingConvention.cutile_python_v1()))
+    'fill_Kt1_I64'
+    """
     return f"{function_name}_K{kernel_signature.calling_convention.code}{_mangling.mangle(kernel_signature.parameters)}"
 
 
 def demangle_kernel_name(
     symbol: str, *, allowed_dataclasses: Iterable[type] = (), allowed_enums: Iterable[type] = ()
 ) -> tuple[str, KernelSignature]:
-    """The function's name and the signature in a mangled name. Any class that it names must be listed as allowed."""
+    """The function's name and the signature in a mangled name. Any class that it names must be listed as allowed.
+
+    >>> name, signature = ct.compilation.demangle_kernel_name("fill_Kt1_I64")
+    >>> name, signature.parameters[0].value
+    ('fill', 64)
+    """
     if not (match := re.fullmatch(r"(.*)_K(t[0-9]+)[^K]*", symbol, re.DOTALL)):
         raise ValueError(f"{symbol!r} is not a mangled kernel name")
     parameters = _mangling.demangle(symbol, match.end(2), allowed_dataclasses, allowed_enums)
