@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -181,7 +181,7 @@ def test_arrays_that_tma_cannot_address_stay_in_c_too(mock, runtime):
     for x in [whole, whole[:0], whole[:1].expand(16, 16)] * 3:
         launch(STREAM, (1,), function, (x,))
     assert runtime.slow == 3
-    assert [len(each.parameters) for each in mock.launches] == [6, 5, 5] * 3
+    assert [len(each.parameters) for each in mock.launches] == [6, 5, 6] * 3
 
 
 def test_errors_are_those_of_the_python_path(mock, runtime):
@@ -209,6 +209,19 @@ def test_errors_are_those_of_the_python_path(mock, runtime):
     with pytest.raises(driver.DriverError, match="LAUNCH_FAILED"):
         launch(STREAM, (1,), function, (x, 16))
     assert len(mock.launches) == 1
+
+
+def test_named_tuples(mock, runtime):
+    class Operand(NamedTuple):
+        data: Static
+        tile: Constant[int]
+
+    @kernel
+    def configured(operand): ...
+
+    for size, tile in 3 * [(16, 8), (32, 8), (16, 16)]:
+        assert agrees(mock, STREAM, (1,), configured, (Operand(torch.zeros(size), tile),))
+    assert runtime.slow - 9 == len(runtime.built) == 3
 
 
 def test_dataclasses(mock, runtime):

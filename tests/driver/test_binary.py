@@ -34,11 +34,12 @@ def test_any_damage_to_the_stored_form_is_noticed():
 
 @pytest.mark.parametrize(
     "slots",
-    [(8, 4, 64, 64), (0, 0, 64, 64), (0, 4, 0, 64), (0, 4, 64, 0), (0, 4, 64, -64), (0, 4, 64, 2**39),
+    [(8, 4, 64, 64), (0, 0, 64, 64), (0, 4, 0, 64), (0, 4, 64, -64), (0, 4, 64, 2**39),
      (0, 4, 64, 68), (0, 2**31, 64, 64)],
 )  # fmt: skip
 def test_arrays_that_tma_cannot_address(slots):
     assert tensor_maps.geometry(MAP, (0, 4, 64, 64)) == (0, (64, 4, 1), (128, 16))
+    assert tensor_maps.geometry(MAP, (0, 4, 64, 0)) == (0, (64, 4, 1), (0, 16))
     assert tensor_maps.geometry(MAP, slots) is None
 
 

@@ -38,14 +38,16 @@ def run(place, kernel, grid, args):
         copies = [to_device(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
         ct.launch(torch.cuda.current_stream(), grid, kernel, tuple(copies))
         for arg, copy in zip(args, copies):
-            if isinstance(arg, np.ndarray):
+            if isinstance(arg, np.ndarray) and arg.flags.writeable:
                 arg.view(f"i{arg.itemsize}")[...] = copy.view(getattr(torch, f"int{8 * arg.itemsize}")).cpu().numpy()
 
 
 def to_device(array):
     import torch
 
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).cuda().view(getattr(torch, array.dtype.name))
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy(order="K")
+    bits = torch.from_numpy(distinct.view(f"i{array.itemsize}")).cuda()
+    return bits.view(getattr(torch, array.dtype.name)).expand(array.shape)
 
 
 def distance(found, expected):

@@ -106,6 +106,22 @@ def test_loops_that_share_a_ring(first, second, place):
 
 
 @ct.kernel
+def batched(a, b, out):
+    acc = ct.zeros((64, 64), ct.float32)
+    for k in range(ct.num_tiles(a, 2, (1, 64, 64))):
+        left = ct.load(a, (ct.bid(0), 0, k), (1, 64, 64), padding_mode=ZERO).reshape((64, 64))
+        acc = ct.mma(left, ct.load(b, (ct.bid(0), k, 0), (1, 64, 64), padding_mode=ZERO).reshape((64, 64)), acc)
+    ct.store(out, (ct.bid(0), 0, 0), acc[None])
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_broadcast_operands(place):
+    a, b = np.broadcast_to(normal(3, 1, 144, dtype=f16), (3, 48, 144)), normal(144, 64, dtype=f16)
+    run(place, batched, (3,), (a, np.broadcast_to(b, (3, 144, 64)), out := empty(3, 48, 64, dtype=f32)))
+    assert distance(out, a.astype(float) @ b.astype(float)) < 1e-5
+
+
+@ct.kernel
 def negated_peaks(x, out):
     tile = -ct.load(x, (0, 0), (128, 16))
     ct.store(out, (0, 0), tile)

@@ -42,7 +42,7 @@ static inline bool tw_encode(CUtensorMap *map, tw_tensor tensor) {
         extents[axis] = tensor.extents[axis];
         if (axis == 0) continue;
         cuuint64_t stride = extents[axis] == 1 ? 16 : (cuuint64_t)tensor.strides[axis - 1] * tensor.element_bytes;
-        if (stride == 0 || stride >> 40 || stride % 16) return false;
+        if (stride >> 40 || stride % 16) return false;
         strides[axis - 1] = stride;
     }
     return tensor.address % 16 == 0 && CUDA_SUCCESS == cuTensorMapEncodeTiled(

@@ -43,7 +43,7 @@ def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:
     addressable = (
         address % 16 == 0
         and all(0 < extent < 1 << 31 for extent in extents)
-        and all(0 < stride < 1 << 40 and stride % 16 == 0 for stride in strides)
+        and all(0 <= stride < 1 << 40 and stride % 16 == 0 for stride in strides)
     )
     return Geometry(address, extents, strides) if addressable else None
 

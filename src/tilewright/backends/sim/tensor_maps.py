@@ -61,8 +61,8 @@ class Tensor:
             raise Fault(f"its address {self.base:#x} is not a multiple of 16")
         if not all(0 < extent <= 1 << 32 for extent in self.extents):
             raise Fault(f"its extents are {self.extents}, and must be 1 to 2**32")
-        if not all(0 < stride < 1 << 40 and stride % CHUNK == 0 for stride in self.strides):
-            raise Fault(f"its strides are {self.strides} bytes, and must be positive multiples of 16 below 2**40")
+        if not all(0 <= stride < 1 << 40 and stride % CHUNK == 0 for stride in self.strides):
+            raise Fault(f"its strides are {self.strides} bytes, and must be multiples of 16 from 0 to 2**40")
 
     def shared_addresses(self, start: int) -> Array:
         """Where the chunks of a box go, in order."""

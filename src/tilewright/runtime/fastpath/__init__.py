@@ -50,7 +50,7 @@ class Plan(NamedTuple):
     static_strides: int
     items: tuple["Plan", ...]
     each: "Plan | None"  # for the items after those
-    records: dict[type, tuple[tuple[str, "Plan"], ...]]  # the fields of the dataclasses that have been passed here
+    records: dict[type, tuple[tuple[str, "Plan"], ...]]  # the fields of the records that have been passed here
     declared: Declaration
 
 
@@ -149,7 +149,7 @@ def _plan(declared: Declaration) -> Plan:
 
 
 def _learn_records(plan: Plan, value: Any) -> None:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not is_record(value):
         for number, item in enumerate(value):
             _learn_records(plan.items[number] if number < len(plan.items) else plan.each or plan, item)
     elif is_record(value):

@@ -71,7 +71,7 @@ static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
         hash = (hash ^ extent ^ (uint64_t)plan->box[axis] << 48) * 0x9E3779B97F4A7C15;
         if (!axis) continue;
         int64_t stride = extent == 1 ? 16 : evaluate(plan->strides[axis - 1], slots) * plan->item;
-        if (stride <= 0 || stride >> 40 || !divides(16, stride)) return false;
+        if (stride < 0 || stride >> 40 || !divides(16, stride)) return false;
         key.strides[axis - 1] = stride;
     }
     int place = (hash >> 56) % CACHED_MAPS;

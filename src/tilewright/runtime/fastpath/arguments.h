@@ -221,7 +221,7 @@ static bool read_list(Reading *r, PyObject *plan, PyObject *list) {
     return note_tag(r, ']') && pass(r, 8 * start) && pass(r, length);
 }
 
-/* `fields` has a (name, plan) for each field of a frozen dataclass. */
+/* `fields` has a (name, plan) for each field of a frozen dataclass or a named tuple. */
 static bool read_record(Reading *r, PyObject *fields, PyObject *record, int depth) {
     bool read = depth < MAX_DEPTH && note_identity(r, (PyObject *)Py_TYPE(record));
     for (Py_ssize_t i = 0; read && i < PyTuple_GET_SIZE(fields); i++) {
@@ -237,9 +237,10 @@ static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
     int64_t number;
     if (!constant && is_tensor(value)) return read_torch_tensor(r, plan, value);
     if (constant && PyLong_CheckExact(value)) return read_constant(r, value);
-    if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
+    if (PyTuple_CheckExact(value)) return read_items(r, plan, value, depth);
     PyObject *fields = PyDict_GetItemWithError(PyTuple_GET_ITEM(plan, PLAN_RECORDS), (PyObject *)Py_TYPE(value));
     if (fields) return read_record(r, fields, value, depth);
+    if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
     if (constant) return read_constant(r, value);
     if (read_int64(value, &number))
         return note_tag(r, 'i') && note_tag(r, divides(ROUND_COUNT, number) | (number == (int32_t)number) << 1) &&
