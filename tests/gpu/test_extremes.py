@@ -1,5 +1,8 @@
 """Kernels at the edges of what the passes expect keep their meaning, and fit every target."""
 
+import ctypes
+import re
+
 import numpy as np
 import pytest
 from gpu.running import HOPPER, PLACES, empty, run
@@ -92,3 +95,31 @@ def centre_often(x, out):
 def test_many_small_exchanges_leave_room_for_a_large_one(monkeypatch):
     monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
     assert 63 * 1024 <= report(centre_often, (counting(512, 16), counting(16, 512)), "sm_75").shared_bytes <= 64 * 1024
+
+
+@ct.kernel
+def print_products(a, b):
+    acc = ct.zeros((64, 8), ct.int32)
+    for k in range(2):
+        acc = ct.mma(ct.load(a, (0, k), (64, 32)), ct.load(b, (k, 0), (32, 8)), acc)
+        ct.print(k, acc.transpose(), ct.arange(64, dtype=ct.int64) << 40, "done")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_printing_tiles_that_many_threads_hold(place, capfd):
+    a, b = counting(64, 64, dtype=np.int8), counting(64, 8, dtype=np.int8)
+    run(place, print_products, (1,), (a, b))
+    ctypes.CDLL(None).fflush(None)
+    sums = [a[:, :depth].astype(int) @ b[:depth] for depth in (32, 64)]
+    lines = [f"{k} {each.T.tolist()} {[i << 40 for i in range(64)]} done" for k, each in enumerate(sums)]
+    assert capfd.readouterr().out.splitlines() == lines
+
+
+@ct.kernel
+def print_tile(x):
+    ct.print(ct.load(x, (0, 0), (64, 128)))
+
+
+def test_a_printed_tile_is_not_copied_into_every_thread():
+    depot = re.search(r"__local_depot\d+\[(\d+)\]", report(print_tile, (counting(64, 128),)).ptx)
+    assert int(depot[1]) <= 512

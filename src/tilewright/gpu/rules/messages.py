@@ -1,5 +1,7 @@
 """Printing and assertions."""
 
+from collections.abc import Callable
+
 from tilewright.core import dtypes
 from tilewright.gpu.lowering import Lowering, statements
 from tilewright.ir.nodes import Value
@@ -22,34 +24,56 @@ def assert_(lw: Lowering, op: ops.Assert) -> None:
 
 @statements(ops.Print)
 def print_(lw: Lowering, op: ops.Print) -> None:
-    """The first thread collects everything. Short messages are one printf, so blocks do not mix them up."""
-    b, team = lw.b, lw.team
-    tiles = [_promoted(lw, lw.get(v, Layout(linear.index_bits(v.shape), team.uniform.threads))) for v in op.args]
+    """The first thread prints everything. Short messages are one printf, so blocks do not mix them up."""
+    pieces: list[str] = []
+    pending: list[Value] = []
 
-    def emit() -> None:
-        pieces: list[str] = []
-        pending: list[Value] = []
+    def flush() -> None:
+        _say(lw, "".join(pieces), *pending)
+        pieces.clear()
+        pending.clear()
 
-        def flush() -> None:
-            b.emit(t.Printf("".join(pieces), tuple(pending)))
-            pieces.clear()
-            pending.clear()
+    for text, conversion, tile in zip(op.texts, op.conversions, op.args):
+        pieces.append(text.replace("%", "%%"))
+        if not tile.dtype.is_float and tile.dtype.bitwidth == 64:
+            conversion = f"{conversion[:-1]}ll{conversion[-1]}"
+        if len(pending) + tile.size > MOST_ARGUMENTS:
+            flush()
+        if tile.size > MOST_ARGUMENTS:
+            _print_in_loops(lw, _reader(lw, tile), tile.shape, lw.b.int32(0), conversion)
+        else:
+            whole = lw.get(tile, Layout(linear.index_bits(tile.shape), lw.team.uniform.threads))
+            pieces.append(_nested(tile.shape, conversion))
+            pending += lw.b.split(_promoted(lw, whole), tile.size)
+    pieces.append(op.texts[-1].replace("%", "%%"))
+    flush()
 
-        for text, conversion, arg, tile in zip(op.texts, op.conversions, op.args, tiles):
-            pieces.append(text.replace("%", "%%"))
-            if tile.dtype.is_integer and tile.dtype.bitwidth == 64:
-                conversion = f"{conversion[:-1]}ll{conversion[-1]}"
-            if len(pending) + tile.size > MOST_ARGUMENTS:
-                flush()
-            if tile.size > MOST_ARGUMENTS:
-                _print_in_loops(lw, b.variable(tile), arg.shape, b.int32(0), conversion)
-            else:
-                pieces.append(_nested(arg.shape, conversion))
-                pending += b.split(tile, tile.size)
-        pieces.append(op.texts[-1].replace("%", "%%"))
-        flush()
 
-    b.if_(b.apply("eq", team.position(linear.identity(team.bits)), 0), emit)
+def _is_thread(lw: Lowering, number: Value | int) -> Value:
+    return lw.b.apply("eq", lw.team.position(linear.identity(lw.team.bits)), number)
+
+
+def _say(lw: Lowering, template: str, *values: Value) -> None:
+    lw.b.if_(_is_thread(lw, 0), lambda: lw.b.emit(t.Printf(template, values)))
+
+
+def _reader(lw: Lowering, tile: Value) -> Callable[[Value], Value]:
+    """Hands round one element at a time. A copy of the tile in every thread would take gigabytes of local memory."""
+    b, team, layout, bits = lw.b, lw.team, lw.current(tile), linear.index_bits(tile.shape)
+    own = _promoted(lw, lw.get(tile, layout))
+    registers, slot = b.variable(own), team.scratch(own.dtype.bytes)
+    team.sync()
+
+    def read(position: Value) -> Value:
+        holder, register = (b.image(position, linear.positions(of, bits)) for of in (layout.threads, layout.registers))
+        element = b.value(t.Get(registers, register), own.dtype) if own.shape else own
+        b.emit(t.Store(t.Space.SHARED, slot, element, 1, _is_thread(lw, holder)))
+        team.sync()
+        element = b.value(t.Load(t.Space.SHARED, slot), own.dtype)
+        team.sync()
+        return element
+
+    return read
 
 
 def _promoted(lw: Lowering, value: Value) -> Value:
@@ -63,16 +87,18 @@ def _nested(shape: Shape, conversion: str) -> str:
     return f"[{', '.join([_nested(shape[1:], conversion)] * shape[0])}]" if shape else conversion
 
 
-def _print_in_loops(lw: Lowering, elements: Value, shape: Shape, position: Value, conversion: str) -> None:
+def _print_in_loops(
+    lw: Lowering, read: Callable[[Value], Value], shape: Shape, position: Value, conversion: str
+) -> None:
     b = lw.b
     if not shape:
-        b.emit(t.Printf(conversion, (b.value(t.Get(elements, position), elements.dtype),)))
+        _say(lw, conversion, read(position))
         return
 
     def item(index: Value) -> None:
-        b.if_(b.apply("ne", index, 0), lambda: b.emit(t.Printf(", ")))
-        _print_in_loops(lw, elements, shape[1:], b.add(b.apply("mul", position, shape[0]), index), conversion)
+        b.if_(b.apply("ne", index, 0), lambda: _say(lw, ", "))
+        _print_in_loops(lw, read, shape[1:], b.add(b.apply("mul", position, shape[0]), index), conversion)
 
-    b.emit(t.Printf("["))
+    _say(lw, "[")
     b.for_(b.int32(0), b.int32(shape[0]), b.int32(1), (), item)
-    b.emit(t.Printf("]"))
+    _say(lw, "]")
