@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -67,6 +68,26 @@ def test_torch_compile_mutates_only_what_the_kernel_stores_to(torch):
     left, right = torch.zeros(4, requires_grad=True), torch.zeros(4)
     model(left, right, Side.RIGHT)
     assert right.all() and not left.any() and left._version == 0
+
+
+def test_named_tuples_pass_through_both_frameworks(torch, jax):
+    class Operands(NamedTuple):
+        x: object
+        out: object
+        tile: ct.Constant[int]
+
+    @ct.kernel
+    def negate(operands):
+        ct.store(operands.out, 0, -ct.load(operands.x, 0, operands.tile))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def model(x):
+        out = torch.empty_like(x)
+        ct.launch(None, (1,), negate, (Operands(x, out, 4),))
+        return out
+
+    traced = jax.jit(lambda x: cutile_call((1,), negate, (Operands(x, OutputPlaceholder(x.shape, x.dtype), 4),)))
+    assert model(torch.ones(4)).tolist() == traced(jax.numpy.ones(4)).tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import doctest
 import gc
@@ -10,6 +11,7 @@ import time
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -68,6 +70,29 @@ def test_lists_tuples_dataclasses_and_star_arguments():
     x, out = np.arange(8, dtype=np.float32), np.zeros(4, np.float32)
     ct.launch(None, (1,), combine, ([x[:4], x[1::2]], Affine(0.5, 4), out, (3,)))
     np.testing.assert_array_equal(out, (x[:4] + x[1::2]) * 0.5 + 3)
+
+
+class Job(NamedTuple):
+    out: np.ndarray
+    tile: ct.Constant[int]
+
+    def fill(self, value):
+        ct.store(self.out, 0, ct.full(self.tile, value, self.out.dtype))
+
+
+def test_named_tuples_keep_their_fields_methods_and_annotations():
+    Pair = collections.namedtuple("Pair", "low high")
+
+    @ct.kernel
+    def fill(job, fixed: ct.Constant, mixed: tuple[ct.Constant[int], int]):
+        low, _ = fixed
+        job.fill(low + ct.ensure_constant(fixed.high + mixed.low) + mixed[1])
+
+    out = np.zeros(4, np.int32)
+    ct.launch(None, (1,), fill, (Job(out, 2), Pair(1, 20), Pair(300, 4000)))
+    assert out.tolist() == [4321, 4321, 0, 0]
+    with pytest.raises(TypeError, match=r"`job\.out` of kernel fill: expected an array"):
+        ct.launch(None, (1,), fill, (Job("out", 2), Pair(1, 2), Pair(3, 4)))
 
 
 def test_overlapping_arguments_see_each_others_stores():

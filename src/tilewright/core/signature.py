@@ -3,7 +3,7 @@
 At launch, arguments are flattened into *slots*: plain scalars, with addresses as integers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tilewright.core.dtypes import DType, int32, int64, pointer_to
@@ -84,10 +84,19 @@ def _identity(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class TupleSpec:
-    """A tuple, or with `cls` a frozen dataclass's fields in order. Its items' slots follow each other."""
+    """A tuple, or with `cls` a record's fields in order. Its items' slots follow each other."""
 
     items: tuple["Spec", ...]
     cls: type | None = None
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def field_names(cls: Any) -> tuple[str, ...]:
+    """Of a record's class: a frozen dataclass or a named tuple."""
+    return cls._fields if is_named_tuple(cls) else tuple(field.name for field in fields(cls))
 
 
 Spec = ScalarSpec | ArraySpec | ListSpec | ConstantSpec | TupleSpec

@@ -1,7 +1,6 @@
 """From a kernel's Python function to the tile IR."""
 
 import builtins
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -9,13 +8,13 @@ from typing import Any
 
 from tilewright.core import dtypes
 from tilewright.core.errors import TileTypeError, located
-from tilewright.core.signature import ArraySpec, ConstantSpec, Hints, ListSpec, Parameter, Spec, TupleSpec
+from tilewright.core.signature import ArraySpec, ConstantSpec, Hints, ListSpec, Parameter, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
 from tilewright.frontend.calls import Closure
 from tilewright.frontend.protocols import items_of
 from tilewright.frontend.session import CountingBuilder, Language, Session
 from tilewright.frontend.source import source_of
-from tilewright.frontend.values import Fixed, computed, make_record, map_leaves
+from tilewright.frontend.values import Fixed, assemble, computed, map_leaves
 from tilewright.ir.arith import Elementwise, constant_of
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block, Value
@@ -60,8 +59,8 @@ def _argument(function: Function, name: str, spec: Spec) -> Any:
     if isinstance(spec, TupleSpec):
         if spec.cls is None:
             return tuple(_argument(function, f"{name}[{at}]", item) for at, item in enumerate(spec.items))
-        fields = zip((field.name for field in dataclasses.fields(spec.cls)), spec.items, strict=True)
-        return make_record(spec.cls, {key: _argument(function, f"{name}.{key}", item) for key, item in fields})
+        fields = zip(field_names(spec.cls), spec.items, strict=True)
+        return assemble(spec.cls, {key: _argument(function, f"{name}.{key}", item) for key, item in fields})
     slots = tuple(Value(Type(dtype), name=name) for dtype in spec.slots)
     function.parameters += (Parameter(name, spec),)
     function.body.args += slots

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import DType, bool_, float32, int32
-from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Spec, TupleSpec
+from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Spec, TupleSpec, is_named_tuple
 from tilewright.runtime import arrays, specialise
 from tilewright.runtime.buffers import Buffer, Device
 from tilewright.runtime.kernel import kernel
@@ -79,12 +79,12 @@ class _Binder:
         self.name = name
         if isinstance(value, np.generic):
             value = value.item()
+        if is_record(value):
+            return self.record(name, value, declared)
         if isinstance(value, tuple):
             names = [f"{name}[{number}]" for number in range(len(value))]
             spec = TupleSpec(tuple(map(self.bind, names, value, declared.of_items(len(value)))))
             return _folded(spec) if declared.constant else spec
-        if is_record(value):
-            return self.record(name, value, declared)
         if declared.constant:
             return ConstantSpec(_constant(value))
         if isinstance(value, bool | int | float):
@@ -97,7 +97,7 @@ class _Binder:
 
     def record(self, name: str, value: Any, declared: Declaration) -> TupleSpec:
         cls: Any = type(value)
-        if not cls.__dataclass_params__.frozen:
+        if not (is_named_tuple(cls) or cls.__dataclass_params__.frozen):
             raise TypeError(f"{cls.__name__} must be declared with @dataclass(frozen=True)")
         fields = fields_of(cls, declared).items()
         return TupleSpec(tuple(self.bind(f"{name}.{n}", getattr(value, n), field) for n, field in fields), cls)
@@ -143,6 +143,8 @@ class _Binder:
 
 
 def is_record(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return is_named_tuple(type(value))
     if not dataclasses.is_dataclass(value) or isinstance(value, type | DType | Buffer):
         return False
     return not any(hasattr(type(value), name) for name in ("__dlpack__", "__cuda_array_interface__"))

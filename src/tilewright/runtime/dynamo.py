@@ -15,7 +15,7 @@ import torch
 
 from tilewright.core import dtypes
 from tilewright.core.errors import TileError
-from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec
+from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec, field_names, is_named_tuple
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import bind
@@ -45,6 +45,8 @@ def traced_launch(grid: Sequence[int] | None, function: Any, args: Sequence[Any]
 
 
 def _spell(value: Any) -> Any:
+    if isinstance(value, tuple) and is_named_tuple(type(value)):
+        return "named", _class_token(type(value)), *[_spell(item) for item in value]
     if isinstance(value, (tuple, list)):
         return ("list" if isinstance(value, list) else "tuple", *[_spell(item) for item in value])
     if isinstance(value, dtypes.DType):
@@ -74,6 +76,8 @@ def _read(spelled: Any, operands: dict[str, Sequence[Any]]) -> Any:
             return ByTarget(**dict(parts[0]))
         case "enum":
             return _classes[parts[0]][parts[1]]
+        case "named":
+            return tuple.__new__(_classes[parts[0]], parts[1:])
         case "record":
             record = object.__new__(_classes[parts[0]])
             for field, part in zip(dataclasses.fields(record), parts[1:]):
@@ -153,7 +157,7 @@ def _pin(spec: Spec, value: Any) -> None:
         case ListSpec(element=element):
             _pin(element, value[0])
         case TupleSpec(items=items, cls=cls):
-            parts = [getattr(value, field.name) for field in dataclasses.fields(value)] if cls else value
+            parts = [getattr(value, name) for name in field_names(cls)] if cls else value
             for item, part in zip(items, parts):
                 _pin(item, part)
 

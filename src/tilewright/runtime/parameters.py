@@ -1,6 +1,5 @@
 """Reads what the annotations of a kernel's parameters declare."""
 
-import dataclasses
 import functools
 import inspect
 import sys
@@ -11,6 +10,7 @@ from types import FrameType, FunctionType
 from typing import Annotated, Any
 
 from tilewright.core.dtypes import DType, int32
+from tilewright.core.signature import field_names, is_named_tuple
 from tilewright.lang.annotations import ArrayAnnotation, ConstantAnnotation, ListAnnotation, ScalarAnnotation
 
 
@@ -64,12 +64,14 @@ def parameters_of(function: FunctionType) -> Parameters:
 
 @functools.lru_cache(256)
 def fields_of(cls: type, outer: Declaration) -> dict[str, Declaration]:
-    """The declarations of a dataclass's fields, in order."""
+    """The declarations of a record's fields, in order."""
     try:
         annotations = typing.get_type_hints(cls, include_extras=True)
     except NameError as error:
         raise TypeError(f"cannot evaluate the annotations of {cls.__name__}: {error}") from None
-    return {field.name: _declare(annotations[field.name], outer) for field in dataclasses.fields(cls)}
+    names = field_names(cls)
+    given = outer.of_items(len(names)) if is_named_tuple(cls) else (outer,) * len(names)
+    return {name: _declare(annotations.get(name), each) for name, each in zip(names, given)}
 
 
 def _declare(annotation: Any, outer: Declaration) -> Declaration:

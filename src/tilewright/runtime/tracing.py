@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.core.dtypes import DType
+from tilewright.core.signature import is_named_tuple
 
 DEFINED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """Every kernel, autotuned or not, by the token with which a traced graph refers to it."""
@@ -31,6 +32,8 @@ def substituted(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if isinstance(value, tuple | list):
         items = [substituted(item, kinds, change) for item in value]
+        if is_named_tuple(type(value)):
+            return tuple.__new__(type(value), items)  # type: ignore[arg-type]
         return items if isinstance(value, list) else tuple(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
         value = copy.copy(value)

@@ -1,6 +1,5 @@
 """From a SIMT kernel's Python function to the thread IR."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -9,12 +8,12 @@ from typing import Any
 from tilewright.backends.base import Slots
 from tilewright.core.dtypes import int32, int64, uint64
 from tilewright.core.errors import TileUnsupportedFeatureError, located
-from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Parameter, Spec, TupleSpec
+from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Parameter, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
 from tilewright.frontend.calls import Closure
 from tilewright.frontend.session import CountingBuilder
 from tilewright.frontend.source import source_of
-from tilewright.frontend.values import Fixed, make_record, map_leaves
+from tilewright.frontend.values import Fixed, assemble, map_leaves
 from tilewright.ir import arith
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import Yield
@@ -111,8 +110,8 @@ def _argument(signature: Function, body: Block, name: str, spec: Spec) -> Any:
     if isinstance(spec, TupleSpec):
         if spec.cls is None:
             return tuple(_argument(signature, body, f"{name}[{at}]", item) for at, item in enumerate(spec.items))
-        fields = zip((field.name for field in dataclasses.fields(spec.cls)), spec.items, strict=True)
-        return make_record(spec.cls, {key: _argument(signature, body, f"{name}.{key}", item) for key, item in fields})
+        fields = zip(field_names(spec.cls), spec.items, strict=True)
+        return assemble(spec.cls, {key: _argument(signature, body, f"{name}.{key}", item) for key, item in fields})
     slots = tuple(Value(Type(uint64 if dtype.is_pointer else dtype), name=name) for dtype in spec.slots)
     signature.parameters += (Parameter(name, spec),)
     body.args += slots

@@ -120,12 +120,12 @@ def class_of(value: Any, declared: Declaration, stream: int) -> Any:
     """Arguments of one class share a winner. Extents and integers are rounded up to a power of two."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, tuple | list):
-        return tuple(class_of(*pair, stream) for pair in zip(value, declared.of_items(len(value))))
     if is_record(value):
         cls: Any = type(value)
         fields = fields_of(cls, declared).items()
         return tuple(class_of(getattr(value, name), field, stream) for name, field in fields)
+    if isinstance(value, tuple | list):
+        return tuple(class_of(*pair, stream) for pair in zip(value, declared.of_items(len(value))))
     if declared.constant or isinstance(value, bool):
         return value
     if isinstance(value, int | float):
