@@ -77,6 +77,22 @@ def test_the_sanitizer_names_the_line_of_the_text(tmp_path):
         ct.launch(None, (2,), load_kernels(path)["fill"], (np.zeros(16, np.int32), 16))
 
 
+@pytest.mark.parametrize(
+    ("view", "offset"),
+    [
+        ("%view: &i32[0] = view %out [%length] [%one]", 10),
+        ("%far: i32 = constant 100000000\n%view: &i32[0] = view %out [%length] [%far]", 100000000),
+        ("%back: i64 = constant -64\n%at: *i32 = advance %out %back\n%view: &i32[0] = view %at [%one] [%one]", -64),
+    ],
+)
+def test_the_sanitizer_stops_a_view_that_overruns_its_array(view, offset):
+    kernel = load_kernels(re.sub(r"%view: .*", view, FILL).encode())["fill"]
+    memory = np.zeros(128, np.int32)
+    with ct.backend("check"), pytest.raises(ct.TileCheckError, match=rf"offset {offset} of out, whose shape is \(10,"):
+        ct.launch(None, (1,), kernel, (memory[64:74], 12))
+    assert not memory.any()
+
+
 def test_hints_can_be_replaced():
     kernel = load_kernels(FILL.replace("body", "hints Hints(occupancy=2 num_ctas=2)\nbody").encode())["fill"]
     convention = ct.compilation.CallingConvention.cutile_python_v1()

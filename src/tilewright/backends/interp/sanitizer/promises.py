@@ -8,7 +8,8 @@ from tilewright.backends.interp.accesses import Indexed, Tiled, covered, footpri
 from tilewright.backends.interp.memory import Window
 from tilewright.backends.interp.state import Argument, Frame, Observer, at_position, first_position
 from tilewright.core.errors import TileCheckError, TileCheckWarning
-from tilewright.ir.nodes import Op
+from tilewright.ir.arith import Bitcast
+from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.tile import ops
 from tilewright.tile.notes import SliceBounds
@@ -37,6 +38,8 @@ class Promises(Observer):
         elif isinstance(op, ops.Assume) and (value := int(frame[op.source])) % op.divisor:
             what = f"the address {value:#x}" if op.source.dtype.is_pointer else value
             raise TileCheckError(f"False assumption in {frame}: {what} is not divisible by {op.divisor}", op.loc)
+        if isinstance(op, Tiled | Indexed):
+            _check_view(frame, op)
 
     def _check_tile(self, frame: Frame, op: Tiled) -> None:
         window, shape, (part, _) = frame[op.view], shape_of(op), covered(op, frame)
@@ -91,6 +94,34 @@ def _check_indices(frame: Frame, op: Indexed) -> None:
             f"{[int(index[position]) for index in indices]} is outside {frame.launch.describe(window)}",
             op.loc,
         )
+
+
+def _check_view(frame: Frame, op: Tiled | Indexed) -> None:
+    """IR from another language states its own extents and strides, which may overrun the array that it was given."""
+    window, start = frame[op.view], int(frame[_first_pointer(op.array.base)])
+    homes = [it for it in frame.launch.arguments if start in it.span or start == it.window.address]
+    if not homes or (op.checked and any(it.window == window for it in homes)):
+        return
+    addresses = footprint(op, frame)[1]
+    inside = np.any([(addresses >= it.span.start) & (addresses < it.span.stop) for it in homes], axis=0)
+    if not inside.all():
+        home = homes[0]
+        offset = (int(addresses[~inside][0]) - home.window.address) // window.dtype.bytes
+        raise TileCheckError(
+            f"Out-of-range access in {frame}: a view with extents {window.extents} and strides {window.strides} "
+            f"reaches offset {offset} of {home.name}, whose shape is {home.window.extents}",
+            op.loc,
+        )
+
+
+def _first_pointer(pointer: Value) -> Value:
+    """The pointer that this one was made from."""
+    while isinstance(pointer.op, ops.Advance | ops.Assume | Bitcast):
+        source = pointer.op.pointer if isinstance(pointer.op, ops.Advance) else pointer.op.source
+        if not source.dtype.is_pointer:
+            break
+        pointer = source
+    return pointer
 
 
 def _check_part(frame: Frame, op: ops.Extract | ops.Insert) -> None:
