@@ -12,6 +12,7 @@ import pytest
 from compilation.kernels import PRODUCT, array, exported, matmul, scale, scaling, signature
 
 import tilewright as ct
+import tilewright.simt as cl
 from tilewright.backends.tileir.bytecode import decode
 from tilewright.compilation import ScalarConstraint, export_kernel, ir, load_kernels
 
@@ -80,6 +81,18 @@ def test_cuda_source_holds_every_signature(nvrtc):
     source = exported(scale, [scaling(64), scaling(1024)], "cuda", gpu_code="sm_90").decode()
     assert "export format 1" in source.splitlines()[0]
     assert sorted(re.findall(r"\.entry (\w+)", compile(source, Target(90)).ptx)) == ["scale_1024", "scale_64"]
+
+
+def test_signatures_share_the_cuda_cpp_that_they_call(nvrtc):
+    count = cl.DeviceFunction("__device__ int count(int bits) { return __popc(bits); }", "count", returns=ct.int32)
+
+    @ct.kernel
+    def ones(x, TILE: ct.Constant[int]):
+        ct.store(x, 0, cl.per_element(count, ct.load(x, 0, TILE)))
+
+    signatures = [signature(array(ct.int32, 1), tile, symbol=f"ones_{tile}") for tile in (32, 64)]
+    _, *entries = exported(ones, signatures, "ptx", gpu_code="sm_90").decode().split(".entry ")
+    assert len(entries) == 2 and all("popc.b32" in entry for entry in entries)
 
 
 def test_c_launchers_against_the_mock_driver(nvrtc, tmp_path):

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.backends.cuda import nvrtc
 from tilewright.backends.cuda.source import emit
+from tilewright.backends.cuda.source.simt import foreign_sources
 from tilewright.core import VERSION, settings
 from tilewright.core.errors import TileUnsupportedFeatureError, located
 from tilewright.core.target import Target
 from tilewright.gpu.lower import lower
+from tilewright.ir.nodes import Block
 from tilewright.thread.kernel import Kernel
 from tilewright.tile.function import Function
 
@@ -36,12 +39,21 @@ def check_symbol(symbol: str) -> None:
 
 def source(functions: Sequence[Function], target: Target, directives: bool) -> str:
     """Each kernel has its helpers in a namespace of its own, so files of them can be linked together."""
-    parts = [banner(f"CUDA C++ for {nvrtc.architecture(target)}")]
     for function in functions:
         check_symbol(function.name)
-        code = emit(_lowered(function, target), directives=directives, exported=True)
-        parts.append(f"namespace tilewright_{function.name} {{\n\n{code}\n}}\n")
+    kernels = [_lowered(function, target) for function in functions]
+    parts = [banner(f"CUDA C++ for {nvrtc.architecture(target)}") + _users_code(kernels)]
+    for kernel in kernels:
+        code = emit(kernel, directives=directives, exported=True).removeprefix(foreign_sources(kernel))
+        parts.append(f"namespace tilewright_{kernel.name} {{\n\n{code}\n}}\n")
     return "\n".join(parts)
+
+
+def _users_code(kernels: Sequence[Kernel]) -> str:
+    """The CUDA C++ that any of the kernels calls, which must stand once, and outside the namespaces."""
+    everything = Block()
+    everything.ops += [op for kernel in kernels for op in kernel.body.ops]
+    return foreign_sources(replace(kernels[0], body=everything))
 
 
 def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
