@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from gpu.running import HOPPER, PLACES, empty, run
+from gpu.test_workloads import attention
 
 import tilewright as ct
 from tilewright.backends.cuda import nvrtc
@@ -123,3 +124,39 @@ def print_tile(x):
 def test_a_printed_tile_is_not_copied_into_every_thread():
     depot = re.search(r"__local_depot\d+\[(\d+)\]", report(print_tile, (counting(64, 128),)).ptx)
     assert int(depot[1]) <= 512
+
+
+@ct.kernel
+def load_by_long_sum(x, out):
+    for i in range(ct.bid(0), x.shape[0] // 1024):
+        j = i
+        for _ in ct.static_iter(range(600)):
+            j = min(j + 3, x.shape[0])
+        ct.store(out, i, ct.load(x, j % 3, 1024))
+
+
+@ct.kernel
+def multiply_until_long_sum(a, out):
+    stop, acc = ct.bid(0), ct.zeros((64, 64), ct.int32)
+    for _ in ct.static_iter(range(600)):
+        stop = min(stop + 1, a.shape[1] // 64)
+    for k in range(stop):
+        tile = ct.load(a, (0, k), (64, 64))
+        acc = ct.mma(tile, tile.transpose(), acc)
+    ct.store(out, (0, 0), acc)
+
+
+def test_long_chains_of_arithmetic_in_addresses_and_bounds():
+    x, out = counting(3072), counting(3072) + 1
+    run("sim sm_90", load_by_long_sum, (1,), (x, out))
+    np.testing.assert_array_equal(out, x)
+    a, out = counting(64, 128, dtype=np.int8), counting(64, 64)
+    run("sim sm_90", multiply_until_long_sum, (1,), (a, out))
+    np.testing.assert_array_equal(out, a.astype(int) @ a.T)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_blocks_are_renumbered_only_if_their_trips_grow(causal, monkeypatch):
+    monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
+    kernel, _, args, *_ = attention(128, 128, 128, causal)
+    assert ("more trips start first" in str(report(kernel, args))) == causal

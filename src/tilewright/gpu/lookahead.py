@@ -16,6 +16,7 @@ from tilewright.tile import ops
 
 SMALLEST_TILE, LINE = 2048, 128  # bytes
 MULTIPROCESSORS = 128  # roughly; it only sets how far ahead to look
+LONGEST_FORECAST = 100  # operations in a chain
 
 
 @operation("prefetch_load", Effect.OTHER)
@@ -82,12 +83,12 @@ def _prefetch(
 ) -> bool:
     """Emits the prefetch of what `op` would load after `changes`. False if that takes more than arithmetic."""
 
-    def foresee(value: Value) -> Value:
+    def foresee(value: Value, depth: int = 0) -> Value:
         if value in changing and value not in changes:
-            if value.op is None or value.op.effect is not Effect.NONE or value.op.regions():
+            if value.op is None or value.op.effect is not Effect.NONE or value.op.regions() or depth > LONGEST_FORECAST:
                 raise Unforeseeable
             for operand in value.op.operands():
-                foresee(operand)
+                foresee(operand, depth + 1)
             b.block.ops.append(value.op.clone(changes))
         return changes.get(value, value)
 

@@ -107,16 +107,19 @@ def _longest_first(b: Emitter, position: Values, grid: Values) -> Values:
 
 def _grows(value: Value, varying: set[Value]) -> bool:
     """Whether `value` looks as if it rises with bid(0). A wrong guess costs only time."""
-    match value.op:
-        case ops.BlockId(axis):
-            return axis == 0
-        case Cast(source):
-            return _grows(source, varying)
-        case Elementwise("sub" | "cdiv" | "floordiv" | "div" | "shl" | "shr", (first, _)):
-            return _grows(first, varying)
-        case Elementwise("add" | "min" | "max" | "mul" as function, args):
-            flipped = function == "mul" and any((constant_of(arg) or 0) < 0 for arg in args)
-            return not flipped and any(_grows(arg, varying) for arg in args if arg in varying)
+    pending, seen = [value], set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        match value.op:
+            case ops.BlockId(0):
+                return True
+            case Cast(source) | Elementwise("sub" | "cdiv" | "floordiv" | "div" | "shl" | "shr", (source, _)):
+                pending.append(source)
+            case Elementwise("add" | "min" | "max" | "mul" as function, args):
+                flipped = function == "mul" and any((constant_of(arg) or 0) < 0 for arg in args)
+                pending += [arg for arg in args if arg in varying and not flipped]
     return False
 
 

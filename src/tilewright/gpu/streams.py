@@ -118,7 +118,8 @@ def load_late(survey: Survey) -> Survey:
     for op in survey.ops:
         if isinstance(op, ops.Load | ops.Gather) and _feeds_product(survey, op.result) and _is_frozen(survey, op):
             block, readers = survey.blocks[op], survey.readers(op.result)
-            start, moved, staying, values = block.ops.index(op), [op], [], {op.result}
+            moved: list[Op] = [op]
+            start, staying, values = block.ops.index(op), [], {op.result}
             for other in block.ops[start + 1 : -1]:
                 if any(inner in readers or inner.effect not in (Effect.NONE, Effect.READ) for inner in other.walk()):
                     break
