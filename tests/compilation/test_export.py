@@ -95,6 +95,12 @@ def test_signatures_share_the_cuda_cpp_that_they_call(nvrtc):
     assert len(entries) == 2 and all("popc.b32" in entry for entry in entries)
 
 
+@pytest.mark.parametrize("symbol", ["exp", "u32"])
+def test_a_symbol_that_cuda_has_taken_is_named(nvrtc, symbol):
+    with pytest.raises(ValueError, match=f"the symbol '{symbol}' is taken in CUDA C"):
+        exported(scale, [scaling().with_symbol(symbol)], "cubin", gpu_code="sm_90")
+
+
 def test_c_launchers_against_the_mock_driver(nvrtc, tmp_path):
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("needs Linux and a C compiler")
@@ -127,6 +133,7 @@ VECTOR, FLOAT = array(ct.float32, 1), ScalarConstraint(ct.float32)
         ([scaling()], {"bytecode_version": "14.1"}, ValueError, "must be one of 13.1,"),
         ([scaling()], {"bytecode_version": "13.1"}, ct.TileUnsupportedFeatureError, "give a gpu_code"),
         ([scaling().with_symbol("a b")], {"output_format": "c_header"}, ValueError, "not a C identifier"),
+        ([scaling().with_symbol("double")], {"output_format": "c_header"}, ValueError, "not a C identifier"),
     ],
 )
 def test_a_refusal_leaves_the_file_as_it_was(signatures, options, error, message, tmp_path):

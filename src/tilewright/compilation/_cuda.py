@@ -8,7 +8,7 @@ from tilewright.backends.cuda import nvrtc
 from tilewright.backends.cuda.source import emit
 from tilewright.backends.cuda.source.simt import foreign_sources
 from tilewright.core import VERSION, settings
-from tilewright.core.errors import TileUnsupportedFeatureError, located
+from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError, located
 from tilewright.core.target import Target
 from tilewright.gpu.lower import lower
 from tilewright.ir.nodes import Block
@@ -18,6 +18,14 @@ from tilewright.tile.function import Function
 EXPORT_VERSION = 1
 _NEEDS_LAUNCHER = frozenset({"tma", "persistence"})
 _ADVICE = 'The format "c" has no such limit.'
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl const const_cast constexpr
+    continue decltype default delete do double dynamic_cast else enum explicit export extern false float for friend
+    goto if inline int long mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected
+    public register reinterpret_cast restrict return short signed sizeof static static_assert static_cast struct switch
+    template this thread_local throw true try typedef typeid typename union unsigned using virtual void volatile while
+    xor xor_eq
+""".split()  # noqa: SIM905
 
 
 class _StaticTarget(Target):
@@ -33,7 +41,7 @@ def banner(what: str) -> str:
 
 
 def check_symbol(symbol: str) -> None:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", symbol):
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", symbol) or symbol in _KEYWORDS:
         raise ValueError(f"the symbol {symbol!r} is not a C identifier; give the signature another")
 
 
@@ -57,7 +65,13 @@ def _users_code(kernels: Sequence[Kernel]) -> str:
 
 
 def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
-    return nvrtc.compile(source(functions, target, directives=True), target)
+    try:
+        return nvrtc.compile(source(functions, target, directives=True), target)
+    except TileCompilerExecutionError as error:
+        for name in (function.name for function in functions):
+            if re.search(rf'incompatible with .*\b{name}\b|"{name}" has already|macro "{name}"', error.message):
+                raise ValueError(f"the symbol {name!r} is taken in CUDA C++; give the signature another") from None
+        raise
 
 
 def _lowered(function: Function, target: Target) -> Kernel:
