@@ -144,6 +144,8 @@ def test_the_command_takes_python_bytecode_and_text(tmp_path, capsys):
     ("arguments", "message"),
     [
         (["fill.tile"], "give --format"),
+        (["fill.tile", "-o", "out.h"], "put -o before the name of the file"),
+        (["-o", "out.h", str(Path(__file__).with_name("kernels.py"))], "kernels.py:KERNEL; it has scale, matmul"),
         (["-o", "out.h", "absent.tile"], "No such file"),
         (["-o", "out.h", "fill.tile:other"], "it has fill"),
         (["-o", "out.h", "cut.tileirbc"], "damaged at byte"),
@@ -155,6 +157,18 @@ def test_the_command_refuses_without_a_traceback(arguments, message, tmp_path, m
     Path("cut.tileirbc").write_bytes(exported(scale, [scaling()], "tileir_bytecode")[:100])
     assert main(["compile", *arguments]) and message in capsys.readouterr().err
     assert not Path("out.h").exists()
+
+
+@pytest.mark.parametrize(
+    ("output_format", "subject"), [("tile_ir", "k.tile"), ("tileir_bytecode", "k.tileirbc:scale_256")]
+)
+def test_the_command_explains_ir(output_format, subject, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.chdir(tmp_path)
+    Path(subject.partition(":")[0]).write_bytes(exported(scale, [scaling()], output_format))
+    assert main(["explain", "--arch", "sm_80", subject, "float32[512]", "float32[512]", "-0.5"]) == 0
+    report = capsys.readouterr().out
+    assert report.startswith("scale_256, for sm_80") and "| ct.store(out, ct.bid(0)" in report
 
 
 def test_the_example_language(capsys):

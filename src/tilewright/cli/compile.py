@@ -13,13 +13,12 @@ axis and apart from each other, and that sides which are multiples of 16 stay so
 """
 
 import argparse
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from tilewright.cli import UsageError
-from tilewright.cli.explain import examples, named_kernel
+from tilewright.cli.explain import check_no_options, examples, file_and_name, named_kernel
 from tilewright.core import settings
 from tilewright.core.target import Target
 from tilewright.runtime.choice import HOST_ARCH
@@ -49,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    check_no_options(options.arguments)
     if not (format := options.format or (options.output and _SUFFIXES.get(options.output.suffix))):
         raise UsageError(f"give --format, or an output whose name ends in one of {', '.join(_SUFFIXES)}")
     try:
@@ -64,7 +64,7 @@ def _compile(options: argparse.Namespace, format: str, arch: str) -> None:
     from tilewright.compilation._foreign import load_functions
 
     export = Export(format, arch, options.bytecode_version, options.debug_info)
-    path, name = match.groups() if (match := re.fullmatch(r"(.+):(\w+)", options.subject)) else (options.subject, "")
+    path, name = file_and_name(options.subject)
     if options.output and options.output.resolve() == Path(path).resolve():
         raise UsageError(f"the output would overwrite {path}, which is the input")
     if path.endswith(".py"):

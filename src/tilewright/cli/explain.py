@@ -7,6 +7,8 @@ Either run a program and explain each kernel that it launches:
 or name one kernel and describe its arguments, arrays as DTYPE[SHAPE] and the rest as Python literals:
 
     tilewright explain kernels.py:scale 'float16[4096,1000]' 0.5 128
+
+The file may also be IR text (.tile) or Tile IR bytecode (.tileirbc). If it has one kernel, that needs no name.
 """
 
 import argparse
@@ -48,8 +50,9 @@ def run(options: argparse.Namespace) -> int:
             arguments = staging.mapped(binding.arguments, lambda buffer: replace(buffer, owner=None))
             requests[key] = function, replace(binding, arguments=arguments), target
 
-    if re.search(r"\.py:\w+$", options.subject):
-        note(*_bound(options.subject, options.arguments), Target.parse(settings.current().arch or HOST_ARCH))
+    path, name = file_and_name(options.subject)
+    if name or path.endswith((".tile", ".tileirbc")):
+        note(*_bound(path, name, options.arguments), Target.parse(settings.current().arch or HOST_ARCH))
     else:
         launch.observers.append(lambda function, each: note(function, each.binding, each.choice.target))
         try:
@@ -66,8 +69,7 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _bound(subject: str, texts: Sequence[str]) -> tuple[kernel, Binding]:
-    path, _, name = subject.rpartition(":")
+def _bound(path: str, name: str, texts: Sequence[str]) -> tuple[kernel, Binding]:
     function = named_kernel(path, name)
     try:
         return function, bind(function, examples(texts))
@@ -75,15 +77,43 @@ def _bound(subject: str, texts: Sequence[str]) -> tuple[kernel, Binding]:
         raise UsageError(str(error)) from None
 
 
+def file_and_name(subject: str) -> tuple[str, str]:
+    """The parts of FILE:KERNEL. The name may be empty."""
+    match = re.fullmatch(r"(.+):(\w+)", subject)
+    return (match[1], match[2]) if match else (subject, "")
+
+
 def named_kernel(path: str, name: str) -> kernel:
-    kernels = {name: value for name, value in import_file(path).items() if isinstance(value, kernel)}
+    """A file's only kernel needs no name."""
+    kernels = _kernels_in(path)
+    if not name and len(kernels) == 1:
+        (name,) = kernels
     if name not in kernels:
-        raise UsageError(f"{path} has no kernel {name}; it has {', '.join(kernels) or 'none'}")
+        fault = f"{path} has no kernel {name}" if name else f"name one kernel as {path}:KERNEL"
+        raise UsageError(f"{fault}; it has {', '.join(kernels) or 'none'}")
     return kernels[name]
 
 
+def _kernels_in(path: str) -> dict[str, kernel]:
+    if path.endswith(".py"):
+        return {name: value for name, value in import_file(path).items() if isinstance(value, kernel)}
+    from tilewright.compilation import load_kernels
+
+    try:
+        return load_kernels(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
 def examples(texts: Sequence[str]) -> list[Any]:
+    check_no_options(texts)
     return [_example(*pair) for pair in enumerate(texts)]
+
+
+def check_no_options(texts: Sequence[str]) -> None:
+    """All that follows the kernel is taken for its arguments, so that those may be negative numbers."""
+    if late := next((text for text in texts if re.match(r"--?[a-z]", text)), None):
+        raise UsageError(f"put {late} before the name of the file")
 
 
 def _example(number: int, text: str) -> Any:
