@@ -71,6 +71,12 @@ def test_any_number_of_batch_axes(device, batch):
     assert_matches(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, *inputs, mask, gradients=False)
 
 
+@pytest.mark.parametrize("shared", [(1, 2), (2, 1), (2,)])
+def test_keys_and_values_broadcast(device, shared):
+    query, key, value = (random(*outer, 37, 20, device=device) for outer in ((2, 2), shared, shared))
+    assert_matches(ops.scaled_dot_product_attention, F.scaled_dot_product_attention, query, key, value)
+
+
 @pytest.mark.parametrize("queries, keys", [(0, 75), (37, 0)])
 def test_no_queries_or_no_keys(device, queries, keys):
     check(device, (2, 2), queries, keys, (20, 9), F32)

@@ -121,6 +121,21 @@ def test_cross_entropy(device, shape, options, dtype, layout):
     assert_matches(*both("cross_entropy", **options), logits, target.to(device))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy_with_weighted_classes(device, reduction):
+    weight, target = torch.rand(50), torch.tensor([3, -100, 49, 3], device=device)
+
+    def of(module):
+        return lambda x, target: module.cross_entropy(x, target, weight.to(x), reduction=reduction)
+
+    assert_matches(of(ops), of(F), random(4, 50, device=device), target)
+
+
+def test_softmax_in_a_wider_type(device):
+    x = random(3, 100, dtype=BF16, device=device)
+    torch.testing.assert_close(ops.softmax(x, -1, dtype=F32), F.softmax(x, -1, dtype=F32))
+
+
 def test_gradient_of_a_sum_is_broadcast(device):
     def of(module):
         return lambda x: module.layer_norm(module.gelu(x), (100,), x[0]).sum() + module.silu(x).sum()

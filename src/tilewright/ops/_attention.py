@@ -119,7 +119,8 @@ def scaled_dot_product_attention(
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, over `[..., head, position, feature]`.
 
     A boolean mask is true where a query may look. With `is_causal`, query i sees keys 0 to i. With
-    `enable_gqa`, each head of the keys and values serves several of the queries'.
+    `enable_gqa`, each head of the keys and values serves several of the queries'. Batch axes broadcast,
+    and so does a single head of keys and values.
 
     >>> zeros, values = torch.zeros(2, 4), torch.tensor([[2.0], [4.0]])
     >>> ops.scaled_dot_product_attention(zeros, zeros, values, is_causal=True)
@@ -127,6 +128,8 @@ def scaled_dot_product_attention(
             [3.]])
     """
     check(_NAME, query=query, key=key, value=value)
+    if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        query, key, value = _same_batches(query, key, value)
     _check_shapes(query, key, value, enable_gqa)
     if dropout_p:
         raise NotImplementedError(f"{_NAME} has no dropout; `dropout_p` must be 0")
@@ -160,11 +163,19 @@ def _four_axes(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-3]), *(1, *x.shape)[-3:])
 
 
+def _same_batches(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    try:
+        batches = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    except RuntimeError:
+        raise wrong_shapes(_NAME, "the batch axes must broadcast", query=query, key=key, value=value) from None
+    return [x.expand(*batches, *(1, 1, 1, *x.shape)[-3:]) for x in (query, key, value)]
+
+
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> None:
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
-    if not 2 <= len(q) == len(k) == len(v) or q[:-3] != k[:-3] or k[:-1] != v[:-1] or q[-1] != k[-1]:
+    if not 2 <= len(q) == len(k) == len(v) or k[:-1] != v[:-1] or q[-1] != k[-1]:
         rule = "the shapes must be [..., L, D], [..., S, D] and [..., S, E]"
-    elif len(q) > 2 and q[-3] != k[-3] and not (grouped and k[-3] and q[-3] % k[-3] == 0):
+    elif len(q) > 2 and k[-3] not in (q[-3], 1) and not (grouped and k[-3] and q[-3] % k[-3] == 0):
         rule = "the numbers of heads must be equal or, with `enable_gqa`, the queries' a multiple of the keys'"
     elif max(q[-1], v[-1]) > _MOST_FEATURES:
         rule = f"a head has at most {_MOST_FEATURES} features"

@@ -66,12 +66,14 @@ class _Softmax(torch.autograd.Function):
         return _along_rows(softmax_backward, _WIDEST_ROW // 2, *ctx.saved_tensors, d_y)
 
 
-def softmax(input: Tensor, dim: int = -1) -> Tensor:
-    """Exponentials that sum to one along `dim`.
+def softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:
+    """Exponentials that sum to one along `dim`. With a `dtype`, the input is converted to it first.
 
     >>> ops.softmax(torch.tensor([1.0, 3.0]).log())
     tensor([0.2500, 0.7500])
     """
+    if dtype is not None and isinstance(input, Tensor):
+        input = input.to(dtype)
     check("softmax", input=input)
     check_axes("softmax", input, dim)
     if dim not in (-1, input.ndim - 1):
@@ -133,9 +135,17 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(
-    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The loss of logits `[C]`, `[N, C]` or `[N, C, ...]` against the numbers of the right classes.
+
+    `weight` has a factor for each class. The mean is then over the targets' factors, not their count.
 
     >>> ops.cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
     tensor(0.6931)
@@ -150,7 +160,25 @@ def cross_entropy(
     if not input.ndim or logits.shape[:-1] != target.shape:
         rule = "`target` must have the shape of `input` without its axis of classes"
         raise wrong_shapes("cross_entropy", rule, input=input, target=target)
-    losses = _CrossEntropy.apply(as_rows(logits), as_rows(target, 0), ignore_index, float(label_smoothing))
+    if weight is not None:
+        _check_weight(weight, input, logits.shape[-1], label_smoothing)
+    targets = as_rows(target, 0)
+    losses = _CrossEntropy.apply(as_rows(logits), targets, ignore_index, float(label_smoothing))
+    factors = None
+    if weight is not None:
+        counted = targets != ignore_index
+        factors = weight[targets * counted].float() * counted
+        losses = losses * factors
     if reduction == "none":
         return losses.view(target.shape).to(input.dtype)
-    return (losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()).to(input.dtype)
+    if reduction == "sum":
+        return losses.sum().to(input.dtype)
+    return (losses.sum() / (target != ignore_index if factors is None else factors).sum()).to(input.dtype)
+
+
+def _check_weight(weight: Tensor, input: Tensor, classes: int, smoothing: float) -> None:
+    check("cross_entropy", input=input, weight=weight)
+    if weight.shape != (classes,):
+        raise wrong_shapes("cross_entropy", "`weight` must have one factor for each class", input=input, weight=weight)
+    if smoothing:
+        raise NotImplementedError("cross_entropy takes `weight` or `label_smoothing`, but not both")
