@@ -351,6 +351,15 @@ def test_an_overflow_in_an_index():
     twins(kernel, 1, ints(4), 2**30, finds=r"signed overflow reaches an index .* element \[2\]")
 
 
+def test_a_shift_that_overflows_in_an_index():
+    @ct.kernel
+    def kernel(x, amount, MENDED: Flag):
+        offsets = ct.arange(4, dtype=ct.int64 if MENDED else ct.int32) << amount  # here
+        ct.scatter(x, offsets, 1)  # here
+
+    twins(kernel, 1, ints(4), 30, finds=r"signed overflow reaches an index .* element \[2\]")
+
+
 def test_a_hash_may_wrap():
     @ct.kernel
     def kernel(table):

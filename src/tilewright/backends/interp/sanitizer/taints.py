@@ -195,7 +195,13 @@ class Overflow(Taint):
 
     subject = "The result of a signed overflow"
     matters_in = frozenset({"an index"})
-    _UNWRAPPED: ClassVar = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
+    _UNWRAPPED: ClassVar = {
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "neg": np.negative,
+        "shl": lambda x, amount: x * np.exp2(amount.clip(0, 64)),
+    }
 
     def arises(self, frame: Frame, op: Op) -> tuple[Array, str] | None:
         match op:
