@@ -49,6 +49,9 @@ class Session:
         self.maker = Maker(tilegym.ops, "cpu" if host else "cuda", tiny=host == "run", blank=host == "compile")
         self.rehearses = not host  # a search's launch, whose hints may differ from those of the launch after it
         self.job = Job(implementation, "")
+        self.options: dict[str, Any] = {"quiet": True}
+        if implementation == "tilewright":  # Every candidate has already run in a worker that may be lost.
+            self.options["single_run_timeout_sec"] = float("inf")
         self.chosen: list[str] = []
         self.most_candidates = 1
 
@@ -61,7 +64,7 @@ class Session:
         space = [space[rank] for rank in sorted({rank % len(space) for rank in self.job.ranks})]
         with self.ct.compiler_timeout(600):  # in place of tilegym's few seconds, which a busy machine can miss
             if self.job.timed and not self.job.known:
-                result = self.real_search(space, stream, grid, kernel, args, hints, quiet=True)
+                result = self.real_search(space, stream, grid, kernel, args, hints, **self.options)
             else:
                 result = SimpleNamespace(best=SimpleNamespace(config=space[0], mean_us=0.0))
                 if self.rehearses and not self.job.known:

@@ -1,11 +1,12 @@
+import math
 import threading
 
 import numpy as np
 import pytest
 
 import tilewright as ct
-from tilewright.runtime import pipeline
-from tilewright.tune import Measurement, TuningResult, exhaustive_search
+from tilewright.runtime import pipeline, workers
+from tilewright.tune import Measurement, TuningResult, exhaustive_search, isolation
 
 SIZE = 512
 
@@ -97,6 +98,44 @@ def test_hanging_and_failing_runs_are_isolated():
         )
     assert failed(result) == {2: TimeoutError, -1: ct.TileAssertionError}
     assert result.best.config == 1 and not flag.any()
+
+
+@ct.kernel
+def poke(x, index: ct.ScalarInt64):
+    while ct.atomic_add(x, 0, 0) != 0 or index < 0:
+        pass
+    ct.scatter(x, index, 1, check_bounds=False)
+
+
+def search_poke(indices, **options):
+    x = np.zeros(4, np.int32)
+    return exhaustive_search(indices, None, lambda _: (1,), poke, lambda c: (x, c), quiet=True, **options)
+
+
+def test_a_hang_and_a_crash_are_isolated_unasked(monkeypatch):
+    monkeypatch.setattr(isolation, "DEFAULT_SECONDS", 2)
+    with ct.backend("cpu"):
+        result = search_poke([-1, 1 << 50, 3])
+    assert failed(result) == {-1: TimeoutError, 1 << 50: ChildProcessError} and result.best.config == 3
+
+
+def test_no_process_starts_for_a_safe_kernel_large_arrays_or_no_limit(monkeypatch):
+    monkeypatch.setattr(workers, "borrowed", lambda: pytest.fail("a process was started"))
+    with ct.backend("cpu"):
+        assert not search([(512, 1, 1.0)], np.zeros(SIZE), np.zeros(SIZE)).failures
+        assert not search_poke([3], single_run_timeout_sec=math.inf).failures
+        monkeypatch.setattr(isolation, "MOST_BYTES", 15)
+        assert not search_poke([3]).failures
+
+
+def test_a_process_that_cannot_be_set_up_matters_only_if_it_was_asked_for(monkeypatch):
+    monkeypatch.setattr(isolation, "_set_up", abs)
+    with ct.backend("cpu"):
+        assert not search_poke([3]).failures
+        with pytest.raises(ValueError, match="none of the 1"):
+            search_poke([3], single_run_timeout_sec=5)
+    with pytest.raises(ValueError, match="must be positive"):
+        search_poke([3], single_run_timeout_sec=0)
 
 
 def test_summary():

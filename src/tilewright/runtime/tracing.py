@@ -33,7 +33,7 @@ def substituted(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple | list):
         items = [substituted(item, kinds, change) for item in value]
         if is_named_tuple(type(value)):
-            return tuple.__new__(type(value), items)  # type: ignore[arg-type]
+            return tuple.__new__(type(value), items)  # type: ignore[type-var]
         return items if isinstance(value, list) else tuple(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
         value = copy.copy(value)

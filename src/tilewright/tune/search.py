@@ -52,9 +52,12 @@ def exhaustive_search(
     differs from that of the majority. Switch `compare_outputs` off where outputs rightly differ, as
     partial sums and random numbers do. ValueError is raised if all fail.
 
-    With `single_run_timeout_sec`, each configuration first runs in another process, so that one that
-    hangs or faults only fails. `flush_l2` empties a GPU's L2 cache before each timed run. Unless
-    `quiet`, progress shows on a terminal and the summary is printed.
+    A configuration that could hang or fault first runs in another process, for at most 30 s, so that
+    it only fails. That is left out for arrays of over 256 MiB. With `single_run_timeout_sec`, every
+    configuration runs there, under that limit; with `math.inf`, none does.
+
+    `flush_l2` empties a GPU's L2 cache before each timed run. Unless `quiet`, progress shows on a
+    terminal and the summary is printed.
 
     >>> @ct.kernel
     ... def increment(x, TILE: ct.Constant[int]):
@@ -66,6 +69,8 @@ def exhaustive_search(
     >>> result.best.config, len(result.failures), bool(x.any())
     (512, 1, False)
     """
+    if single_run_timeout_sec is not None and not single_run_timeout_sec > 0:
+        raise ValueError(f"single_run_timeout_sec must be positive or None, not {single_run_timeout_sec}")
     candidates = []
     for config in search_space:
         function = kernel if isinstance(kernel, Kernel) else kernel(config)
@@ -139,8 +144,7 @@ class _Search(Generic[T]):
         poll = agreement.Poll()
         for number, candidate, launch in self._launches("Checking"):
             with _guarded(candidate, launch, flush_l2=False) as (rig, _):
-                if timeout is not None:
-                    try_isolated(launch, rig, timeout)
+                try_isolated(launch, rig, timeout)
                 agreement.poison_outputs(launch, rig)
                 launch.run()  # which also loads the code, so that no timed run does
                 if compare:
