@@ -43,6 +43,8 @@ def _simpler(program: Program) -> Iterator[Program]:
             yield edited(statement, *statement.otherwise)
         if len(names_in(statement.text) & {each.defines for each in statements}) > 1:
             yield from (edited(statement, replace(statement, text=text, simpler=())) for text in statement.simpler)
+        if (copy := re.fullmatch(r"(v\d+) = (v\d+)", statement.text)) and not _reassigns(statements, {*copy.groups()}):
+            yield replace(program, body=_renamed(_replaced(program.body, statement, ()), copy[1], copy[2]))
         if (plain := re.sub(r", (latency=\d+|allow_tma=False)", "", statement.text)) != statement.text:
             yield edited(statement, replace(statement, text=plain))
 
@@ -56,6 +58,22 @@ def _simpler(program: Program) -> Iterator[Program]:
         if sum(other.buffer == array.buffer for other in arrays.values()) == 1:
             dense = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape)))
             yield replace(program, arguments=program.arguments | {name: replace(array, strides=dense, offset=0)})
+
+
+def _reassigns(statements: list[Statement], names: set[str]) -> bool:
+    assigned = (re.findall(r"(?m)^ *([\w, ]+) \+?= ", it.text) for it in statements if it.defines not in names)
+    return any(names_in(" ".join(targets)) & names for targets in assigned)
+
+
+def _renamed(body: Body, old: str, new: str) -> Body:
+    def line(text: str) -> str:
+        return re.sub(rf"\b{old}\b", new, text)
+
+    def within(it: Statement) -> Statement:
+        suites = _renamed(it.body, old, new), _renamed(it.otherwise, old, new)
+        return Statement(line(it.text), it.defines, *suites, tuple(map(line, it.simpler)), line(it.probe))
+
+    return tuple(map(within, body))
 
 
 def _replaced(body: Body, target: Statement, replacement: Body) -> Body:

@@ -189,8 +189,8 @@ class Writer(random.Random):
         name = self.name("v")
         alike = [it for it in self.visible if (it.dtype, it.shape) == (tile.dtype, tile.shape) and stand_ins]
         simpler = [it for it in alike if tile.low <= it.low and it.high <= tile.high and it.text in names_in(tile.text)]
-        if stand_ins and tile.reach < 2**62:
-            middle = min(max(tile.low, 0), tile.high)
+        middle = min(max(tile.low, 0), tile.high)
+        if stand_ins and abs(middle) < 2**62:
             simpler.append(self.fresh(tile.shape, tile.dtype, (max(tile.low, middle - 4), min(tile.high, middle + 4))))
         variable = replace(tile, text=name)
         lines = tuple(f"{name} = {it}" for it in simpler)

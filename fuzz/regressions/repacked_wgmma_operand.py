@@ -5,13 +5,13 @@ from fuzz.arrays import Array
 
 GRID = (5,)
 ARGS = [
-    Array('m10', 'float8_e4m3fn', (128, 64), (192, 3), offset=3, values=(-1, 1)),  # a11
+    Array("m10", "float8_e4m3fn", (128, 64), (192, 3), offset=3, values=(-1, 1)),  # a11
     2,  # n21
-    Array('m22', 'float32', (106, 256), (2, 212), offset=1, values=(-1, 1)),  # a23
-    Array('m25', 'float32', (64, 640), (641, 1), values=(-2, 2)),  # a26
-    Array('m36', 'float8_e4m3fn', (256, 64), (64, 1), values=(-1, 1)),  # a37
-    Array('m38', 'float16', (2, 64), (65, 1), offset=3, values=(-1, 1)),  # a39
-    Array('m42', 'float32', (264, 64), (3, 792), values=(-2, 2)),  # a43
+    Array("m22", "float32", (106, 256), (2, 212), offset=1, values=(-1, 1)),  # a23
+    Array("m25", "float32", (64, 640), (641, 1), values=(-2, 2)),  # a26
+    Array("m36", "float8_e4m3fn", (256, 64), (64, 1), values=(-1, 1)),  # a37
+    Array("m38", "float16", (2, 64), (65, 1), offset=3, values=(-1, 1)),  # a39
+    Array("m42", "float32", (264, 64), (3, 792), values=(-2, 2)),  # a43
 ]
 
 

@@ -67,7 +67,7 @@ def test_a_wrong_pass_is_found_and_shrunk(monkeypatch):
     programs = map(generate, range(100))
     program = next(each for each in programs if 12 < len(each.statements()) < 25 and fails(each))
     small = shrink(program, fails)
-    assert fails(small) and len(small.statements()) <= 5
+    assert fails(small) and len(small.statements()) <= 5, str(small)
 
 
 def test_a_missing_barrier_in_the_lowering_is_found(monkeypatch):
