@@ -122,6 +122,38 @@ def test_broadcast_operands(place):
 
 
 @ct.kernel
+def update(a, b, c):
+    product = ct.mma(ct.load(a, (0, 0), (256, 16)), ct.load(b, (0, 0), (16, 512)), ct.load(c, (0, 0), (256, 512)))
+    ct.store(c, (0, 0), product)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_large_tile_that_is_updated_in_place(place):
+    a, b, c = normal(256, 16, dtype=f16), normal(16, 512, dtype=f16), normal(256, 512, dtype=f32)
+    expected = c + a.astype(float) @ b.astype(float)
+    run(place, update, (1,), (a, b, c))
+    assert distance(c, expected) < 1e-5
+    assert ct.explain(update, (a, b, c), gpu_code="sm_90").spill_bytes == 0
+
+
+@ct.kernel
+def shuffle(x, out, TIMES: Int):
+    tile = ct.load(x, (0, 0), (8, 16))
+    for _ in ct.static_iter(range(TIMES)):
+        tile = tile.reshape((2, 4, 16)).permute((2, 0, 1)).reshape((8, 16)).transpose()
+    ct.store(out, (0, 0), tile)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_long_chain_of_permutations(place):
+    expected = x = normal(8, 16, dtype=f32)
+    for _ in range(601):
+        expected = expected.reshape((2, 4, 16)).transpose((2, 0, 1)).reshape((8, 16)).T
+    run(place, shuffle, (1,), (x, out := empty(16, 8, dtype=f32), 601))
+    assert (out == expected).all()
+
+
+@ct.kernel
 def negated_peaks(x, out):
     tile = -ct.load(x, (0, 0), (128, 16))
     ct.store(out, (0, 0), tile)

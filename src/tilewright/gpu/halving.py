@@ -43,10 +43,10 @@ def halve(survey: Survey, bit: int | None = None, parts: int = 1) -> Function | 
     """
     accesses = list(survey.footprints)
     stores = [op for op in accesses if writes(op)]
-    for op in accesses:  # The second half's accesses now follow all of the first's.
-        clashes = any(survey.aliasing.may_overlap(op, store) for store in stores if store is not op)
-        if clashes or op.order is not MemoryOrder.WEAK:
-            return None
+    # The second half's accesses now follow all of the first's.
+    clashes = [(op, to) for op in accesses for to in stores if to is not op and survey.aliasing.may_overlap(op, to)]
+    if any(op.order is not MemoryOrder.WEAK for op in accesses) or not all(_tile_alike(survey, *c) for c in clashes):
+        return None
     if any(Effect.OTHER in op.effect and not isinstance(op, Loop | ops.AwaitGrid) for op in survey.ops):
         return None
 
@@ -55,6 +55,8 @@ def halve(survey: Survey, bit: int | None = None, parts: int = 1) -> Function | 
     def usable(axes: set[Axis]) -> bool:
         tiles = dict(axes)
         if WHOLE in axes or len(tiles) < len(axes) or any(tile_of(op) not in tiles for op in stores):
+            return False
+        if any(tiles.get(tile_of(op)) != tiles[tile_of(store)] for op, store in clashes):
             return False
         return all(_keeps_halves_apart(survey, op, tiles[tile_of(op)]) for op in repeated)
 
@@ -66,6 +68,13 @@ def halve(survey: Survey, bit: int | None = None, parts: int = 1) -> Function | 
 
     best = max(filter(usable, classes(tie for op in survey.ops for tie in ties(op))), key=merit, default=None)
     return None if best is None else _rewrite(survey.function, dict(best), bit)
+
+
+def _tile_alike(survey: Survey, one: ops.Access, other: ops.Access) -> bool:
+    """Whether two accesses cut one array into the same tiles, so that an element is in the same half of both."""
+    array = survey.whole_array(one)
+    same = isinstance(one, Tiled) and isinstance(other, Tiled) and one.view is other.view and one.steps == other.steps
+    return same and array is not None and not array.overlaps_itself
 
 
 def _keeps_halves_apart(survey: Survey, op: ops.Access, axis: int) -> bool:

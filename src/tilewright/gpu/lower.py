@@ -233,6 +233,7 @@ class Assembly:
         b, kernel, crew, schedule = self.b, self.kernel, self.crew, self.schedule
         consuming, producing = b.region(self._consume), b.region(lambda: self._produce(producer))
         kernel.threads += PRODUCER_THREADS
+        self.plan.explain(None, f"warp-specialised: {crew.threads // 32} warps compute while 4 load ahead")
 
         registers = self._budget()
         for buffers in self.buffers:

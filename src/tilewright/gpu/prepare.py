@@ -4,19 +4,24 @@ from dataclasses import replace
 
 from tilewright.core import dtypes
 from tilewright.core.target import Target
+from tilewright.gpu.survey import Reindexing
 from tilewright.gpu.tiling import warp_instruction
 from tilewright.ir.arith import Cast
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.passes import remove_dead
+from tilewright.layout import linear
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
 LARGEST_OPERANDS = 32 * 1024  # bytes, for a product that is done by ordinary arithmetic
+LONGEST_CHAIN = 16  # of reshapes and permutes, which the lowering follows by recursion
 
 
 def prepare(function: Function, target: Target) -> Function:
     twin = function.clone()
     _rewrite(twin.body, target, {})
+    remove_dead(twin.body)
     _widen_late(twin.body)
     return twin
 
@@ -53,8 +58,33 @@ def _rewrite(block: Block, target: Target, replaced: dict[Value, Value]) -> None
             b.loc = op.loc
             replaced[op.result] = _product(b, op, target)
             replaced[op.result].name = op.result.name
+        elif isinstance(op, ops.Permute) and len(chain := _reindexings(op)) > LONGEST_CHAIN:
+            b.loc = op.loc
+            replaced[op.result] = _at_once(b, chain)
         else:
             block.ops.append(op)
+
+
+def _reindexings(op: Op | None) -> list[Reindexing]:
+    """The reshapes and permutes that end in `op`, last first."""
+    chain = []
+    while isinstance(op, Reindexing):
+        chain.append(op)
+        op = op.source.op
+    return chain
+
+
+def _at_once(b: Builder, chain: list[Reindexing]) -> Value:
+    """The same as one permutation of the index's bits."""
+    source, result = chain[-1].source, chain[0].result
+    bits = linear.index_bits(source.shape)
+    origins = bits
+    for op in chain:
+        if isinstance(op, ops.Permute):
+            origins = linear.compose(linear.unpermute(op.source.shape, op.axes), origins)
+    cube = b.value(ops.Reshape(source), source.dtype, (2,) * len(bits))
+    cube = b.value(ops.Permute(cube, tuple(map(bits[::-1].index, origins[::-1]))), source.dtype, cube.shape)
+    return b.value(ops.Reshape(cube), source.dtype, result.shape)
 
 
 def _product(b: Builder, op: ops.Mma, target: Target) -> Value:

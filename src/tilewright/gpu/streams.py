@@ -70,7 +70,12 @@ def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
     rows = {op for op in survey.ops if plan.allows("row_streams") and _is_repeated_row(survey, plan, op)}
     loads = (op for op in survey.ops if isinstance(op, ops.Load | ops.Gather))
     candidates = [op for op in loads if op in rows or _feeds_product(survey, op.result)]
-    if not candidates or not plan.target.has_async_copy or not plan.allows("pipeline"):
+    if not candidates:
+        plan.explain(None, "no TMA loads, pipeline or warp specialisation: no large load feeds a matrix product")
+        return []
+    if not plan.target.has_async_copy or not plan.allows("pipeline"):
+        lack = "it is switched off" if plan.target.has_async_copy else f"{plan.target.name} has no asynchronous copies"
+        plan.explain(candidates[0], f"not pipelined: {lack}")
         return []
     if survey.has(PerBlock) or survey.has(ops.GridBarrier):
         plan.explain(candidates[0], "not pipelined: per-thread code and grid barriers need the whole block")
