@@ -6,6 +6,7 @@ no fault. Each one is followed instead, and reported if it reaches memory, an in
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -195,7 +196,7 @@ class Overflow(Taint):
 
     subject = "The result of a signed overflow"
     matters_in = frozenset({"an index"})
-    _UNWRAPPED: ClassVar = {
+    _UNWRAPPED: ClassVar[dict[str, Callable[..., Array]]] = {
         "add": np.add,
         "sub": np.subtract,
         "mul": np.multiply,
