@@ -116,3 +116,13 @@ def test_a_named_back_end_outranks_the_environment_which_outranks_the_probes(mac
 def test_a_gpu_back_end_refuses_host_arrays():
     with ct.backend("cuda"), pytest.raises(ValueError, match="needs arrays on a GPU"):
         ct.launch(None, (1,), ct.kernel(lambda x: None), (np.ones(4),))
+
+
+def test_a_misspelt_optimisation_draws_a_warning(monkeypatch):
+    @ct.kernel
+    def nothing():
+        pass
+
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", "tma,fold,fastpath,wgma")
+    with ct.backend("interp"), pytest.warns(RuntimeWarning, match="names wgma, but .* wgmma"):
+        ct.launch(None, (1,), nothing, ())

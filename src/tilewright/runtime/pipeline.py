@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +97,8 @@ def build(ir: Function, backend: Backend, target: Target, settings: Settings, de
             'or on the host the simulator: `with ct.backend("sim")` or TILEWRIGHT_BACKEND=sim',
             foreign.loc,
         )
+    if settings.disabled:
+        _check_names(settings.disabled)
     if settings.log_ir:
         print(format_function(ir), file=sys.stderr)
     try:
@@ -106,6 +109,17 @@ def build(ir: Function, backend: Backend, target: Target, settings: Settings, de
         if settings.crash_dump:
             _dump(ir, f"the {backend.name} back end for {target.name}", error, settings)
         raise
+
+
+def _check_names(disabled: frozenset[str]) -> None:
+    """Only a warning, since a later release may drop an optimisation that a script names."""
+    from tilewright.gpu.lower import OPTIMISATIONS
+    from tilewright.tile.passes import PASSES
+
+    known = {"fastpath", *OPTIMISATIONS, *dict(PASSES)}
+    if unknown := ", ".join(sorted(disabled - known)):
+        message = f"TILEWRIGHT_DISABLE names {unknown}, but the optimisations are {', '.join(sorted(known))}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _compile(ir: Function, backend: Backend, target: Target, settings: Settings) -> Any:
