@@ -103,8 +103,9 @@ def test_mistakes_leave_the_prompt_open(session):
 
 
 def test_quit_abandons_the_launch(session):
-    with pytest.raises(bdb.BdbQuit):
+    with pytest.raises(bdb.BdbQuit) as raised:
         session("c", "q")
+    assert raised.traceback[-1].name == "launch"
     assert session.out.tolist() == [3, 3, 0, 0, 0, 0]
 
 

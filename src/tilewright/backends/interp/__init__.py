@@ -1,5 +1,7 @@
 """The NumPy interpreter, which defines what the tile IR means, and the tools that watch it run."""
 
+import bdb
+
 from tilewright.backends.base import Grid, Slots
 from tilewright.backends.interp import sanitizer, trace
 from tilewright.backends.interp.debugger import Debugger
@@ -30,7 +32,7 @@ class Interpreter:
             launch.observers.insert(0, Debugger(launch))
         try:
             run_grid(self.program, launch)
-        except TileError as error:  # It shows the kernel's lines, and the interpreter's would bury them.
+        except (TileError, bdb.BdbQuit) as error:  # The interpreter's lines would bury the user's.
             raise error.with_traceback(None) from None
 
 
