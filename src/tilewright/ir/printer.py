@@ -142,9 +142,3 @@ def format_block(block: Block, locations: bool = False) -> str:
     printer.lines.append("")
     printer.region(block)
     return "\n".join(printer.lines).lstrip()
-
-
-def format_op(op: Op, locations: bool = False) -> str:
-    printer = Printer(locations)
-    printer.op(op)
-    return "\n".join(printer.lines)
