@@ -84,6 +84,21 @@ def test_nothing_to_choose_from():
         search([(3, 1, 1.0)], np.zeros(4), np.zeros(4))
 
 
+def test_what_may_stand_for_the_kernel():
+    def run(kernel):
+        x = np.zeros(4)
+        return exhaustive_search([4], None, lambda _: (1,), kernel, lambda c: (x, x, c, 1.0), quiet=True)
+
+    assert run({4: step}.__getitem__).best.config == 4
+    for wrong in step._pyfunc, ct.tune.autotune([{"TILE": 4}], grid=lambda: (1,))(step):
+        with pytest.raises(TypeError, match=r"expected a @ct\.kernel"):
+            run(wrong)
+    with pytest.raises(TypeError, match="maps names to values"):
+        ct.tune.autotune([4, 8], grid=lambda: (1,))
+    with pytest.raises(TypeError, match="`grid` must be a function"):
+        ct.tune.autotune([{"TILE": 4}], grid=(1,))
+
+
 def test_hanging_and_failing_runs_are_isolated():
     @ct.kernel
     def wait(flag, wanted: int):

@@ -61,7 +61,12 @@ def autotune(
         compare_outputs=compare_outputs,
     )
     store = None if directory is None else Store(Path(directory))
-    listed = [dict(config) for config in configs]
+    listed = list(configs)
+    if strays := [config for config in listed if not isinstance(config, Mapping)]:
+        raise TypeError(f"a configuration maps names to values, as {{'TILE': 256}} does; {strays[0]!r} does not")
+    if not callable(grid):
+        raise TypeError(f"`grid` must be a function of the kernel's parameters, such as `lambda: {grid!r}`")
+    listed = [dict(config) for config in listed]
     return lambda kernel: Autotuned(kernel, listed, grid, search, store)
 
 

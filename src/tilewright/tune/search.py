@@ -1,5 +1,6 @@
 """`exhaustive_search`: compiles every configuration, checks each, and times those that pass."""
 
+import inspect
 import math
 import os
 import statistics
@@ -71,6 +72,8 @@ def exhaustive_search(
     """
     if single_run_timeout_sec is not None and not single_run_timeout_sec > 0:
         raise ValueError(f"single_run_timeout_sec must be positive or None, not {single_run_timeout_sec}")
+    if not isinstance(kernel, Kernel) and not _takes_one_argument(kernel):
+        raise TypeError(f"expected a @ct.kernel, or a function from a configuration to one, not {kernel!r}")
     candidates = []
     for config in search_space:
         function = kernel if isinstance(kernel, Kernel) else kernel(config)
@@ -90,6 +93,16 @@ def exhaustive_search(
     if not quiet:
         print(result.summary())
     return result
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in, such as a dict's __getitem__, may have no signature.
+        pass
+    return True
 
 
 @dataclass
