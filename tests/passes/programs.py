@@ -206,9 +206,7 @@ class Generator(Builder):
             zeros = self.constant(0, int32, (2, 2))
             term = self.value(ops.Mma(self.like(int8, (2, 4)), self.like(int8, (4, 2)), zeros), int32, (2, 2))
             total = self.apply("add", acc, term)
-            marked = self.apply(
-                "add", self.apply("mul", total, 3), self.value(ops.Broadcast(index), int32, (2, 2))
-            )
+            marked = self.apply("add", self.apply("mul", total, 3), self.value(ops.Broadcast(index), int32, (2, 2)))
             return self.if_(test, lambda: [marked], lambda: [self.apply("not", total)])
 
         return self.for_(start, stop, step, [self.like(int32, (2, 2))], self.scoped(body))

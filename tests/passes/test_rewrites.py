@@ -20,9 +20,7 @@ def canonical(block):
 
 def check(step, args, before, after=None):
     """Blocks are written with `;` between operations. Without `after`, nothing may change."""
-    block, wanted = (
-        parse_block(f"({args}) {{ {text} }}".replace(";", "\n")) for text in (before, after or before)
-    )
+    block, wanted = (parse_block(f"({args}) {{ {text} }}".replace(";", "\n")) for text in (before, after or before))
     step(block)
     if step in (fold, simplify_shapes, convert_ifs, mma_accumulate):
         remove_dead(block)
@@ -82,9 +80,7 @@ def test_a_scalar_never_replaces_a_vector():
     )
 
 
-@pytest.mark.parametrize(
-    ("stop", "after"), [(0, "yield [%x]"), (2, "%y: i32 = map neg [%x]; yield [%y]"), (3, None)]
-)
+@pytest.mark.parametrize(("stop", "after"), [(0, "yield [%x]"), (2, "%y: i32 = map neg [%x]; yield [%y]"), (3, None)])
 def test_short_loops(stop, after):
     before = f"""%start: i32 = constant 0; %stop: i32 = constant {stop}; %step: i32 = constant 2
         %r: i32 = for %start %stop %step [%x] (%i: i32, %c: i32) {{ %n: i32 = map neg [%c]; yield [%n] }}
@@ -165,9 +161,7 @@ def test_chains_of_shape_operations_cancel():
 def test_a_permuted_load_is_left_for_the_back_end():
     permute = "%p: f32[8x1] = permute %x axes=[1, 0]; yield [%p]"
     check(simplify_shapes, "%x: f32[1x8]", permute, "%p: f32[8x1] = reshape %x; yield [%p]")
-    check(
-        simplify_shapes, "%v: &f32[0x0], %i: i32", f"%x: f32[1x8] = load %v [%i, %i] steps=[1, 8]; {permute}"
-    )
+    check(simplify_shapes, "%v: &f32[0x0], %i: i32", f"%x: f32[1x8] = load %v [%i, %i] steps=[1, 8]; {permute}")
 
 
 def test_a_short_circuit_becomes_a_conjunction():
@@ -184,9 +178,7 @@ def test_a_promise_stays_in_its_branch():
     check(convert_ifs, "%c: bool, %x: i32", branch)
 
 
-@pytest.mark.parametrize(
-    ("operand", "others", "fuses"), [("f16", "", True), ("e4m3", "", False), ("f16", "%p", False)]
-)
+@pytest.mark.parametrize(("operand", "others", "fuses"), [("f16", "", True), ("e4m3", "", False), ("f16", "%p", False)])
 def test_a_sum_joins_its_product(operand, others, fuses):
     before = f"""%z: f32[4x4] = constant 0.0; %p: f32[4x4] = mma %a %a %z
         %s: f32[4x4] = map add [%acc, %p]; yield [%s, {others}]"""

@@ -94,9 +94,7 @@ def damage(text, rng):
     words = re.findall(r"[%\w.]+|\s+|.", text)
     for _ in range(rng.randint(1, 3)):
         at = rng.randrange(len(words))
-        words[at : at + rng.randrange(3)] = rng.choice(
-            [[], [rng.choice(words)], [chr(rng.randrange(256))], ["-1"]]
-        )
+        words[at : at + rng.randrange(3)] = rng.choice([[], [rng.choice(words)], [chr(rng.randrange(256))], ["-1"]])
     return "".join(words)
 
 

@@ -33,9 +33,7 @@ def _instruction(text):
         keep = f"ld<{type}>({address}, {result}); " * bool(result)
         cell = f"*({type}*)({address})"
         return f"{{ {type} a = {cell}{named}; {keep}{cell} = {_FORMULAS[words[3]]}; }}"
-    rounding = (
-        f"Rounded mode({next((_MODES[word[:2]] for word in words if word[:2] in _MODES), 'FE_TONEAREST')});"
-    )
+    rounding = f"Rounded mode({next((_MODES[word[:2]] for word in words if word[:2] in _MODES), 'FE_TONEAREST')});"
     if name == "cvt":
         target = _TYPES.get(words[-2], words[-2])
         value = f"saturated<{target}>(nearbyint(x))" if words[0].endswith("i") else f"({target})x"

@@ -17,9 +17,7 @@ class Draft(Builder):
     """A kernel whose arguments are two addresses, `x` and `y`, and a number `n`."""
 
     def __init__(self):
-        self.x, self.y, self.n = (
-            Value(Type(dtype), name=name) for name, dtype in zip("xyn", (uint64, uint64, int32))
-        )
+        self.x, self.y, self.n = (Value(Type(dtype), name=name) for name, dtype in zip("xyn", (uint64, uint64, int32)))
         super().__init__(Block((self.x, self.y, self.n)))
         self.thread = self.value(ops.Special("tid.x"), int32)
 
@@ -27,9 +25,7 @@ class Draft(Builder):
         return self.constant(value, int32)
 
     def steps(self, stride, count):
-        return self.value(
-            ops.Linear(tuple(stride << k for k in range(count.bit_length() - 1))), int32, (count,)
-        )
+        return self.value(ops.Linear(tuple(stride << k for k in range(count.bit_length() - 1))), int32, (count,))
 
     def first(self, values, count):
         bases = tuple(1 << k for k in range(count.bit_length() - 1))

@@ -26,7 +26,6 @@ EXACT = {"add", "sub", "mul", "div", "fma", "sqrt", "neg", "abs", "rem", "mod", 
 EXACT |= {"min", "max", "nan_min", "nan_max", "eq", "ne", "lt", "le"}
 
 
-
 def samples(dtype, seed=0):
     """Special values, ties and near ties of every narrower format, and random bits."""
     rng, host = np.random.default_rng(seed), numerics.host_dtype(dtype)
@@ -106,9 +105,7 @@ class Sweep:
         """Runs `body(at)` for each `size` of COUNT elements; `at(offset, dtype)` is where they start."""
         b = self.b
         bounds = (b.constant(number, uint64) for number in (0, COUNT, size))
-        b.for_(
-            *bounds, (), lambda i: body(lambda at, dtype: b.apply("add", b.apply("mul", i, dtype.bytes), at))
-        )
+        b.for_(*bounds, (), lambda i: body(lambda at, dtype: b.apply("add", b.apply("mul", i, dtype.bytes), at)))
 
     def kernel(self):
         kernel = Kernel(self.name, self.target, Block(self.b.block.args, [*self.b.block.ops, Yield()]), 1)
@@ -147,9 +144,7 @@ def casts(source, capability):
         values = sweep.load(at(start, source), source, size)
         for target in (dtype for dtype in dtypes.ALL if dtype is not source):
             rounds = target is not bool_ and (target.is_float or source.is_float)
-            for mode in (
-                (None, RN if target.is_integer else RZ, RM, RP, RA) if rounds and size == 1 else (None,)
-            ):
+            for mode in (None, RN if target.is_integer else RZ, RM, RP, RA) if rounds and size == 1 else (None,):
                 label = f"{source} -> {target} {mode} x{size}"
                 offset = sweep.reserve(label, numerics.cast(data, source, target, mode), [data])
                 sweep.store(at(offset, target), sweep.b.cast(values, target, mode))
@@ -181,9 +176,7 @@ def functions(dtype, capability):
 
         def check(function, chosen, mode=None, flush=False, constant=()):
             args = [data[k] for k in chosen] + [np.full(COUNT, numerics.constant(c, dtype)) for c in constant]
-            result = sweep.b.apply(
-                function, *(values[k] for k in chosen), *constant, rounding=mode, flush=flush
-            )
+            result = sweep.b.apply(function, *(values[k] for k in chosen), *constant, rounding=mode, flush=flush)
             inexact = dtype.is_float and function not in EXACT
             offset = sweep.reserve(
                 f"{function} {dtype} {mode} {flush} x{size}",
@@ -276,9 +269,7 @@ def movement(dtype, capability, size=16):
         start = int(rng.integers(size)) >> kept << kept
         values = b.value(ops.Pick(values, start, bases), dtype, (size,))
         sweep.expect(f"pick {bases}", values, held := held[_indices(start, bases)])
-        for other in (dtypes.float4_e2m1fn, dtypes.uint8, dtypes.float16, float32, uint64) * (
-            dtype is not bool_
-        ):
+        for other in (dtypes.float4_e2m1fn, dtypes.uint8, dtypes.float16, float32, uint64) * (dtype is not bool_):
             there = b.bitcast(values, other)
             sweep.expect(f"bitcast to {other}", there, numerics.bitcast(held, dtype, other))
             sweep.expect(f"bitcast from {other}", b.bitcast(there, dtype), held)

@@ -32,9 +32,7 @@ def opcodes(draft):
 
 def test_every_operation_has_a_rule():
     shared = ("tilewright.thread.", "tilewright.ir.")
-    wanted = {
-        cls for name, cls in OPERATIONS.items() if cls.__module__.startswith(shared) and name != "yield"
-    }
+    wanted = {cls for name, cls in OPERATIONS.items() if cls.__module__.startswith(shared) and name != "yield"}
     assert wanted == set(source.RULES.table)
 
 

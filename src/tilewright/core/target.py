@@ -18,9 +18,7 @@ class Target:
     def parse(name: str) -> "Target":
         match = re.fullmatch(r"sm_(\d{2,3})[af]?", name)
         if not match or int(match[1]) < 75:
-            raise TileValueError(
-                f"{name!r} is not a supported GPU architecture; use sm_75 or later, such as sm_90"
-            )
+            raise TileValueError(f"{name!r} is not a supported GPU architecture; use sm_75 or later, such as sm_90")
         return Target(int(match[1]))
 
     @property

@@ -43,9 +43,7 @@ class Aliasing:
         derived: dict[Value, list[Value]] = defaultdict(list)
         for parameter, slots in self.function.slots():
             known = parameter.name in self._classes
-            pending.append(
-                (slots[0], frozenset([self._classes[parameter.name]]) if known else self._anywhere)
-            )
+            pending.append((slots[0], frozenset([self._classes[parameter.name]]) if known else self._anywhere))
         for op in self.function.body.walk():
             if isinstance(op, If | For | Loop):
                 edges = [edge for edge in joins(op) if edge[0].dtype.is_pointer]

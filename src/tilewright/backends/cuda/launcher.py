@@ -45,9 +45,7 @@ class Launcher:
                 (*slots, *grid),
                 (persistent_grid(math.prod(grid) * binary.parts, self.resident, binary.cluster), 1, 1),
             )
-        cells = array.array(
-            "Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True))
-        )
+        cells = array.array("Q", (parameter_bits(*pair) for pair in zip(slots, binary.arguments, strict=True)))
         first_map = 8 * len(cells)
         cells.frombytes(b"".join(maps))
         offsets = (*range(0, first_map, 8), *range(first_map, 8 * len(cells), tensor_maps.SIZE))

@@ -126,11 +126,7 @@ class Folder(Rewriter):
         if isinstance(source.op, Constant):
             element = numerics.cast(_element(source), source.dtype, dtype, op.rounding)
             return self.fill(op, numerics.number_of(element, dtype))
-        if (
-            isinstance(source.op, Cast)
-            and source.op.source.dtype is dtype
-            and _holds_all(source.dtype, dtype)
-        ):
+        if isinstance(source.op, Cast) and source.op.source.dtype is dtype and _holds_all(source.dtype, dtype):
             return self.forward(op, source.op.source)
         return None
 

@@ -39,9 +39,7 @@ class Rewriter(Builder):
         if values is None:
             self.block.ops.append(op)
         else:
-            for result, value in zip(
-                op.results, (values,) if isinstance(values, Value) else values, strict=True
-            ):
+            for result, value in zip(op.results, (values,) if isinstance(values, Value) else values, strict=True):
                 self.replace(result, value)
 
     def replace(self, old: Value, new: Value) -> None:

@@ -114,9 +114,7 @@ def _extension() -> Any:
 @functools.cache
 def _accept_tensors() -> None:
     torch = sys.modules["torch"]
-    _native.accept_tensors(
-        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), torch.Tensor, torch.nn.Parameter
-    )
+    _native.accept_tensors(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), torch.Tensor, torch.nn.Parameter)
 
 
 def _describe(value: Any, stream: int) -> tuple | None:

@@ -16,9 +16,7 @@ __all__ = ["PASSES", "optimize"]
 
 def _is_cheap_to_keep(op: Op) -> bool:
     """A hoisted tile would hold registers, and a list's index may be valid only inside the loop."""
-    return isinstance(op, View) or not (
-        isinstance(op, ListItem) or any(result.shape for result in op.results)
-    )
+    return isinstance(op, View) or not (isinstance(op, ListItem) or any(result.shape for result in op.results))
 
 
 PASSES: list[tuple[str, Callable[[Block], None]]] = [

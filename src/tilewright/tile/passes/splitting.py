@@ -110,9 +110,7 @@ class LoopSplitter(Folder):
         trips = self.apply("cdiv", self.apply("max", self.apply("sub", middle, start), 0), step)
         remains = self.apply("lt", self.apply("add", start, self.apply("mul", trips, step)), stop)
         # Computed in the index's own type, the first index keeps its divisors, but wraps if none remains.
-        first = self.apply(
-            "add", loop.start, self.apply("mul", self.cast(trips, loop.index.dtype), loop.step)
-        )
+        first = self.apply("add", loop.start, self.apply("mul", self.cast(trips, loop.index.dtype), loop.step))
         return first, self.select(remains, loop.stop, first)
 
     def part(self, loop: For, bounds: Values, initial: Values, condition: Value, holds: bool) -> Values:

@@ -81,9 +81,7 @@ def _elementwise(out: Writer, op: Elementwise) -> Vector:
     if op.function in ("min", "max") and dtype is int32 and size > 1:
         return out.map(dtype, f"{op.function}_i32({{}}, {{}})".format, *args)
     if not dtype.is_float:
-        return out.map(
-            op.result.dtype, partial(integer_formula, op.function, dtype, constant_of(op.args[-1])), *args
-        )
+        return out.map(op.result.dtype, partial(integer_formula, op.function, dtype, constant_of(op.args[-1])), *args)
 
     half = dtype.bitwidth == 16
     wide = float32 if half else dtype
@@ -109,9 +107,7 @@ def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:
         return partial(out.instruction, f"{_EXTREMES[function]}.{dtype.short}x2", "u32", "u32")
     if function in ("add", "sub", "mul") and op.rounding not in _DIRECTED:
         opcode = f"{function}{'.rn' * (op.rounding is not None)}.{dtype.short}x2"
-        return (
-            None if dtype is bfloat16 and capability < 90 else partial(out.instruction, opcode, "u32", "u32")
-        )
+        return None if dtype is bfloat16 and capability < 90 else partial(out.instruction, opcode, "u32", "u32")
     return None
 
 
@@ -124,9 +120,7 @@ def integer_formula(function: str, dtype: DType, last: float | None, *args: str)
     elif function in ("shl", "shr") and 0 <= known < bits:
         template = "{0} << {1}" if function == "shl" else "{a} >> {1}"
     elif function == "mulhi":
-        template = {32: "__umulhi({0}, {1})", 64: "__umul64hi({0}, {1})"}.get(
-            bits, "(u32){0} * {1} >> {bits}"
-        )
+        template = {32: "__umulhi({0}, {1})", 64: "__umul64hi({0}, {1})"}.get(bits, "(u32){0} * {1} >> {bits}")
     elif function == "not" and dtype is bool_:
         template = "!{0}"
     if bits < 32 and function in ("mul", "shl"):  # C++ would compute these in int, which must not overflow.
@@ -144,9 +138,7 @@ def float_formula(
 
     def instruction(opcode: str, *operands: str, ftz: bool = flush) -> str:
         head, nan, _ = opcode.partition(".NaN")
-        return out.instruction(
-            f"{head}{'.ftz' * ftz}{nan}.{dtype.short}", dtype.short, dtype.short, *operands
-        )
+        return out.instruction(f"{head}{'.ftz' * ftz}{nan}.{dtype.short}", dtype.short, dtype.short, *operands)
 
     if single and (rounding is RoundingMode.APPROX or function == "exp2"):
         if function in _APPROXIMATE:

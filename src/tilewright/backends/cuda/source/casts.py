@@ -50,9 +50,7 @@ def convert(out: Writer, source: Vector, dtype: DType, rounding: RoundingMode | 
         return out.map(dtype, lambda x: _to_integer(out, x, old, dtype, mode or RZ), source)
     mode = mode or RN
     if dtype in (float32, float64):
-        return (
-            source if old is dtype else out.map(dtype, lambda x: _to_wide(out, x, old, dtype, mode), source)
-        )
+        return source if old is dtype else out.map(dtype, lambda x: _to_wide(out, x, old, dtype, mode), source)
     if old is not float32:
         exact = old is bool_ or (old.is_integer and dtype not in (bfloat16, tfloat32, E8M0))
         formula = (lambda x: f"(f32){signed(old, x)}") if exact else (lambda x: _to_odd(out, x, old, float32))
@@ -99,9 +97,7 @@ def _to_wide(out: Writer, x: str, old: DType, dtype: DType, mode: RoundingMode) 
         return f"({dtype.short}){signed(old, x)}"
     if mode is RA:
         return f"nearest_away({_to_odd(out, x, old, float64) if old.is_integer else x})"
-    return out.instruction(
-        f"cvt.{mode.name.lower()}.{dtype.short}.{ptx_type(old)}", dtype.short, c_type(old), x
-    )
+    return out.instruction(f"cvt.{mode.name.lower()}.{dtype.short}.{ptx_type(old)}", dtype.short, c_type(old), x)
 
 
 def _to_odd(out: Writer, x: str, old: DType, dtype: DType) -> str:
@@ -142,9 +138,7 @@ def _narrow(out: Writer, source: Vector, dtype: DType, mode: RoundingMode) -> Ve
     count = per_word(dtype)
     elements = [source.element(scaled("i", count, part)) for part in range(count)]
     both = f"u{2 * dtype.bitwidth}"
-    pairs = [
-        out.instruction(opcode, both, "f32", high, low) for low, high in zip(elements[::2], elements[1::2])
-    ]
+    pairs = [out.instruction(opcode, both, "f32", high, low) for low, high in zip(elements[::2], elements[1::2])]
     return out.generate_words(dtype, source.size, pairs[0] if count == 2 else f"pack({', '.join(pairs)})")
 
 
@@ -157,11 +151,7 @@ def narrowed(out: Writer, x: str, dtype: DType, mode: RoundingMode = RN) -> str:
         return out.instruction(opcode, f"u{2 * dtype.bitwidth}", "f32", literal(0, float32), x)
     if dtype is tfloat32 and mode is RN:
         native = capability >= 90
-        return (
-            f"as_f32({out.instruction('cvt.rn.tf32.f32', 'u32', 'f32', x)})"
-            if native
-            else f"nearest_tf32({x})"
-        )
+        return f"as_f32({out.instruction('cvt.rn.tf32.f32', 'u32', 'f32', x)})" if native else f"nearest_tf32({x})"
     if dtype is E8M0:
         return f"encode_e8m0<{mode.name}>({x})"
     code = f"{_FORMATS[dtype]}::encode<{mode.name}, {literal(dtype.bitwidth < 16, bool_)}>({x})"

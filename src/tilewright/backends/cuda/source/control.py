@@ -59,15 +59,9 @@ def _trips(op: For) -> int | None:
 
 def _is_short(op: For) -> bool:
     trips = _trips(op)
-    if (
-        trips is None
-        or trips > _UNROLLED_WORK
-        or any(isinstance(each, For | Loop) for each in op.body.walk())
-    ):
+    if trips is None or trips > _UNROLLED_WORK or any(isinstance(each, For | Loop) for each in op.body.walk()):
         return False
-    work = sum(
-        max((value.size for value in (*each.results, *each.operands())), default=1) for each in op.body.walk()
-    )
+    work = sum(max((value.size for value in (*each.results, *each.operands())), default=1) for each in op.body.walk())
     return trips * work <= _UNROLLED_WORK
 
 

@@ -213,9 +213,7 @@ def _atomic(out: Writer, op: ops.Atomic) -> Vector | None:
     return olds
 
 
-def _compare_and_swap(
-    out: Writer, op: ops.Atomic, prefix: str, old: str, at: Register, *args: Register
-) -> None:
+def _compare_and_swap(out: Writer, op: ops.Atomic, prefix: str, old: str, at: Register, *args: Register) -> None:
     """Any atomic, as a loop on the 32- or 64-bit word that holds the element."""
     dtype = op.update.dtype
     size = max(dtype.bytes, 4)
@@ -225,15 +223,11 @@ def _compare_and_swap(
     with out.nested("do"):
         out.line("assumed = seen;")
         out.line(f"{old} = {from_bits(dtype, 'assumed >> shift')};")
-        out.line(
-            f"const {type} next = {_updated(out, op.function, dtype, old, *(arg.text for arg in args))};"
-        )
+        out.line(f"const {type} next = {_updated(out, op.function, dtype, old, *(arg.text for arg in args))};")
         change = f"{word}({to_bits(dtype, old)} ^ {to_bits(dtype, 'next')}) << shift"
         registers = Register(at.type, f"{at.text} - shift / 8"), Register(word, "assumed")
         template = f"atom{prefix}.cas.b{8 * size} $0, [$1], $2, $3"
-        out.line(
-            asm(template, Register(word, "seen", "="), *registers, Register(word, f"assumed ^ {change}"))
-        )
+        out.line(asm(template, Register(word, "seen", "="), *registers, Register(word, f"assumed ^ {change}")))
     out.line("while (seen != assumed);")
 
 
@@ -284,9 +278,7 @@ def _box(out: Writer, map: int, coordinates: tuple[Value, ...]) -> tuple[Registe
 
 @rules(ops.TensorLoad)
 def _tensor_load(out: Writer, op: ops.TensorLoad) -> None:
-    opcode = (
-        f"cp.async.bulk.tensor.{len(op.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    )
+    opcode = f"cp.async.bulk.tensor.{len(op.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = out.register(op.shared), *_box(out, op.map, op.coordinates), out.register(op.barrier)
     if op.multicast:
         mask = Register("u16", f"u16({op.multicast:#b})")

@@ -138,10 +138,5 @@ def asm(template: str, *operands: Operand, when: str | None = None, volatile: bo
     if code.startswith(".reg"):
         code = f"{{{code}}}"
     lists = [", ".join(map(str, outputs)), ", ".join(map(str, inputs)), '"memory"' * volatile]
-    tail = (
-        "".join(f" : {each}".rstrip() for each in lists)
-        .rstrip(" :")
-        .replace(": : :", ":::")
-        .replace(": :", "::")
-    )
+    tail = "".join(f" : {each}".rstrip() for each in lists).rstrip(" :").replace(": : :", ":::").replace(": :", "::")
     return f'asm{" volatile" * volatile}("{code}"{tail});'

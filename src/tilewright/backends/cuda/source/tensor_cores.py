@@ -59,9 +59,7 @@ def _wgmma_helper(out: Writer, op: ops.Wgmma) -> str:
     dtype, size, shared = op.result.dtype, op.result.size, op.a.dtype is uint64
     form = f"m64n{2 * size}k{32 // op.a_dtype.bytes}.{_types(dtype, op.a_dtype, op.b_dtype)}"
     transposes = [op.a_transposed] * shared + [op.b_transposed] if op.a_dtype.bytes == 2 else []
-    name = (
-        f"wgmma_{form.replace('.', '_')}_{'s' if shared else 'r'}{''.join('nt'[each] for each in transposes)}"
-    )
+    name = f"wgmma_{form.replace('.', '_')}_{'s' if shared else 'r'}{''.join('nt'[each] for each in transposes)}"
     if name not in out.helpers:
         type, count = "u32" if per_word(dtype) > 1 else c_type(dtype), size // per_word(dtype)
         acc = [Register(type, f"d[{index}]", "+") for index in range(count)]

@@ -85,9 +85,7 @@ def _mbarrier_arrive(out: Writer, op: ops.MbarrierArrive) -> None:
     if op.rank is None:
         out.line(asm(f"{opcode}.shared.b64 _, [$0]{bytes}", barrier, when=when))
     else:
-        template = (
-            f".reg .u32 a; mapa.shared::cluster.u32 a, $0, $1; {opcode}.shared::cluster.b64 _, [a]{bytes}"
-        )
+        template = f".reg .u32 a; mapa.shared::cluster.u32 a, $0, $1; {opcode}.shared::cluster.b64 _, [a]{bytes}"
         out.line(asm(template, barrier, out.register(op.rank), when=when))
 
 
@@ -99,9 +97,7 @@ def _mbarrier_wait(out: Writer, op: ops.MbarrierWait) -> None:
     template = f".reg .pred p; {poll}; @!p bra POLL"
     if out.watchdog:
         count = f"add.u32 n, n, 1; setp.lt.u32 p, n, {_MOST_POLLS[kind]}"
-        template = (
-            f".reg .pred p; .reg .u32 n; mov.u32 n, 0; {poll}; @p bra DONE; {count}; @p bra POLL; trap; DONE:"
-        )
+        template = f".reg .pred p; .reg .u32 n; mov.u32 n, 0; {poll}; @p bra DONE; {count}; @p bra POLL; trap; DONE:"
     statement = asm(template, Register("u32", "barrier"), Register("u32", "parity"))
     out.helpers["wait"] = f"DEVICE void mbarrier_wait(u32 barrier, u32 parity) {{\n    {statement}\n}}"
     out.line(f"mbarrier_wait({out.scalar(op.barrier)}, {out.scalar(op.parity)});")

@@ -162,9 +162,7 @@ class Picked(Vector):
     def _permuted(self, index: Index, count: int) -> str:
         """A word whose elements come from several, by prmt. C++'s shifts and masks take more instructions."""
         places = [linear(scaled(index, count, part), self.start, self.bases) for part in range(count)]
-        words = [
-            self.source.word(at // count if isinstance(at, int) else f"({at} / {count})") for at in places
-        ]
+        words = [self.source.word(at // count if isinstance(at, int) else f"({at} / {count})") for at in places]
         return f"gather({', '.join(f'{word}, {at} % {count}' for word, at in zip(words, places))})"
 
 

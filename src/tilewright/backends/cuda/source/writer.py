@@ -61,9 +61,7 @@ class _Fused:
                 statements.append(f"const {type} {array.current()} = {formula};")
                 formula = array.current()
             if array.read:
-                statements.append(
-                    f"{array.word('i')} = {formula};" if self.step > 1 else array.put("i", formula)
-                )
+                statements.append(f"{array.word('i')} = {formula};" if self.step > 1 else array.put("i", formula))
             if statements:
                 yield Line(depth + 1, " ".join(statements), loc)
         yield Line(depth, "}", None)
@@ -221,9 +219,7 @@ class Writer:
             template = f"{opcode} {', '.join(f'${n}' for n in range(len(args) + 1))}"
             statement = asm(template, Register(result, "r", "="), *inputs, volatile=False)
             parameters = ", ".join(f"{arguments} {each.text}" for each in inputs)
-            self.helpers[name] = (
-                f"DEVICE {result} {name}({parameters}) {{ {result} r; {statement} return r; }}"
-            )
+            self.helpers[name] = f"DEVICE {result} {name}({parameters}) {{ {result} r; {statement} return r; }}"
         return f"{name}({', '.join(args)})"
 
     # ---- Statements
@@ -274,9 +270,7 @@ class Writer:
             for depth, code, loc in item.lines() if isinstance(item, _Fused) else [item]:
                 indent = "    " * depth
                 if loc and directives:
-                    text.append(
-                        f"#line {max(loc.line, 1)}" + f" {file_name(loc.file)}" * (loc.file != last[0])
-                    )
+                    text.append(f"#line {max(loc.line, 1)}" + f" {file_name(loc.file)}" * (loc.file != last[0]))
                 elif loc and (loc.file, loc.line) != last:
                     quoted = linecache.getline(loc.file, loc.line).strip()
                     text.append(indent + comment(f"{os.path.basename(loc.file)}:{loc.line}: {quoted}"))
