@@ -1,5 +1,6 @@
 """What makes kernels fast is in their code: the right instructions, no spills and no serialised wgmma."""
 
+import ctypes
 import re
 
 import ml_dtypes
@@ -100,3 +101,14 @@ def test_a_sign_that_ptxas_would_lose_is_noticed():
     source = 'extern "C" __global__ void k(int* x) { x[4] = max(max(SIGN x[0], SIGN x[1]), max(x[2], x[3])); }'
     assert nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", "-"), Target(90)).ptx)
     assert not nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", ""), Target(90)).ptx)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_cuda_12_compiles_the_source_too(arch):
+    library = ctypes.CDLL(f"{pytest.importorskip('nvidia.cuda_nvrtc').__path__[0]}/lib/libnvrtc.so.12")
+    option = ctypes.c_char_p(f"-arch={nvrtc.architecture(Target.parse(arch))}".encode())
+    for kernel, args in attention(64, 64, 64, False), matmul(64, 64, fp8):
+        program, source = ctypes.c_void_p(), ct.explain(kernel, args, gpu_code=arch).cuda.encode()
+        assert library.nvrtcCreateProgram(ctypes.byref(program), source, b"kernel.cu", 0, None, None) == 0
+        assert library.nvrtcCompileProgram(program, 1, ctypes.byref(option)) == 0
+        library.nvrtcDestroyProgram(ctypes.byref(program))
