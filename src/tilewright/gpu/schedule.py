@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from tilewright.core.dtypes import int32, uint32
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.emitter import Emitter
-from tilewright.gpu.halving import Part
 from tilewright.gpu.lowering import Lowering
 from tilewright.gpu.plan import Plan
+from tilewright.gpu.rewrites.halving import Part
 from tilewright.gpu.streams import Ring, Route
 from tilewright.gpu.survey import Survey
 from tilewright.ir.arith import Cast, Elementwise, constant_of

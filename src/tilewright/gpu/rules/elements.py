@@ -4,8 +4,8 @@ import copy
 
 from tilewright.core.dtypes import int64, uint64
 from tilewright.gpu.emitter import register_type, vector
-from tilewright.gpu.halving import Part
 from tilewright.gpu.lowering import Lowering, expressions, statements
+from tilewright.gpu.rewrites.halving import Part
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout import linear

@@ -9,8 +9,8 @@ from tilewright.gpu.assign import coalescing
 from tilewright.gpu.convert import convert, exchange
 from tilewright.gpu.emitter import register_type, vector
 from tilewright.gpu.footprint import tile_of
-from tilewright.gpu.lookahead import LINE, PrefetchGather, PrefetchLoad
 from tilewright.gpu.lowering import Lowering, statements
+from tilewright.gpu.rewrites.lookahead import LINE, PrefetchGather, PrefetchLoad
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout import linear, shared
 from tilewright.layout.linear import Bases

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilewright.gpu.halving import WHOLE, Axis, classes, take_half, ties
+from tilewright.gpu.rewrites.halving import WHOLE, Axis, classes, take_half, ties
 from tilewright.gpu.survey import Survey
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For
@@ -12,15 +12,15 @@ from tilewright.tile import ops
 SHALLOWEST = 32  # elements
 
 
-def thin(survey: Survey, stage_bytes: int) -> For | None:
+def thin(survey: Survey, stage_bytes: int) -> list[Op]:
     """Rewrites, in place, the first loop that it can whose trips load more than `stage_bytes`."""
     for loop in survey.ops:
         if isinstance(loop, For) and (axes := _depth_axes(survey, loop)):
             loaded = (tile for tile in axes if isinstance(tile.op, ops.Access))
             if sum(tile.size * tile.dtype.bytes for tile in loaded) > stage_bytes:
                 _double_trips(survey.blocks[loop], loop, axes)
-                return loop
-    return None
+                return [loop]
+    return []
 
 
 def _depth_axes(survey: Survey, loop: For) -> dict[Value, int] | None:
