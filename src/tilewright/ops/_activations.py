@@ -22,7 +22,7 @@ _CUBIC = 0.044715
 def gate_and_slope(x, name):
     """Each activation is x times a gate. This gives the gate and its derivative."""
     if name == "relu":
-        return (x > 0).astype(ct.float32), 0.0
+        return ct.where(x <= 0, 0.0, 1.0), 0.0
     if name == "gelu":
         return 0.5 + 0.5 * ct.erf(_SQRT_HALF * x), 0.5 * _TANH_SCALE * exp(-0.5 * x * x)
     if name == "silu":
