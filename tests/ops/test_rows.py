@@ -207,7 +207,7 @@ def test_fft_of_real_and_conjugated_signals(device):
         assert_close(ops.fft(x.to(device)), torch.fft.fft(x.to(torch.complex128)), F32)
 
 
-def test_relus_gradient_at_zero_and_nan():
-    x = torch.tensor([-1.0, 0.0, 2.0, float("nan")], requires_grad=True)
+def test_relus_gradient_at_special_values():
+    x = torch.tensor([-1.0, 0.0, math.inf, math.nan], requires_grad=True)
     ours, theirs = (torch.autograd.grad(relu(x), x, torch.ones(4))[0] for relu in (ops.relu, torch.relu))
     assert torch.equal(ours, theirs)

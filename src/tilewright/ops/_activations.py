@@ -61,7 +61,7 @@ def activation_backward(x, factor, d_out, d_x, d_factor, NAME: Name, TILE: Shape
     at = own_tile(x, TILE)
     value, upstream = read(x, at, TILE), read(d_out, at, TILE)
     gate, slope = gate_and_slope(value, NAME)
-    derivative = gate + value * slope
+    derivative = gate if NAME == "relu" else gate + value * slope  # An infinity times its slope of 0 is NaN.
     if len(factor):
         derivative *= read(factor[0], at, TILE)
         write(d_factor[0], at, upstream * value * gate)
