@@ -38,6 +38,14 @@ def cutile_call(grid: Sequence[int], kernel: Kernel, args: Sequence[Any]) -> Any
     Each argument is a JAX array, which the kernel may only read; an `OutputPlaceholder`; an
     `InputOutput`; a Python value, which must be static under `jax.jit`; or a tuple, list or
     dataclass of these. The result is the one output, or else a tuple of the outputs in order.
+
+    >>> import jax
+    >>> @ct.kernel
+    ... def double(x, out):
+    ...     ct.store(out, 0, 2 * ct.load(x, 0, 4))
+    >>> x = jax.numpy.arange(3)
+    >>> ct.jax.cutile_call((1,), double, (x, ct.jax.OutputPlaceholder(x.shape, x.dtype))).tolist()
+    [0, 2, 4]
     """
     import jax
     from jax.experimental.buffer_callback import buffer_callback

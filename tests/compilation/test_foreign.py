@@ -203,7 +203,15 @@ def test_the_page_lists_every_operation_and_function():
 
 
 @pytest.mark.parametrize(
-    "name", ["CallingConvention", "KernelSignature", "demangle_kernel_name", "export_kernel", "mangle_kernel_name"]
+    "name",
+    [
+        "CallingConvention",
+        "KernelSignature",
+        "demangle_kernel_name",
+        "export_kernel",
+        "load_kernels",
+        "mangle_kernel_name",
+    ],
 )
 def test_docstring_examples(name, tmp_path):
     examples = doctest.DocTestParser().get_examples(getattr(ct.compilation, name).__doc__)

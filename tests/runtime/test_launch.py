@@ -34,12 +34,23 @@ def fresh():
 
 @pytest.mark.parametrize(
     "subject",
-    [ct.kernel, ct.launch, ct.backend, ct.compiler_timeout, ct.explain, ct.tune.exhaustive_search, ct.tune.autotune],
+    [
+        ct.kernel,
+        ct.launch,
+        ct.backend,
+        ct.compiler_timeout,
+        ct.explain,
+        ct.tune.exhaustive_search,
+        ct.tune.autotune,
+        ct.jax.cutile_call,
+    ],
     ids=lambda subject: subject.__name__,
 )
 def test_docstring_examples(subject):
     if subject is ct.explain:
         pytest.importorskip("cuda.bindings")
+    if subject is ct.jax.cutile_call:
+        pytest.importorskip("jax")
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(subject, globs={"ct": ct, "np": np, "__name__": "example"}):
         runner.run(test)

@@ -37,6 +37,15 @@ def load_kernels(source: str | os.PathLike | bytes) -> dict[str, kernel]:
 
     They go to `ct.launch`, `ct.explain` and `export_kernel` as any kernel does. Constants are part of
     their code, so a launch passes only the other arguments. Raises a `TileError` if the data is damaged.
+
+    >>> @ct.kernel
+    ... def clear(x):
+    ...     ct.store(x, 0, ct.zeros(4, x.dtype))
+    >>> x = np.ones(3, np.float32)
+    >>> (loaded,) = ct.compilation.load_kernels(ct.explain(clear, (x,)).tile_ir.encode()).values()
+    >>> ct.launch(None, (1,), loaded, (x,))
+    >>> x.tolist()
+    [0.0, 0.0, 0.0]
     """
     return {function.name: kernel_of(function) for function in load_functions(source)}
 
