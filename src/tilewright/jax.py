@@ -10,8 +10,9 @@ from tilewright.runtime import dlpack
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named, row_major
 from tilewright.runtime.kernel import kernel as Kernel
-from tilewright.runtime.launch import check_stores, checked_grid, launch
+from tilewright.runtime.launch import launch
 from tilewright.runtime.pipeline import usage_for
+from tilewright.runtime.prepared import check_stores, checked_grid
 from tilewright.runtime.tracing import substituted
 
 __all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]

@@ -17,25 +17,14 @@ from tilewright.core import dtypes
 from tilewright.core.errors import TileError
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec, field_names, is_named_tuple
 from tilewright.lang.annotations import ByTarget
-from tilewright.runtime import pipeline
+from tilewright.runtime import fastpath, pipeline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named
 from tilewright.runtime.kernel import kernel
-from tilewright.runtime.launch import launch
-from tilewright.runtime.tracing import DEFINED, substituted
+from tilewright.runtime.tracing import DEFINED, Hinted, substituted
 
 _classes: dict[str, Any] = {}
 _parse = functools.lru_cache(1024)(json.loads)
-
-
-class Hinted:
-    """Stands in for a kernel whose hints are replaced in traced code."""
-
-    def __init__(self, token: str, hints: dict[str, Any]) -> None:
-        self.token, self.hints = token, hints
-
-    def replace_hints(self, **hints: Any) -> "Hinted":
-        return Hinted(self.token, {**self.hints, **hints})
 
 
 def traced_launch(grid: Sequence[int] | None, function: Any, args: Sequence[Any], dependent: bool) -> None:
@@ -170,6 +159,7 @@ def _launch_operator(written: list[torch.Tensor], read: list[torch.Tensor], inte
     token, hints, grid, args, dependent = _read(spelled, {"tensor": tensors, "integer": integers})
     function = DEFINED[token].replace_hints(**dict(hints)) if hints else DEFINED[token]
     if isinstance(function, kernel):
-        launch(None, grid, function, args, programmatic_dependent_launch=dependent)
+        if not fastpath.launch(None, grid, function, args, dependent):
+            fastpath.launch_and_teach(None, grid, function, args, dependent)
     else:
         function.launch(None, args, programmatic_dependent_launch=dependent)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.backends import cuda
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.target import Target
@@ -124,11 +123,7 @@ def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) ->
 def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:
     from tilewright.thread.text import format_kernel
 
-    if own := getattr(function, "_stages", None):  # a kernel without tile IR
-        tile_ir, stages = "", own(binding.specs, target)
-    else:
-        ir = pipeline.optimized(pipeline.translate(function, binding.specs, target), settings.current())
-        tile_ir, stages = format_function(ir), cuda.compile_stages(ir, target)
+    ir, stages = pipeline.compiler_of(function).stages(binding.specs, target)
     lowered, compiled = stages.kernel, stages.compiled
     traits = {
         f"in clusters of {lowered.cluster}": lowered.cluster > 1,
@@ -138,7 +133,7 @@ def explain_binding(function: Kernel, binding: Binding, target: Target) -> Expla
     return Explanation(
         name=function.__name__,
         gpu_code=target.name,
-        tile_ir=tile_ir,
+        tile_ir=format_function(ir) if ir else "",
         thread_ir=format_kernel(lowered),
         cuda=stages.cuda,
         ptx=compiled.ptx,

@@ -11,7 +11,7 @@ from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.captures import Capture, captures_of, mean_the_same
 from tilewright.runtime.parameters import parameters_of
-from tilewright.runtime.tracing import token_for, under_torch_compile
+from tilewright.runtime.tracing import Hinted, token_for, under_torch_compile
 from tilewright.tile.function import Function
 
 
@@ -69,8 +69,6 @@ class kernel:
         <kernel idle, occupancy=2, num_ctas=4>
         """
         if under_torch_compile():
-            from tilewright.runtime.dynamo import Hinted
-
             return cast(kernel, Hinted(self._token, hints))
         key = frozenset(_checked(hints).items())
         if key not in self._variants:

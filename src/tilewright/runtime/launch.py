@@ -1,28 +1,14 @@
-"""`launch`: checks the arguments, finds or compiles the code, and starts it."""
+"""`launch`: into the graph that is being traced, or else by the native path or the Python one."""
 
-import operator
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tilewright.backends.base import Grid, Slots
-from tilewright.core import settings
-from tilewright.core.errors import TileValueError
-from tilewright.runtime import devices, fastpath, pipeline, staging
-from tilewright.runtime.arguments import Argument, Binding, bind
-from tilewright.runtime.buffers import HOST, Buffer
-from tilewright.runtime.choice import BACKENDS, Choice, choose
+from tilewright.runtime import fastpath
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.prepared import Launch, checked_grid, observers, prepare
 from tilewright.runtime.tracing import under_torch_compile
-from tilewright.runtime.usage import Usage
 
-GRID_LIMIT = (1 << 31) - 1
-
-observers: list[Callable[[kernel, "Launch"], None]] = []
-"""Each is shown at least the first launch of each kind, before it runs."""
+__all__ = ["Launch", "checked_grid", "launch", "observers", "prepare"]
 
 
 def launch(
@@ -57,94 +43,4 @@ def launch(
 
         return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
     if not fastpath.launch(stream, grid, kernel, kernel_args, programmatic_dependent_launch):
-        prepared = prepare(stream, grid, kernel, kernel_args)
-        prepared.run(programmatic_dependent_launch)
-        fastpath.teach(stream, kernel, kernel_args, prepared)
-
-
-@dataclass(slots=True)
-class Launch:
-    """A launch that has been checked and compiled. It can run any number of times."""
-
-    grid: Grid
-    stream: int
-    binding: Binding
-    choice: Choice
-    compiled: pipeline.Compiled
-
-    @property
-    def written(self) -> list[Argument]:
-        """The arguments that the kernel may store to."""
-        arguments = [self.binding.arguments[number] for number in sorted(self.compiled.usage.written)]
-        return [each for each in arguments if not any(buffer.read_only for buffer in each.buffers)]
-
-    def run(self, dependent: bool = False) -> None:
-        if 0 in self.grid:
-            return
-        arguments, on_host = self.binding.arguments, self.choice.backend.on_host
-        with ExitStack() as stack:
-            if self.choice.device != HOST:
-                stack.enter_context(devices.using(self.choice.device))
-                if on_host:
-                    arguments = stack.enter_context(staging.on_host(arguments, self.written, self.stream))
-
-            def place(table: np.ndarray) -> int:
-                if on_host:
-                    stack.enter_context(table.data)  # which keeps it alive
-                    return table.ctypes.data
-                return stack.enter_context(devices.table(self.choice.device, table.tobytes(), self.stream))
-
-            self.compiled.executable.launch(self.grid, _slots(arguments, place), self.stream, dependent)
-
-
-def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
-    """Does all of a launch but start it."""
-    blocks, handle, current = checked_grid(grid), devices.stream_handle(stream), settings.current()
-    binding = bind(function, args, handle)
-    choice = choose(binding.device, stream is not None, current)
-    if stream is None and choice.device != HOST:
-        first = next((buffer.owner for argument in binding.arguments for buffer in argument.buffers), None)
-        if handle := devices.current_stream(choice.device, first):
-            binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
-    compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
-    check_stores(binding, compiled.usage)
-    if compiled.is_debugged:
-        choice = replace(choice, backend=BACKENDS["interp"])
-    prepared = Launch(blocks, handle, binding, choice, compiled)
-    for observer in observers:
-        observer(function, prepared)
-    return prepared
-
-
-def checked_grid(grid: Sequence[int]) -> Grid:
-    if not isinstance(grid, tuple | list) or not all(hasattr(size, "__index__") for size in grid):
-        raise TypeError(f"the grid must be a tuple of integers, such as (4,), not {grid!r}")
-    if len(grid) > 3:
-        raise ValueError(f"a grid has at most three axes, but {grid} has {len(grid)}")
-    x, y, z = (*map(operator.index, grid), 1, 1, 1)[:3]
-    if min(x, y, z) < 0 or max(x, y, z) > GRID_LIMIT:
-        raise ValueError(f"a grid's sizes must be from 0 to {GRID_LIMIT}, not {grid}")
-    return x, y, z
-
-
-def check_stores(binding: Binding, usage: Usage) -> None:
-    for number, loc in usage.stores.items():
-        argument = binding.arguments[number]
-        for buffer in argument.buffers:
-            if buffer.read_only or buffer.is_broadcast:
-                fault = "read-only" if buffer.read_only else "broadcast, so that its elements share memory"
-                raise TileValueError(f"the kernel stores to `{argument.name}`, but that array is {fault}", loc)
-
-
-def _slots(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) -> Slots:
-    """`place` puts a list's table where the kernel can read it, and gives its address."""
-    slots: list[bool | int | float] = []
-    for argument in arguments:
-        match argument.value:
-            case Buffer() as buffer:
-                slots += buffer.slots
-            case list(buffers):
-                slots += place(np.array([buffer.slots for buffer in buffers], np.int64)), len(buffers)
-            case number:
-                slots.append(number)
-    return slots
+        fastpath.launch_and_teach(stream, grid, kernel, kernel_args, programmatic_dependent_launch)

@@ -9,12 +9,13 @@ import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from tilewright.backends import cuda
 from tilewright.backends.base import Executable
 from tilewright.core import VERSION
 from tilewright.core.errors import TileInternalError, TileUnsupportedFeatureError
-from tilewright.core.settings import Settings
+from tilewright.core.settings import Settings, current
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
 from tilewright.runtime import workers
@@ -28,6 +29,9 @@ from tilewright.tile.function import Function
 from tilewright.tile.notes import has_breakpoint
 from tilewright.tile.text import format_function, parse_function
 
+if TYPE_CHECKING:
+    from tilewright.backends.cuda.compiler import Stages
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -37,6 +41,47 @@ class Compiled:
     """Not optimised."""
     is_debugged: bool = False
     """Whether the kernel has a breakpoint, and so runs on the interpreter whichever back end was chosen."""
+
+
+class Compiler(Protocol):
+    """What the runtime asks of a kernel's language. A language joins by registering one with `compiler_of`."""
+
+    def compile(self, specs: tuple[Spec, ...], backend: Backend, target: Target, settings: Settings) -> Compiled:
+        """The kernel, ready to run on `backend`."""
+
+    def usage(self, specs: tuple[Spec, ...], target: Target) -> Usage:
+        """What the kernel reads and writes, without generating code."""
+
+    def stages(self, specs: tuple[Spec, ...], target: Target) -> "tuple[Function | None, Stages]":
+        """The optimised tile IR, if the language has any, and what the `cuda` back end makes of the kernel."""
+
+
+@dataclass(frozen=True)
+class TileCompiler:
+    """The `Compiler` of kernels that have tile IR."""
+
+    function: kernel
+
+    def compile(self, specs: tuple[Spec, ...], backend: Backend, target: Target, settings: Settings) -> Compiled:
+        deadline = Deadline(self.function.__name__, settings)
+        ir = deadline.run(translate, self.function, specs, target, backend.name == "check")
+        is_debugged = has_breakpoint(ir)
+        if is_debugged and backend.package != "interp":
+            backend = BACKENDS["interp"]
+        return Compiled(build(ir, backend, target, settings, deadline), usage_of(ir), ir, is_debugged)
+
+    def usage(self, specs: tuple[Spec, ...], target: Target) -> Usage:
+        return usage_of(translate(self.function, specs, target))
+
+    def stages(self, specs: tuple[Spec, ...], target: Target) -> "tuple[Function, Stages]":
+        ir = optimized(translate(self.function, specs, target), current())
+        return ir, cuda.compile_stages(ir, target)
+
+
+@functools.singledispatch
+def compiler_of(function: kernel) -> Compiler:
+    """The compiler for a kernel, by its class."""
+    return TileCompiler(function)
 
 
 _compiling: dict[tuple, threading.Lock] = {}
@@ -53,15 +98,8 @@ def compiled(
         return found
     with _compiling.setdefault((function, key), threading.Lock()):
         try:
-            if key not in known and (own := getattr(function, "_compile", None)):  # a kernel without tile IR
-                known[key] = own(specs, backend, target, settings)
-            elif key not in known:
-                deadline = Deadline(function.__name__, settings)
-                ir = deadline.run(translate, function, specs, target, backend.name == "check")
-                if (is_debugged := has_breakpoint(ir)) and backend.package != "interp":
-                    backend = BACKENDS["interp"]
-                executable = build(ir, backend, target, settings, deadline)
-                known[key] = Compiled(executable, usage_of(ir), ir, is_debugged)
+            if key not in known:
+                known[key] = compiler_of(function).compile(specs, backend, target, settings)
         finally:
             _compiling.pop((function, key), None)
     return known[key]
@@ -76,8 +114,7 @@ def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     """What a launch would read and write, found without compiling it for any device."""
     known = function._current_code()
     if specs not in known:
-        own, target = getattr(function, "_usage", None), Target.parse(HOST_ARCH)
-        known[specs] = own(specs, target) if own else usage_of(translate(function, specs, target))
+        known[specs] = compiler_of(function).usage(specs, Target.parse(HOST_ARCH))
     return known[specs]
 
 

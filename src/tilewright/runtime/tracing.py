@@ -17,6 +17,16 @@ DEFINED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
+class Hinted:
+    """Stands in for a kernel whose hints are replaced in traced code."""
+
+    def __init__(self, token: str, hints: dict[str, Any]) -> None:
+        self.token, self.hints = token, hints
+
+    def replace_hints(self, **hints: Any) -> "Hinted":
+        return Hinted(self.token, {**self.hints, **hints})
+
+
 def token_for(kernel: object, name: str) -> str:
     DEFINED[token := f"{name}#{next(_serials)}"] = kernel
     return token

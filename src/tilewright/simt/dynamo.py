@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.runtime import dynamo
-from tilewright.runtime.tracing import DEFINED
+from tilewright.runtime.tracing import DEFINED, Hinted
 from tilewright.simt.geometry import Geometry
 from tilewright.simt.kernels import shaped
 
@@ -15,7 +15,7 @@ def traced_launch(grid: Sequence[int], function: Any, args: Sequence[Any], shape
     token = f"{_shaped_token(function._token, *shape)}"  # a copy, since Dynamo cannot guard on the result itself
     cluster = (*(shape[1] or ()), 1, 1, 1)[:3]
     blocks = Geometry(cluster=cluster).hardware_grid((*grid, 1, 1)[:3])  # type: ignore[arg-type]
-    dynamo.traced_launch(blocks, dynamo.Hinted(token, {}), args, dependent)
+    dynamo.traced_launch(blocks, Hinted(token, {}), args, dependent)
 
 
 @torch.compiler.assume_constant_result

@@ -11,7 +11,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.backends.cuda import driver, memory, tensor_maps
 from tilewright.backends.cuda.executable import Executable
@@ -23,10 +23,8 @@ from tilewright.runtime.arguments import Binding, is_record
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.parameters import Declaration, Parameters, fields_of
+from tilewright.runtime.prepared import Launch, prepare
 from tilewright.thread.kernel import Slot
-
-if TYPE_CHECKING:
-    from tilewright.runtime.launch import Launch
 
 _MAX_RANK, _MAP_RANK = 8, 5  # as in the C code
 _MAX_ENTRIES = 4096
@@ -70,7 +68,14 @@ _native: Any = None
 _first_use = threading.Lock()
 
 
-def teach(stream: Any, function: kernel, args: Sequence[Any], done: "Launch") -> None:
+def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any], dependent: bool) -> None:
+    """Serves a launch that `launch` has missed."""
+    prepared = prepare(stream, grid, function, args)
+    prepared.run(dependent)
+    teach(stream, function, args, prepared)
+
+
+def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> None:
     """Records that launches with arguments like these go as `done` did."""
     executable, binding = done.compiled.executable, done.binding
     if not isinstance(executable, Executable) or 0 in done.grid:
