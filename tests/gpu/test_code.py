@@ -97,10 +97,13 @@ def test_a_loop_invariant_operand_is_not_taken_from_registers(inside):
     assert re.findall(WGMMA + r"\S+ \{[^}]*\}, (.)", ptx) == ["%"] * 4 + ["{"] * 4
 
 
-def test_a_sign_that_ptxas_would_lose_is_noticed():
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_ptx_never_has_the_pattern_in_which_ptxas_loses_a_sign(capability):
+    """A driver compiles the PTX of an older path for a newer card."""
     source = 'extern "C" __global__ void k(int* x) { x[4] = max(max(SIGN x[0], SIGN x[1]), max(x[2], x[3])); }'
-    assert nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", "-"), Target(90)).ptx)
-    assert not nvrtc.may_lose_a_sign(nvrtc.compile(source.replace("SIGN", ""), Target(90)).ptx)
+    negated, plain = (nvrtc.compile(source.replace("SIGN", sign), Target(capability)).ptx for sign in ("-", ""))
+    assert "max.s32" in plain and not nvrtc.may_lose_a_sign(plain)
+    assert "selp.b32" in negated and "max.s32" not in negated and "min.s32" not in negated
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])

@@ -19,7 +19,6 @@ class Ordering:
     def __init__(self, survey: Survey, team: Team) -> None:
         self.survey, self.team = survey, team
         self.unsynced: set[ops.Access] = set()
-        self._has_accessed = False
 
     def _matters(self, op: ops.Access) -> bool:
         return op.order is not MemoryOrder.WEAK or not self.survey.aliasing.is_read_only(op)
@@ -28,7 +27,6 @@ class Ordering:
         """The accesses of earlier trips come before those of this one."""
         inside = {op for op in loop.walk() if isinstance(op, ops.Access) and self._matters(op)}
         self.unsynced = self.unsynced | inside
-        self._has_accessed |= bool(inside)
 
     @contextmanager
     def around(self, op: ops.Access) -> Iterator[MemoryOrder]:
@@ -36,7 +34,7 @@ class Ordering:
 
         One element carries its own order. A tile is accessed relaxed, between two fences.
         """
-        releases = op.order.releases and (self._has_accessed or op.scope is MemoryScope.SYS)
+        releases = op.order.releases
         acquires = self.survey.acquires(op)
         fenced = tile_of(op).size > 1 and op.scope is not MemoryScope.BLOCK
         fence = "acq_rel.sys" if op.scope is MemoryScope.SYS else "acq_rel.gpu"
@@ -53,7 +51,6 @@ class Ordering:
             self.team.sync()
         if self._matters(op):
             self.unsynced = self.unsynced | {op}
-            self._has_accessed = True
 
     def _conflict(self, op: ops.Access, earlier: ops.Access) -> bool:
         coherent = MemoryOrder.WEAK not in (op.order, earlier.order)

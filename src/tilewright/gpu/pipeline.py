@@ -121,17 +121,20 @@ class Reader(Cursor):
         super().__init__(lw, buffers, parity=0)
         self.cluster = cluster
         self._owed = self.b.variable(self.b.int32(-1))
+        self._addresses: dict[Stream, Value] = {}
         for ring in buffers.rings:
             for stream in ring.streams:
                 lw.replaced[stream.op] = partial(self._receive, ring, stream)
                 if stream.rounding:
                     lw.replaced[stream.rounding] = partial(self._rounded, stream.rounding)
             lw.before[ring.first].append(partial(self._acquire, ring))
-            lw.after[ring.last].append(self._finish)
+            lw.after[ring.last].append(partial(self._finish, ring))
             lw.lenders[ring.block].append(self)
 
     def _receive(self, ring: Ring, stream: Stream) -> None:
-        self.lw.define_shared(stream.op.result, self.tile(ring, stream))
+        tile = self.tile(ring, stream)
+        self._addresses[stream] = tile.address
+        self.lw.define_shared(stream.op.result, tile)
 
     def _rounded(self, cast: Cast) -> None:
         tile = self.lw.shared(cast.source)
@@ -145,7 +148,11 @@ class Reader(Cursor):
         if ring.uses(Route.COPY) and self.lw.plan.target.has_hopper:
             self.b.emit(t.Fence("proxy.async.shared::cta"))
 
-    def _finish(self) -> None:
+    def _finish(self, ring: Ring) -> None:
+        # An arrival alone does not order the threads' own loads before the TMA that refills the stage.
+        read_by_threads = any(self._addresses[stream] in self.lw.team.has_read for stream in ring.streams)
+        if read_by_threads and any(each.uses(Route.TMA) for each in self.buffers.rings):
+            self.b.emit(t.Fence("proxy.async.shared::cta"))
         self.lw.flight.lend(self, self.empty())
         self.advance()
 

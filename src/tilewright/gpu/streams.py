@@ -96,6 +96,10 @@ def find_rings(survey: Survey, plan: Plan) -> list[Ring]:
             order = [
                 other for other in block.ops if other is not stream.rounding and not readers.isdisjoint(other.walk())
             ]
+            waiting = block.ops[block.ops.index(op) : block.ops.index(order[0])]
+            if any(survey.releases(inner) for other in waiting for inner in other.walk()):
+                plan.explain(op, "not pipelined: it must finish before a release that precedes its first use")
+                continue
             # A row shares the barriers of the load before it, and so adds no wait.
             if not (op in rows and ring and ring.first in block.ops[: block.ops.index(order[0])]):
                 ring = rings.setdefault(order[0], Ring(block, order[0], order[-1], []))

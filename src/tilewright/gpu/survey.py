@@ -122,11 +122,13 @@ class Survey:
     @cached_property
     def sees_other_kernels(self) -> bool:
         """Whether memory that this kernel never writes may still change while it runs."""
-        return any(isinstance(op, ops.AwaitGrid) or self.acquires(op) for op in self.ops)
+        return any(isinstance(op, ops.AwaitGrid) or self.acquires(op) or self.releases(op) for op in self.ops)
 
     def acquires(self, op: Op) -> bool:
-        """An acquire whose result is unused tells the kernel nothing, so it orders nothing."""
-        return isinstance(op, ops.Access) and op.order.acquires and any(r in self.users for r in op.results)
+        return isinstance(op, ops.Access) and op.order.acquires
+
+    def releases(self, op: Op) -> bool:
+        return isinstance(op, ops.Access) and op.order.releases
 
 
 def commutes(op: ops.Reduce | ops.Scan) -> bool:

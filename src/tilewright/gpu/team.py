@@ -59,6 +59,7 @@ class Team:
     repeats: bool = False  # whether the code being emitted is in a loop
     before_sync: Callable[[], None] = lambda: None
     staging_offset: int | None = None
+    has_read: set[Value] = field(default_factory=set)  # the addresses of the tiles that threads have loaded from
     _scratch_bytes: int = 0
     _scratch_offsets: list[Value] = field(default_factory=list)
 
@@ -129,6 +130,7 @@ class Team:
 
     def read(self, tile: SharedTile, layout: Layout, at: int = 0) -> Value:
         """Loads `layout`. The index bits that it lacks are as in `at`."""
+        self.has_read.add(tile.address)
         b, move = self.b, transfer(layout, tile.layout, tile.packs)
         addresses = self.addresses(tile, move.outer, move.threads, at)
         if move.matrices:

@@ -84,7 +84,7 @@ def _store_obstacle(lw: Lowering, op: ops.Store) -> str | None:
     if survey.facts.divisor(op.array.extents[Boxes.of(op).axes[0]]) * op.tile.dtype.bytes % 16:
         return "it would write past the end of a row that is not a multiple of 16 bytes long"
     others = (other for other in survey.footprints if other is not op)
-    if any(other.order.releases or survey.aliasing.may_overlap(op, other) for other in others):
+    if any(other.order.releases or other.order.acquires or survey.aliasing.may_overlap(op, other) for other in others):
         return "other accesses must be ordered with it"
     if not keeps_its_elements(survey, op) or survey.has(ops.GridBarrier):
         return "it must be ordered with itself or with other blocks"

@@ -6,11 +6,12 @@ from functools import cached_property
 
 from tilewright.core.modes import MemoryOrder
 from tilewright.core.signature import ArraySpec, ListSpec, Parameter
+from tilewright.ir.arith import constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import joins
 from tilewright.ir.nodes import Block, Effect, Op, Value
 from tilewright.tile.function import Function
-from tilewright.tile.ops import Access
+from tilewright.tile.ops import Access, Advance, Assume, ListItem
 
 Origins = frozenset[int]
 """Alias classes. A class has the number of the first parameter in it."""
@@ -31,6 +32,7 @@ class Aliasing:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        self._specs = {slots[0]: parameter.spec for parameter, slots in function.slots()}
         self._classes = _alias_classes(function.parameters)
         self._anywhere = frozenset([FOREIGN, *self._classes.values()])
         self._origins: dict[Value, Origins] = defaultdict(frozenset)
@@ -76,6 +78,33 @@ class Aliasing:
         """Whether no operation of the function may write what `access` reads."""
         return self.written.isdisjoint(self.origins(access))
 
+    def is_disjoint_item(self, pointer: Value) -> bool:
+        """Whether `pointer` starts an array of a list whose arrays do not overlap each other."""
+        spec = self._specs.get(pointer.op.table) if isinstance(pointer.op, ListItem) else None
+        return isinstance(spec, ListSpec) and spec.element.alias_group is None
+
+    def may_overlap_itself(self, access: Access) -> bool:
+        """Whether two different indices into the view of `access` may name the same element."""
+        view = access.array
+        if len(view.strides) == 1 and constant_of(view.strides[0]):
+            return False
+        base = view.base
+        while isinstance(base.op, Advance | Assume):
+            base = next(base.op.operands())
+        spec = self._specs.get(base.op.table if isinstance(base.op, ListItem) else base)
+        array = spec.element if isinstance(spec, ListSpec) else spec
+        if not isinstance(array, ArraySpec) or array.overlaps_itself:
+            return True
+        # The promise is about the parameter's own strides, so the view must use each of them at most once.
+        slots = base.op.results if base.op else self.function.body.args[self.function.body.args.index(base) :]
+        unused = [size.constant or slot for size, slot in zip(array.strides, slots[1 + array.ndim :])]
+        for stride in view.strides:
+            known = constant_of(stride) or stride
+            if known not in unused:
+                return True
+            unused.remove(known)
+        return False
+
     def written_parameters(self) -> tuple[Parameter, ...]:
         """The arrays and lists that may change, through their own name or an alias."""
         return tuple(p for p in self.function.parameters if self._classes.get(p.name) in self.written)
@@ -93,7 +122,7 @@ class Aliasing:
     def tokens(self) -> dict[Op, tuple[Op, ...]]:
         """For each operation with an effect, those that may have run before it and that it must follow.
 
-        In a loop these include later operations, and the operation itself, from earlier trips.
+        In a loop these include later operations, and the operation itself, from earlier iterations.
         """
         found: dict[Op, tuple[Op, ...]] = {}
 

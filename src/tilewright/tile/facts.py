@@ -25,7 +25,8 @@ class Progression:
     """Element i is a residue, plus `steps[b]` for each bit b of i whose step is known.
 
     The residue depends only on the other bits, and the power of two `divisor` divides it. For
-    values that are not integers, only steps of 0 occur: those bits change nothing.
+    an integer this holds modulo the range of its type. For values that are not integers,
+    only steps of 0 occur: those bits change nothing.
     """
 
     steps: Steps = ()
@@ -131,7 +132,10 @@ class Facts:
     def _iterate(self, op: For | Loop) -> None:
         if isinstance(op, For):
             self._known[op.index] = self[op.start].meet(self[op.step])
-        state, previous = [self[value] for value in op.initial], None
+        # An inner loop resumes from what the last visit found, or nested loops would take exponential time.
+        entering = (self[value] for value in op.initial)
+        state = [fact.meet(self._known.get(carried, fact)) for fact, carried in zip(entering, op.carried)]
+        previous = None
         while state != previous:
             self._known.update(zip(op.carried, state))
             self._visit(op.body)
@@ -157,8 +161,11 @@ class Facts:
             case ops.Permute(source, axes):
                 return self._moved(source, linear.unpermute(source.shape, axes))
             case Cast(source) if _is_index(source) and _is_index(result):
-                known, wraps = self[source], not source.dtype.is_signed and result.dtype.bitwidth > 32
-                return known.keeping(known.within(Progression.of(0, bits))[0]) if wraps else known
+                known = self[source]
+                if result.dtype.bitwidth <= source.dtype.bitwidth:
+                    return known
+                # Steps hold modulo the source's range. Those inside an aligned run cannot cross where it wraps.
+                return known.keeping(known.within(Progression.of(0, bits))[0])
             case Cast(source):
                 return Progression(_unchanging(self[source]))
             case Select(condition, one, other):

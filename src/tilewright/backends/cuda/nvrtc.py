@@ -3,10 +3,10 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.backends.ptxas import may_lose_a_sign
+from tilewright.backends.ptxas import keep_signs, may_lose_a_sign
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
 from tilewright.core.target import Target
 
@@ -128,4 +128,4 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
         _call("nvrtcDestroyProgram", program)
     if target.capability >= 90 and _UNOPTIMISED not in options and may_lose_a_sign(compiled.ptx):
         return compile(source, target, (*options, _UNOPTIMISED), minimal)
-    return compiled
+    return replace(compiled, ptx=keep_signs(compiled.ptx))

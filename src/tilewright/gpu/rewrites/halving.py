@@ -79,10 +79,10 @@ def _tile_alike(survey: Survey, one: ops.Access, other: ops.Access) -> bool:
 
 def _keeps_halves_apart(survey: Survey, op: ops.Access, axis: int) -> bool:
     """Whether no trip of a loop writes from one half of its tile where another trip writes from the other."""
-    view, array = op.array, survey.whole_array(op)
+    view = op.array
     counted = {arg for outer in survey.enclosing(op) if isinstance(outer, For | Loop) for arg in outer.body.args}
-    slides = view.base in survey.downstream(counted) and not isinstance(view.base.op, ops.ListItem)
-    if slides or (array and array.overlaps_itself):
+    slides = view.base in survey.downstream(counted) and not survey.aliasing.is_disjoint_item(view.base)
+    if slides or survey.aliasing.may_overlap_itself(op):
         return False
     if not isinstance(op, Indexed):
         return True

@@ -142,13 +142,12 @@ def atomic(lw: Lowering, op: ops.Atomic) -> None:
     where, valid = addresses(lw, op, layout, layout.registers), validity(lw, op, layout, layout.registers)
     owner, wanted = team.first_of(layout.replicas), op.result in lw.survey.users
     with lw.ordering.around(op) as order:
-        if not wanted and order.acquires:
-            order = MemoryOrder.RELEASE if order.releases else MemoryOrder.RELAXED
         when = b.all(valid, owner)
         instruction = t.Atomic(
             op.function, t.Space.GLOBAL, where, update, expected, when, order, op.scope, op.array.multicast
         )
-        results = b.emit(instruction, *[update.type] * wanted)
-    for old in results:
+        # Without a result it is a `red`, which does not count as the read of an acquire.
+        results = b.emit(instruction, *[update.type] * (wanted or op.order.acquires))
+    for old in results if wanted else ():
         old = b.select(valid, old, expected) if valid and expected else old
         lw.define(op.result, exchange(team, old, layout, layout) if owner else old, layout)
