@@ -78,12 +78,13 @@ def tensor_map(encoded):
 class Foreign:
     """An array of any geometry, through the CUDA Array Interface. It has no memory."""
 
-    def __init__(self, address, shape, strides, typestr="<f4"):
+    def __init__(self, address, shape, strides, typestr="<f4", stream=None):
         self.__cuda_array_interface__ = {
             "data": (address, False),
             "shape": shape,
             "strides": strides,
             "typestr": typestr,
+            "stream": stream,
         }
 
 
@@ -92,19 +93,23 @@ class Mock:
 
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
-        self.images, self.launches = [], []
+        self.images, self.launches, self.unloaded = [], [], []
+        self.queued = []  # (waiter, awaited) for each wait between streams, and the stream of each launch
         self.hooks = {
             "on_load": ctypes.CFUNCTYPE(c_int, c_void_p)(self.on_load),
             "on_launch": ctypes.CFUNCTYPE(None, POINTER(Config), c_int, c_int, POINTER(c_void_p))(self.on_launch),
+            "on_wait": ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(lambda *streams: self.queued.append(streams)),
+            "on_unload": ctypes.CFUNCTYPE(None, c_int)(self.unloaded.append),
         }
 
     def reset(self):
         self.launches.clear()
-        self.set(version=13000, blocks_per_sm=1, launch_status=0, capturing=0)
+        self.queued.clear()
+        self.set(version=13000, blocks_per_sm=1, launch_status=0, capturing=0, is_busy=0, pointer_device=0)
         self.set(**{name: ctypes.cast(hook, c_void_p).value for name, hook in self.hooks.items()})
 
     def variable(self, name):
-        wide = name in ("on_load", "on_launch", "capturing", "launches", "encodes", "contexts")
+        wide = name in (*self.hooks, "capturing", "launches", "encodes", "contexts")
         return (ctypes.c_uint64 if wide else c_int).in_dll(self.library, f"mock_{name}")
 
     def get(self, name):
@@ -128,6 +133,7 @@ class Mock:
         values = [ctypes.string_at(parameters[i], size) for i, size in enumerate(sizes)]
         shape = tuple(config.grid), tuple(config.block), config.shared
         self.launches.append(Launch(image, device, *shape, config.stream or 0, attributes, values))
+        self.queued.append(config.stream)
 
 
 @functools.cache

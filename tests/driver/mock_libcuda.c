@@ -8,21 +8,24 @@
 #include <string.h>
 
 enum { OK, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500,
-       CAPTURE_UNSUPPORTED = 900 };
+       NOT_READY = 600, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900 };
 
 typedef struct { uint64_t id; int device; } Context;
-typedef struct { uint64_t context; int image, shared_limit; } Function;
+typedef struct { uint64_t context; int image, shared_limit, is_unloaded; } Function;
 typedef struct { int id; _Alignas(8) unsigned value[16]; } Attribute;
 typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
 
 int (*mock_on_load)(const void *image);
 void (*mock_on_launch)(const Config *config, int image, int device, void **parameters);
 int mock_version = 13000, mock_blocks_per_sm = 1, mock_launch_status, mock_live_allocations;
+void (*mock_on_wait)(void *waiter, void *awaited);
+void (*mock_on_unload)(int image);
+int mock_has_pools = 1, mock_is_busy, mock_pointer_device;
 _Atomic long mock_launches, mock_encodes;
 void *mock_capturing;
 Context mock_contexts[2] = {{1, 0}, {2, 1}};
 
-static _Thread_local Context *current;
+static _Thread_local Context *current, *pushed_over;
 static _Thread_local int capture_mode;
 
 #define NEEDS_CONTEXT if (!current) return INVALID_CONTEXT
@@ -37,13 +40,15 @@ int cuDeviceGetCount(int *count) { *count = 2; return OK; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < 2 ? OK : INVALID_DEVICE; }
 int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "Mock H100", size); return OK; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attribute == 75 ? 9 : attribute == 16 ? 132 : 0;
+    *value = attribute == 75 ? 9 : attribute == 16 ? 132 : attribute == 115 ? mock_has_pools : 0;
     return OK;
 }
 
 int cuDevicePrimaryCtxRetain(Context **context, int device) { *context = &mock_contexts[device]; return OK; }
 int cuCtxGetCurrent(Context **context) { *context = current; return OK; }
 int cuCtxSetCurrent(Context *context) { current = context; return OK; }
+int cuCtxPushCurrent(Context *context) { pushed_over = current, current = context; return OK; }
+int cuCtxPopCurrent(Context **context) { *context = current, current = pushed_over; return OK; }
 int cuCtxGetDevice(int *device) { NEEDS_CONTEXT; *device = current->device; return OK; }
 int cuCtxGetId(Context *context, uint64_t *id) {
     if (!context && !(context = current)) return INVALID_CONTEXT;
@@ -52,7 +57,7 @@ int cuCtxGetId(Context *context, uint64_t *id) {
 }
 
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
-    *value = 0;
+    *value = mock_pointer_device;
     return attribute == 9 && address ? OK : INVALID_VALUE;
 }
 
@@ -64,12 +69,25 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return OK;
 }
 
+/* An event is the stream on which it was last recorded. */
+int cuEventCreate(void ***event) { NEEDS_CONTEXT; *event = calloc(1, sizeof **event); return OK; }
+int cuEventRecord(void **event, void *stream) { *event = stream; return OK; }
+int cuEventQuery(void **event) { return mock_is_busy ? NOT_READY : OK; }
+int cuEventDestroy(void **event) { free(event); return OK; }
+int cuStreamWaitEvent(void *stream, void **event) {
+    if (mock_on_wait) mock_on_wait(stream, *event);
+    return OK;
+}
+
+int cuMemPoolCreate(void **pool) { return mock_has_pools ? make_handle(pool) : NOT_SUPPORTED; }
 int cuMemAlloc(void **address, size_t size) {
     NEEDS_CONTEXT; NOT_IN_CAPTURE;
     *address = malloc(size), mock_live_allocations++;
     return OK;
 }
-int cuMemAllocFromPoolAsync(void **address, size_t size, void *pool, void *stream) { return cuMemAlloc(address, size); }
+int cuMemAllocFromPoolAsync(void **address, size_t size, void *pool, void *stream) {
+    return pool ? cuMemAlloc(address, size) : INVALID_VALUE;
+}
 int cuMemFreeAsync(void *address, void *stream) { free(address), mock_live_allocations--; return OK; }
 static int copy(void *to, const void *from, size_t size, void *stream) { NEEDS_CONTEXT; memcpy(to, from, size); return OK; }
 
@@ -77,6 +95,12 @@ int cuModuleLoadData(Function **module, const void *image) {
     NEEDS_CONTEXT; NOT_IN_CAPTURE;
     *module = malloc(sizeof **module);
     **module = (Function){current->id, mock_on_load ? mock_on_load(image) : 0, 48 << 10};
+    return OK;
+}
+int cuModuleUnload(Function *module) {
+    NEEDS_CONTEXT; NOT_IN_CAPTURE;
+    if (module->context != current->id || module->is_unloaded++) return INVALID_HANDLE;
+    if (mock_on_unload) mock_on_unload(module->image);
     return OK;
 }
 int cuModuleGetFunction(Function **function, Function *module, const char *name) { *function = module; return OK; }
@@ -103,7 +127,7 @@ int cuOccupancyMaxActiveClusters(int *count, Function *function, const Config *c
 int cuLaunchKernelEx(const Config *config, Function *function, void **parameters, void **extra) {
     NEEDS_CONTEXT;
     const unsigned *grid = config->grid;
-    if (function->context != current->id) return INVALID_HANDLE;
+    if (function->context != current->id || function->is_unloaded) return INVALID_HANDLE;
     if (!grid[0] || !grid[1] || !grid[2] || grid[0] >> 31 || grid[1] > 65535 || grid[2] > 65535 ||
         grid[0] % cluster_of(config) || (int)config->shared > function->shared_limit || extra)
         return INVALID_VALUE;
@@ -144,9 +168,10 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
         REAL(cuModuleGetFunction), REAL(cuFuncSetAttribute), REAL(cuOccupancyMaxActiveBlocksPerMultiprocessor),
         REAL(cuOccupancyMaxActiveClusters), REAL(cuLaunchKernelEx), REAL(cuTensorMapEncodeTiled),
         {"cuGetProcAddress", cuGetProcAddress_v2}, {"cuMemcpyHtoDAsync", copy}, {"cuMemcpyDtoHAsync", copy},
-        {"cuStreamCreate", make_handle}, {"cuEventCreate", make_handle}, {"cuMemPoolCreate", make_handle},
-        {"cuInit", succeed}, {"cuStreamDestroy", succeed}, {"cuStreamWaitEvent", succeed},
-        {"cuEventRecord", succeed}, {"cuEventDestroy", succeed}, {"cuMemPoolSetAttribute", succeed},
+        {"cuStreamCreate", make_handle}, REAL(cuEventCreate), REAL(cuMemPoolCreate), REAL(cuModuleUnload),
+        {"cuInit", succeed}, {"cuStreamDestroy", succeed}, REAL(cuStreamWaitEvent), REAL(cuEventQuery),
+        REAL(cuEventRecord), REAL(cuEventDestroy), REAL(cuCtxPushCurrent), REAL(cuCtxPopCurrent),
+        {"cuMemPoolSetAttribute", succeed},
     };
     *function = NULL;
     for (size_t i = 0; i < sizeof table / sizeof *table; i++)

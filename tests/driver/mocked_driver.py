@@ -43,15 +43,15 @@ def test_devices(mock):
     assert (driver.device_of(4096), driver.device_of(0)) == (0, None)
 
 
-def test_using_restores_a_context_and_keeps_a_first_one(mock):
+def test_using_leaves_the_threads_device_alone(mock):
     def switch():
         with driver.using(1):
-            pass
-        with driver.using(0):
-            inside = driver.device().ordinal
-        return inside, driver.device().ordinal
+            with driver.using(0):
+                inner = driver.device().ordinal
+            outer = driver.device().ordinal
+        return inner, outer, int(driver.call("cuCtxGetCurrent"))
 
-    assert in_a_new_thread(switch) == (0, 1)
+    assert in_a_new_thread(switch) == (0, 1, 0)
 
 
 def test_parameters_of_every_type(mock):

@@ -1,7 +1,4 @@
-"""The C launch path against the Python one. Tensors in host memory pose as being on the first GPU.
-
-Nothing is compiled: each specialisation gets a binary of its own that only declares its parameters.
-"""
+"""The C launch path against the Python one. Tensors in host memory pose as being on the first GPU."""
 
 import ctypes
 import enum
@@ -23,19 +20,14 @@ import pytest
 from mock_driver import Foreign
 
 from tilewright.backends.cuda import driver, tensor_maps
-from tilewright.backends.cuda.binary import Binary
-from tilewright.backends.cuda.executable import Executable
 from tilewright.core import dtypes
-from tilewright.core.signature import ArraySpec, ConstantSpec, TupleSpec
 from tilewright.lang.annotations import ArrayAnnotation, Constant, ScalarInt64
-from tilewright.runtime import arrays, fastpath, pipeline
-from tilewright.runtime.buffers import Device
+from tilewright.runtime import fastpath
 from tilewright.runtime.captures import captures_of
 from tilewright.runtime.choice import backend
 from tilewright.runtime.fastpath import loader
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch, prepare
-from tilewright.thread.kernel import Slot, TensorMap
 
 torch = pytest.importorskip("torch")
 
@@ -44,53 +36,7 @@ Static = Annotated[object, ArrayAnnotation(static_shape_dims=(-1,), static_strid
 Mode = enum.Enum("Mode", "A B")
 
 
-def leaves(specs):
-    for spec in specs:
-        if isinstance(spec, TupleSpec):
-            yield from leaves(spec.items)
-        elif not isinstance(spec, ConstantSpec):
-            yield spec
-
-
-def declare(specs, target, traits, tma=True):
-    """A binary with the parameters of `specs`, and a tensor map for each array that has contiguous rows."""
-    arguments, maps = [], []
-    for spec in leaves(specs):
-        if tma and isinstance(spec, ArraySpec) and spec.ndim == 2 and spec.strides[1].constant == 1:
-            base, rows, columns, stride = (Slot(len(arguments) + n) for n in range(4))
-            maps.append(TensorMap(spec.dtype, base, (columns, rows), (stride,), (16, 8), 0))
-        arguments += spec.slots
-    traits = {"cluster": 1, "persistent": False, "cooperative": False} | traits
-    arguments += [dtypes.int32] * 3 * traits["persistent"]
-    sizes = [dtype.bytes for dtype in arguments] + [128] * len(maps)
-    image = (".entry k(" + ", ".join(f".param .b8 k_param_0[{size}]" for size in sizes) + ")").encode()
-    binary = Binary("k", "k", target, (13, 0), frozenset(), image, image, arguments, maps, 64, 96, **traits)
-    executable = Executable(binary, None)
-    if tma:
-        executable._without_tma = declare(specs, target, traits, tma=False)
-    return executable
-
-
-@pytest.fixture(autouse=True)
-def runtime(monkeypatch, mock):
-    """Counts the launches that take the Python path; `traits` go into every new binary."""
-    state = SimpleNamespace(slow=0, traits={}, built={})
-
-    def compiled(function, specs, chosen, target, settings):
-        state.slow += 1
-        key = function, specs, chosen, target, settings.disabled
-        if key not in state.built:
-            state.built.setdefault(
-                key,
-                SimpleNamespace(
-                    executable=declare(specs, target, state.traits), usage=SimpleNamespace(stores={}), is_debugged=False
-                ),
-            )
-        return state.built[key]
-
-    monkeypatch.setattr(pipeline, "compiled", compiled)
-    monkeypatch.setattr(arrays, "HOST", Device("cuda", 0))
-    return state
+pytestmark = pytest.mark.usefixtures("runtime")
 
 
 def agrees(mock, stream, grid, function, args, dependent=False):
@@ -328,13 +274,13 @@ def test_threads(mock, runtime):
     def work(number):
         x = torch.zeros(16 * (number + 1), 16)
         for _ in range(200):
-            launch(number, (number + 1,), function, (x, 2 * number + 1))
-        prepare(number, (number + 1,), function, (x, 2 * number + 1)).run()
+            launch(number + 2, (number + 1,), function, (x, 2 * number + 1))
+        prepare(number + 2, (number + 1,), function, (x, 2 * number + 1)).run()
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
     for number in range(6):
-        own = [each for each in mock.launches if each.stream == number]
+        own = [each for each in mock.launches if each.stream == number + 2]
         assert own == own[-1:] * 201
     assert runtime.slow < 100
 

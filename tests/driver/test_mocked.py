@@ -22,6 +22,7 @@ def test_against_the_mock_driver(tests, tmp_path):
     for name, first in ("LD_LIBRARY_PATH", tmp_path), ("PYTHONPATH", HERE):
         environment[name] = os.pathsep.join(filter(None, [str(first), environment.get(name)]))
     environment["TILEWRIGHT_CACHE_DIR"] = str(tmp_path / "cache")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", "-p", "mock_driver", tests]
+    plugins = "-p", "mock_driver", "-p", "mock_compiler"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", *plugins, tests]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

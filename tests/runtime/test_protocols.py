@@ -1,6 +1,5 @@
 """DLPack and the CUDA Array Interface, as their specifications have them."""
 
-import contextlib
 import ctypes
 import gc
 import weakref
@@ -114,14 +113,10 @@ def test_dlpack_refusals(exported, text):
 
 
 @pytest.fixture
-def waits(monkeypatch):
+def two_gpus(monkeypatch):
     """Stands in for the driver: every address is on the second GPU, and the first is current."""
-    found = []
     monkeypatch.setattr(driver, "device_of", lambda address: 1)
     monkeypatch.setattr(driver, "device", lambda: SimpleNamespace(ordinal=0))
-    monkeypatch.setattr(driver, "using", contextlib.nullcontext)
-    monkeypatch.setattr(driver, "wait_for", lambda *streams: found.append(streams))
-    return found
 
 
 def interface(**fields):
@@ -129,11 +124,17 @@ def interface(**fields):
     return SimpleNamespace(__cuda_array_interface__=plain | fields)
 
 
-def test_the_array_interface_and_its_optional_entries(waits):
+def test_the_array_interface_and_its_optional_entries(two_gpus):
     dense = arrays.describe(interface(strides=None, mask=None, stream=None), 0x50)
-    assert (dense.slots, dense.device, dense.read_only, waits) == ((0x1000, 3, 5, 5, 1), ("cuda", 1), False, [])
+    assert (dense.slots, dense.device, dense.read_only, dense.producer) == (
+        (0x1000, 3, 5, 5, 1),
+        ("cuda", 1),
+        False,
+        None,
+    )
     strided = arrays.describe(interface(strides=(4, -12), data=(0x1000, True), stream=0x60), 0x50)
-    assert (strided.strides, strided.read_only, waits) == ((1, -3), True, [(0x60, 0x50)])
+    assert (strided.strides, strided.read_only, strided.producer) == ((1, -3), True, 0x60)
+    assert arrays.describe(interface(typestr="<V2")).dtype is ct.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -146,12 +147,12 @@ def test_the_array_interface_and_its_optional_entries(waits):
         ({"data": (0, False)}, "no memory"),
     ],
 )
-def test_array_interface_refusals(waits, fields, text):
+def test_array_interface_refusals(two_gpus, fields, text):
     with pytest.raises((TypeError, ValueError), match=text):
         arrays.describe(interface(**fields))
 
 
-def test_an_empty_array_goes_with_arrays_on_any_device(waits):
+def test_an_empty_array_goes_with_arrays_on_any_device(two_gpus):
     empty = interface(shape=(0, 5), data=(0, False))
     assert bind(ct.kernel(lambda x, y: None), (empty, interface())).device == ("cuda", 1)
 
@@ -163,3 +164,17 @@ def test_tensors_without_memory_are_refused():
     for tensor in (view, torch.ones(4, device="meta"), torch.ones(4).to_sparse()):
         with pytest.raises(TypeError, match=r"no memory|hold data"):
             arrays.describe(tensor)
+
+
+@pytest.mark.parametrize(("start", "added", "multicast"), [(0, 0, 8), (64, 0, 72), (64, 64, 72), (2 << 20, 0, None)])
+def test_symmetric_memory_that_starts_inside_its_allocation(monkeypatch, start, added, multicast):
+    torch = pytest.importorskip("torch")
+    allocations = [np.full(start // 4 + 8, rank, np.float32) for rank in range(2)]
+    allocations[1][start // 4 :] = np.arange(8)
+    handle = SimpleNamespace(rank=0, world_size=2, offset=start, buffer_ptrs=[1 << 30], multicast_ptr=(1 << 40) + added)
+    handle.get_buffer = lambda rank, sizes, dtype, first=0: torch.from_numpy(allocations[rank][first:][: sizes[0]])
+    monkeypatch.setattr("torch.distributed._symmetric_memory.rendezvous", lambda tensor, group: handle)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    array = ct.multicast_array_from_torch_symmetric_memory(handle.get_buffer(0, (8,), None, start // 4)[2:], "0")
+    assert array._copies[1].tolist() == [2, 3, 4, 5, 6, 7]
+    assert [each.address - (1 << 40) for each in array._switched] == ([multicast] if multicast else [])

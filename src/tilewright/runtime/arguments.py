@@ -40,8 +40,12 @@ class Binding:
     device: Device | None
     """Where the arrays live, if there are any."""
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for argument in self.arguments for buffer in argument.buffers]
 
-def bind(function: kernel, values: Sequence[Any], stream: int = 0) -> Binding:
+
+def bind(function: kernel, values: Sequence[Any], stream: int | None = None) -> Binding:
     """Checks and describes the arguments of one launch."""
     if not isinstance(function, kernel):
         is_tuned = hasattr(function, "configs")
@@ -70,7 +74,7 @@ def bind(function: kernel, values: Sequence[Any], stream: int = 0) -> Binding:
 
 
 class _Binder:
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int | None) -> None:
         self.stream = stream
         self.arguments: list[Argument] = []
         self.name = ""  # of the part in hand, for errors

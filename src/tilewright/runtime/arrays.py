@@ -9,12 +9,15 @@ import numpy as np
 
 from tilewright.backends.cuda import driver
 from tilewright.core.dtypes import DType
-from tilewright.runtime import dlpack
-from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
+from tilewright.runtime import devices, dlpack
+from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, is_a, row_major
 
 
-def describe(value: Any, stream: int = 0) -> Buffer | None:
-    """The memory of an array that will be used on `stream`, or None if `value` is not an array."""
+def describe(value: Any, stream: int | None = None) -> Buffer | None:
+    """The memory of an array that will be used on `stream`, or None if `value` is not an array.
+
+    Without a stream, it will be used on its device's current one.
+    """
     if isinstance(value, np.ndarray):
         buffer = _strided(value.ctypes.data, value.dtype, value.shape, value.strides, HOST, value)
         buffer.read_only = not value.flags.writeable
@@ -28,9 +31,9 @@ def describe(value: Any, stream: int = 0) -> Buffer | None:
     elif is_a(value, "jax.core", "Tracer"):
         raise TypeError("this array is being traced by JAX and has no memory yet; use ct.jax.cutile_call")
     elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
-        buffer = dlpack.describe(value, stream)
+        buffer = _from_dlpack(value, stream)
     elif hasattr(value, "__cuda_array_interface__"):
-        buffer = _from_cuda_array_interface(value, stream)
+        buffer = _from_cuda_array_interface(value)
     else:
         return None
     if not buffer.address and buffer.size:
@@ -54,11 +57,6 @@ def torch_device(tensor: Any) -> Device:
     """Where a tensor on a GPU lives. PyTorch's build for AMD calls its devices "cuda"."""
     kind = "rocm" if tensor.is_cuda and sys.modules["torch"].version.hip else tensor.device.type
     return Device(kind, tensor.device.index)
-
-
-def is_a(value: Any, library: str, name: str) -> bool:
-    """An isinstance that does not import the library."""
-    return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
 @functools.cache
@@ -100,19 +98,36 @@ def _from_torch(tensor: Any) -> Buffer:
     return Buffer(address, dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
 
 
-def _from_cuda_array_interface(array: Any, stream: int) -> Buffer:
+def _from_dlpack(array: Any, stream: int | None) -> Buffer:
+    device = dlpack.device_of(array)
+    if stream is None:
+        stream = 0 if device.kind == "cpu" else devices.current_stream(device)
+    buffer = dlpack.describe(array, stream)
+    buffer.ready_on = stream
+    return buffer
+
+
+def _from_cuda_array_interface(array: Any) -> Buffer:
     interface = array.__cuda_array_interface__
     if interface.get("stream") == 0:
         raise ValueError("the CUDA Array Interface forbids stream 0; 1 is the default stream, and None is no stream")
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
-    (address, read_only), shape, kind = interface["data"], interface["shape"], np.dtype(interface["typestr"])
+    (address, read_only), shape = interface["data"], interface["shape"]
+    kind = _dtype_of_typestr(interface["typestr"])
     strides = interface.get("strides") or [kind.itemsize * stride for stride in row_major(shape)]
     ordinal = driver.device_of(address) if address else None  # an empty array has no address
     device = Device("cuda", driver.device().ordinal if ordinal is None else ordinal)
     buffer = _strided(address, kind, shape, strides, device, array)
     buffer.read_only = read_only
-    if (producer := interface.get("stream")) is not None:
-        with driver.using(device.ordinal):
-            driver.wait_for(producer, stream)
+    buffer.producer = interface.get("stream")
     return buffer
+
+
+def _dtype_of_typestr(typestr: str) -> np.dtype:
+    """The CUDA Array Interface has no name for bfloat16, so PyTorch and CuPy call it two raw bytes."""
+    if typestr != "<V2":
+        return np.dtype(typestr)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)

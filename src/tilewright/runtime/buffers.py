@@ -1,6 +1,7 @@
 """One description for the arrays of every library."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ class Buffer:
     device: Device
     owner: Any
     read_only: bool = False
+    producer: int | None = None
+    """The stream on which the array's library works on it, if a launch has to order itself with that."""
+    ready_on: int | None = None
+    """The stream for which the array's library made it ready, if it was asked to."""
 
     @property
     def size(self) -> int:
@@ -54,6 +59,11 @@ class Buffer:
     @property
     def is_broadcast(self) -> bool:
         return self.size > 0 and any(stride == 0 and n > 1 for n, stride in zip(self.shape, self.strides))
+
+
+def is_a(value: Any, library: str, name: str) -> bool:
+    """An isinstance that does not import the library."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

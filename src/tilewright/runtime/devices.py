@@ -6,8 +6,7 @@ from typing import Any
 
 from tilewright.backends.cuda import driver, memory
 from tilewright.backends.triton import devices as through_torch
-from tilewright.runtime.arrays import is_a
-from tilewright.runtime.buffers import Device
+from tilewright.runtime.buffers import Device, is_a
 
 
 def using(device: Device) -> AbstractContextManager[Any]:
@@ -28,6 +27,21 @@ def current_stream(device: Device, array: Any = None) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr
     torch = sys.modules.get("torch")
     return torch.cuda.current_stream(device.ordinal).cuda_stream if torch and torch.cuda.is_initialized() else 0
+
+
+def explicit(device: Device, stream: int) -> int:
+    """The stream's handle in a form that means the same to every caller of the driver."""
+    return driver.LEGACY_STREAM if stream == 0 and _has_driver(device) else stream
+
+
+def is_capturing(device: Device, stream: int) -> bool:
+    """Whether work on the stream is being recorded into a graph."""
+    return driver.is_capturing(stream) if _has_driver(device) else through_torch.is_capturing(device.kind)
+
+
+def given_stream(stream: Any) -> int | None:
+    """The handle of a launch's stream; or None, which leaves it to the arrays."""
+    return None if stream is None else stream_handle(stream)
 
 
 def stream_handle(stream: Any) -> int:

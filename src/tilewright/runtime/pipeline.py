@@ -7,9 +7,10 @@ import tempfile
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tilewright.backends import cuda
 from tilewright.backends.base import Executable
@@ -18,7 +19,7 @@ from tilewright.core.errors import TileInternalError, TileUnsupportedFeatureErro
 from tilewright.core.settings import Settings, current
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.runtime import workers
+from tilewright.runtime import residency, workers
 from tilewright.runtime.cache import Cache, key_of
 from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
 from tilewright.runtime.deadline import Deadline
@@ -31,6 +32,8 @@ from tilewright.tile.text import format_function, parse_function
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.compiler import Stages
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -93,16 +96,23 @@ def compiled(
 ) -> Compiled:
     """Threads that ask for the same code wait for the one that compiles it."""
     key = (specs, backend, target, settings.disabled, settings.watchdog)
+    return _kept(function, key, lambda: compiler_of(function).compile(specs, backend, target, settings))
+
+
+def _kept(function: kernel, key: tuple, make: Callable[[], T]) -> T:
+    """What the kernel has under `key`, made first if it never was or has been evicted."""
     known = function._current_code()
     if found := known.get(key):
+        residency.touch(found)
         return found
     with _compiling.setdefault((function, key), threading.Lock()):
         try:
-            if key not in known:
-                known[key] = compiler_of(function).compile(specs, backend, target, settings)
+            if not (found := known.get(key)):
+                known[key] = found = make()
+                residency.admit(function, key, found)
         finally:
             _compiling.pop((function, key), None)
-    return known[key]
+    return found
 
 
 def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
@@ -112,10 +122,7 @@ def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked
 
 def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     """What a launch would read and write, found without compiling it for any device."""
-    known = function._current_code()
-    if specs not in known:
-        known[specs] = compiler_of(function).usage(specs, Target.parse(HOST_ARCH))
-    return known[specs]
+    return _kept(function, (specs,), lambda: compiler_of(function).usage(specs, Target.parse(HOST_ARCH)))
 
 
 def optimized(ir: Function, settings: Settings) -> Function:

@@ -1,17 +1,18 @@
 """A launch in Python: its arguments are checked, its code is found or compiled, and it is started."""
 
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.backends.base import Grid, Slots
+from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.errors import TileValueError
-from tilewright.runtime import devices, pipeline, staging
+from tilewright.runtime import devices, pipeline, residency, staging
 from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import BACKENDS, Choice, choose
@@ -47,6 +48,9 @@ class Launch:
         with ExitStack() as stack:
             if self.choice.device != HOST:
                 stack.enter_context(devices.using(self.choice.device))
+                stack.enter_context(self._ordered_with_producers())
+                if self.choice.backend is BACKENDS["triton"] and devices.is_capturing(self.choice.device, self.stream):
+                    residency.pin(self.compiled)  # Triton unloads what is collected, whether or not a graph holds it
                 if on_host:
                     arguments = stack.enter_context(staging.on_host(arguments, self.written, self.stream))
 
@@ -58,21 +62,32 @@ class Launch:
 
             self.compiled.executable.launch(self.grid, _slots(arguments, place), self.stream, dependent)
 
+    @contextmanager
+    def _ordered_with_producers(self) -> Iterator[None]:
+        """As the CUDA Array Interface asks: the kernel waits for each array's own stream, and that for the kernel."""
+        producers = {buffer.producer for buffer in self.binding.buffers if buffer.producer is not None}
+        for producer in producers:
+            driver.wait_for(producer, self.stream)
+        yield
+        for producer in producers:
+            driver.wait_for(self.stream, producer)
+
 
 def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
     """Does all of a launch but start it."""
-    blocks, handle, current = checked_grid(grid), devices.stream_handle(stream), settings.current()
+    blocks, handle, current = checked_grid(grid), devices.given_stream(stream), settings.current()
     binding = bind(function, args, handle)
     choice = choose(binding.device, stream is not None, current)
-    if stream is None and choice.device != HOST:
-        first = next((buffer.owner for argument in binding.arguments for buffer in argument.buffers), None)
-        if handle := devices.current_stream(choice.device, first):
-            binding = bind(function, args, handle)  # so that the arrays' libraries order their work before it
+    if handle is None and choice.device != HOST:
+        buffers = binding.buffers
+        handle = devices.current_stream(choice.device, buffers[0].owner if buffers else None)
+        if any(buffer.ready_on not in (None, handle) for buffer in buffers):
+            binding = bind(function, args, handle)
     compiled = pipeline.compiled(function, binding.specs, choice.backend, choice.target, current)
     check_stores(binding, compiled.usage)
     if compiled.is_debugged:
         choice = replace(choice, backend=BACKENDS["interp"])
-    prepared = Launch(blocks, handle, binding, choice, compiled)
+    prepared = Launch(blocks, devices.explicit(choice.device, handle or 0), binding, choice, compiled)
     for observer in observers:
         observer(function, prepared)
     return prepared

@@ -135,7 +135,7 @@ class Autotuned:
 
     def _winner(self, stream: Any, args: Sequence[Any]) -> int:
         self._check(args)
-        handle = devices.stream_handle(stream)
+        handle = devices.given_stream(stream)
         classes = tuple(class_of(*pair, handle) for pair in zip(args, self._given.values()))
         key = classes, override.get() or os.environ.get("TILEWRIGHT_BACKEND"), os.environ.get("TILEWRIGHT_ARCH")
         if key not in self._winners:
@@ -146,7 +146,7 @@ class Autotuned:
 
     def _recall_or_search(self, stream: Any, args: Sequence[Any], classes: tuple) -> int:
         current = settings.current()
-        choice = choose(bind(*self._call(0, args), devices.stream_handle(stream)).device, stream is not None, current)
+        choice = choose(bind(*self._call(0, args), devices.given_stream(stream)).device, stream is not None, current)
         question = Question(
             kernel=self.kernel.__name__,
             code=code_of(self.kernel._pyfunc, self.kernel._hints),

@@ -39,7 +39,9 @@ def try_isolated(launch: Launch, rig: Rig, seconds: float | None) -> None:
     is_asked, seconds = seconds is not None, DEFAULT_SECONDS if seconds is None else seconds
     if seconds == math.inf or not (is_asked or _is_worth_isolating(launch)):
         return
-    arguments = staging.mapped(launch.binding.arguments, lambda each: dataclasses.replace(each, owner=None))
+    arguments = staging.mapped(
+        launch.binding.arguments, lambda each: dataclasses.replace(each, owner=None, producer=None)
+    )
     images = {span: rig.read(*span) for span in staging.joined_bounds(arguments)}
     text = format_function(launch.compiled.ir, locations=True)
     with workers.borrowed() as worker:

@@ -135,7 +135,7 @@ class _Search(Generic[T]):
     track: Track
 
     def compile(self) -> None:
-        current, handle, jobs = settings.current(), devices.stream_handle(self.stream), []
+        current, handle, jobs = settings.current(), devices.given_stream(self.stream), []
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
         try:
             for candidate in self.candidates:

@@ -116,7 +116,7 @@ class _ArrayClass(NamedTuple):
         return f"{self.dtype.name}[{axes}]{'' if self.is_aligned else ' unaligned'}"
 
 
-def class_of(value: Any, declared: Declaration, stream: int) -> Any:
+def class_of(value: Any, declared: Declaration, stream: int | None) -> Any:
     """Arguments of one class share a winner. Extents and integers are rounded up to a power of two."""
     if isinstance(value, np.generic):
         value = value.item()

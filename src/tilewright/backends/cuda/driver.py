@@ -20,6 +20,9 @@ class DriverError(TileError, RuntimeError):
         self.code = code
 
 
+LEGACY_STREAM = 1
+"""What a launch calls stream 0. The bindings can be told to read 0 as the thread's own stream, but never this."""
+
 _FAULT = "A kernel faulted, now or earlier, and this process cannot use the GPU again. "
 _FIND_IT = "Run with TILEWRIGHT_BACKEND=check to find the line."
 _ADVICE = {
@@ -82,6 +85,7 @@ class Device:
     name: str
     target: Target
     multiprocessors: int
+    has_memory_pools: bool = True
 
     def code_path(self, arch: str | None) -> Target:
         """The target to compile for: the device's own, or an older one that `arch` names."""
@@ -105,12 +109,13 @@ def device(ordinal: int | None = None) -> Device:
 @functools.cache
 def _describe(ordinal: int) -> Device:
     handle = call("cuDeviceGet", ordinal)
-    major, minor, multiprocessors = (
+    names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT", "MEMORY_POOLS_SUPPORTED"
+    major, minor, multiprocessors, pools = (
         call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        for name in names
     )
     name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-    return Device(ordinal, name, Target(10 * major + minor), multiprocessors)
+    return Device(ordinal, name, Target(10 * major + minor), multiprocessors, bool(pools))
 
 
 def device_of(address: int) -> int | None:
@@ -133,7 +138,8 @@ def _primary_context(ordinal: int) -> Any:
 def using(ordinal: int) -> Iterator[None]:
     """Makes a context of the device current: the thread's own if it has one, else the primary one.
 
-    A thread that had no context keeps the primary one, as it would under the CUDA runtime.
+    Afterwards the thread has the current device that it had before. To the CUDA runtime a thread without a context
+    is on the first device, so such a thread may keep that device's context, and no other.
     """
     before = call("cuCtxGetCurrent")
     if int(before) and int(call("cuCtxGetDevice")) == ordinal:
@@ -143,7 +149,7 @@ def using(ordinal: int) -> Iterator[None]:
     try:
         yield
     finally:
-        if int(before):
+        if int(before) or ordinal != 0:
             call("cuCtxSetCurrent", before)
 
 
@@ -179,8 +185,13 @@ def synchronize(stream: int) -> None:
 
 
 def wait_for(producer: int, consumer: int) -> None:
-    """Makes later work on the stream `consumer` wait for the work now on `producer`."""
-    if (producer or 1) == (consumer or 1):  # 0 and 1 both name the default stream
+    """Makes later work on the stream `consumer` wait for the work now on `producer`.
+
+    Nothing is ordered across the border of a graph's capture: the captured work does not run now, and an event
+    that crossed the border would spoil the capture.
+    """
+    producer, consumer = producer or LEGACY_STREAM, consumer or LEGACY_STREAM
+    if producer == consumer or is_capturing(producer) != is_capturing(consumer):
         return
     event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
     try:
@@ -191,8 +202,8 @@ def wait_for(producer: int, consumer: int) -> None:
 
 
 def is_capturing(stream: int) -> bool:
-    """Whether work on the stream is being recorded into a CUDA graph."""
-    return bool(call("cuStreamIsCapturing", stream).value)
+    """Whether work on the stream is being recorded into a CUDA graph. The legacy stream's never is."""
+    return stream != LEGACY_STREAM and bool(call("cuStreamIsCapturing", stream).value)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from tilewright.backends.base import Grid, Slots
 from tilewright.backends.cuda import driver, tensor_maps
 from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.driver import call
+from tilewright.backends.cuda.modules import Module
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import TileUnsupportedFeatureError, TileValueError
@@ -20,14 +21,14 @@ _PORTABLE_CLUSTER = 8
 
 
 class Launcher:
-    """Loads `binary` into the current context, where it stays for as long as the context does."""
+    """Loads `binary` into the current context, where it stays for at least as long as this object lives."""
 
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
         self.device = driver.device()
+        self.module = Module(_image(binary, self.device))
         with driver.outside_capture():
-            module = call("cuModuleLoadData", _image(binary, self.device))
-            self.function = call("cuModuleGetFunction", module, binary.symbol.encode())
+            self.function = call("cuModuleGetFunction", self.module.handle, binary.symbol.encode())
             self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", binary.shared_bytes)
             if binary.cluster > _PORTABLE_CLUSTER:
                 self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
@@ -51,6 +52,8 @@ class Launcher:
         offsets = (*range(0, first_map, 8), *range(first_map, 8 * len(cells), tensor_maps.SIZE))
         pointers = array.array("Q", (cells.buffer_info()[0] + offset for offset in offsets))
         config = self._config(grid, stream, binary.cooperative, dependent and self.may_start_early)
+        if driver.is_capturing(stream):
+            self.module.is_captured.value = True
         call("cuLaunchKernelEx", config, self.function, pointers.buffer_info()[0], 0)
 
     @property

@@ -18,6 +18,11 @@ def current_stream(kind: str, ordinal: int) -> int:
     return stream.sycl_queue if kind == "xpu" else stream.cuda_stream
 
 
+def is_capturing(kind: str) -> bool:
+    """Whether PyTorch's current stream is being recorded into a graph."""
+    return hasattr(_module(kind), "is_current_stream_capturing") and _module(kind).is_current_stream_capturing()
+
+
 @contextmanager
 def table(kind: str, data: bytes) -> Iterator[int]:
     """The address of a copy on the current device. The launch may be on any stream, so it is waited for."""

@@ -6,6 +6,7 @@ key that the C code computes for those arguments.
 """
 
 import array
+import ctypes
 import enum
 import functools
 import sys
@@ -18,7 +19,7 @@ from tilewright.backends.cuda.executable import Executable
 from tilewright.backends.cuda.launcher import Launcher, parameter_bits
 from tilewright.core import settings
 from tilewright.core.dtypes import DType, int32, int64
-from tilewright.runtime import arrays, choice
+from tilewright.runtime import arrays, choice, devices
 from tilewright.runtime.arguments import Binding, is_record
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.kernel import kernel
@@ -30,6 +31,8 @@ _MAX_RANK, _MAP_RANK = 8, 5  # as in the C code
 _MAX_ENTRIES = 4096
 _DRIVER_FUNCTIONS = (
     b"cuCtxGetId",
+    b"cuCtxPushCurrent",
+    b"cuCtxPopCurrent",
     b"cuLaunchKernelEx",
     b"cuTensorMapEncodeTiled",
     b"cuStreamIsCapturing",
@@ -53,10 +56,10 @@ class Plan(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A kernel's `_fastpath`. An entry keeps alive the objects that its key holds by address."""
+    """A kernel's `_fastpath`. An entry keeps alive the objects that its key holds by address, and its launchers."""
 
     plan: Plan
-    entries: dict[bytes, tuple[tuple[bytes, ...], list]]
+    entries: dict[bytes, tuple[tuple[bytes, ...], list, list[Launcher]]]
 
 
 def _miss(stream: Any, grid: Any, function: Any, args: Any, dependent: Any) -> bool:
@@ -82,8 +85,10 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> N
         return
     if "fastpath" in settings.current().disabled or not (native := _extension()):
         return
-    launchers = executable.loaded()
-    if not launchers or launchers[0].device.ordinal != done.choice.device.ordinal:
+    with driver.using(done.choice.device.ordinal):
+        launchers = executable.loaded()
+    has_lists = any(isinstance(argument.value, list) for argument in binding.arguments)
+    if not launchers or (has_lists and not launchers[0].device.has_memory_pools):
         return
     try:
         table = function._fastpath or Table(_plan(_all_of(function._parameters)), {})
@@ -97,7 +102,10 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> N
     if agrees and all(map(_has_lasting_identity, compared)):
         if len(table.entries) >= _MAX_ENTRIES:
             table.entries.clear()
-        table.entries[key] = tuple(_entry(launcher, bool(lists)) for launcher in launchers), compared
+        is_current = int(launchers[0].module.context) == int(driver.call("cuCtxGetCurrent"))
+        with driver.using(done.choice.device.ordinal):
+            entries = tuple(_entry(launcher, has_lists, is_current) for launcher in launchers)
+        table.entries[key] = entries, compared, launchers
         function._fastpath = table
 
 
@@ -109,7 +117,7 @@ def _extension() -> Any:
 
         if native := loader.load(settings.current().cache_dir):
             found = (int(driver.call("cuGetProcAddress", name, _DRIVER_VERSION, 0)) for name in _DRIVER_FUNCTIONS)
-            native.connect(array.array("Q", found).tobytes(), driver.stream_handle, _describe, choice.override)
+            native.connect(array.array("Q", found).tobytes(), devices.stream_handle, _describe, choice.override)
             _native, launch = native, native.launch
     if _native and "torch" in sys.modules:
         _accept_tensors()
@@ -128,7 +136,16 @@ def _describe(value: Any, stream: int) -> tuple | None:
     if buffer is None or buffer.device.kind != "cuda":
         return None
     kind = id(buffer.dtype) << 12 | buffer.device.ordinal << 1 | buffer.read_only
-    return buffer.owner, kind, 8 * buffer.dtype.bytes, *buffer.slots
+    afterwards = None
+    if buffer.producer is not None and buffer.producer != stream:
+        _order(buffer.device.ordinal, buffer.producer, stream)
+        afterwards = functools.partial(_order, buffer.device.ordinal, stream, buffer.producer)
+    return buffer.owner, afterwards, kind, 8 * buffer.dtype.bytes, *buffer.slots
+
+
+def _order(ordinal: int, first: int, second: int) -> None:
+    with driver.using(ordinal):
+        driver.wait_for(first, second)
 
 
 def _all_of(parameters: Parameters) -> Declaration:
@@ -186,15 +203,16 @@ def _expected_slots(binding: Binding, launcher: Launcher) -> tuple[bytes, bytes]
     return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes(), table.tobytes()
 
 
-def _entry(launcher: Launcher, has_lists: bool) -> bytes:
-    """The C code's `Entry`, followed by a `MapPlan` for each tensor map."""
+def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
+    """The C code's `Entry`, followed by a `MapPlan` for each tensor map. The launcher's context may be current."""
 
     def numbers(values: Sequence[Slot | int], count: int) -> list[int]:
         pairs = [(1, value.index) if isinstance(value, Slot) else (0, value) for value in values]
         return [word for pair in pairs for word in pair] + [0, 0] * (count - len(values))
 
-    binary = launcher.binary
-    words = [int(launcher.function), binary.threads, binary.shared_bytes, binary.cluster, launcher.resident]
+    binary, module = launcher.binary, launcher.module
+    words = [0 if is_current else int(module.context), module.context_id, ctypes.addressof(module.is_captured)]
+    words += int(launcher.function), binary.threads, binary.shared_bytes, binary.cluster, launcher.resident
     words += binary.persistent * binary.parts, binary.cooperative, launcher.may_start_early
     words += int(memory.pool(launcher.device.ordinal)) if has_lists else 0, len(binary.tensor_maps)
     for each in binary.tensor_maps:

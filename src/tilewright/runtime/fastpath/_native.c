@@ -10,7 +10,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 3 }; /* as in loader.py */
+enum { INTERFACE = 4 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -21,6 +21,8 @@ typedef struct { _Alignas(128) char bytes[128]; } TensorMap;
 enum { COOPERATIVE = 2, CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 static int (*cuCtxGetId)(void *context, unsigned long long *id);
+static int (*cuCtxPushCurrent)(void *context);
+static int (*cuCtxPopCurrent)(void **context);
 static int (*cuLaunchKernelEx)(const Config *, void *function, void **parameters, void **extra);
 static int (*cuTensorMapEncodeTiled)(TensorMap *, int type, unsigned rank, void *address, const uint64_t *extents,
                                      const uint64_t *strides, const unsigned *box, const unsigned *steps,
@@ -31,8 +33,9 @@ static int (*cuMemcpyHtoDAsync)(uint64_t address, const void *host, size_t size,
 static int (*cuMemFreeAsync)(uint64_t address, void *stream);
 
 /* In the order of `_DRIVER_FUNCTIONS` in __init__.py. */
-static void *const driver_functions[] = {&cuCtxGetId, &cuLaunchKernelEx, &cuTensorMapEncodeTiled, &cuStreamIsCapturing,
-                                         &cuMemAllocFromPoolAsync, &cuMemcpyHtoDAsync, &cuMemFreeAsync};
+static void *const driver_functions[] = {
+    &cuCtxGetId, &cuCtxPushCurrent, &cuCtxPopCurrent, &cuLaunchKernelEx, &cuTensorMapEncodeTiled,
+    &cuStreamIsCapturing, &cuMemAllocFromPoolAsync, &cuMemcpyHtoDAsync, &cuMemFreeAsync};
 
 /* ---- Entries, as `_entry` in __init__.py packs them */
 
@@ -44,6 +47,8 @@ typedef struct {
     Number extents[MAP_RANK], strides[MAP_RANK - 1];
 } MapPlan;
 typedef struct {
+    int64_t other_context, context_id; /* the first is 0 if the code is in the thread's current context */
+    int64_t is_captured;               /* the address of its module's flag; see backends/cuda/modules.py */
     int64_t function, threads, shared, cluster, resident, parts, cooperative, may_start_early, pool, map_count;
     MapPlan maps[];
 } Entry;
@@ -118,16 +123,17 @@ static bool read_stream(Reading *r, PyObject *stream) {
     int64_t number = 0;
     bool read = read_int64(handle, &number) && number >= 0;
     Py_DECREF(handle);
-    r->stream = (void *)number;
+    r->stream = explicit_stream((void *)number);
     return read;
 }
 
-/* The caller releases `r->owners` in any case. */
+/* The caller releases `r->owners` and `r->afterwards` in any case. */
 static bool read_launch(Reading *r, PyObject *plan, PyObject *stream, PyObject *arguments, PyObject *compared) {
     r->key_size = r->slot_count = r->array_count = r->list_count = r->table_size = 0;
-    r->owners = NULL, r->compared = compared;
+    r->owners = r->afterwards = NULL, r->compared = compared;
     unsigned long long context;
-    if (!(PyTuple_Check(arguments) || PyList_Check(arguments)) || cuCtxGetId(NULL, &context)) return false;
+    if (!(PyTuple_Check(arguments) || PyList_Check(arguments))) return false;
+    if (cuCtxGetId(NULL, &context)) context = -1; /* the thread has none */
     if (!note_word(r, 'c', context) || !read_settings(r) || !read_stream(r, stream)) return false;
     PyObject *tuple = PySequence_Tuple(arguments);
     bool read = tuple && read_items(r, plan, tuple, 0) && !r->needs_stream;
@@ -159,12 +165,14 @@ static bool captures_hold(PyObject *kernel) {
 }
 
 /* Launches, with the lists' table in device memory as `memory.table` has it. A graph's tables are left to that. */
-static bool queue(const Config *config, void *function, void **parameters, Reading *r, void *pool) {
+static bool queue(const Config *config, const Entry *entry, void **parameters, Reading *r) {
+    void *function = (void *)entry->function, *pool = (void *)entry->pool;
+    int capturing = 0;
+    if (r->stream != LEGACY_STREAM && cuStreamIsCapturing(r->stream, &capturing)) return false;
+    if (capturing) *(bool *)entry->is_captured = true;
     if (!r->list_count) return !cuLaunchKernelEx(config, function, parameters, NULL);
-    int capturing;
     uint64_t address;
-    if (cuStreamIsCapturing(r->stream, &capturing) || capturing) return false;
-    if (cuMemAllocFromPoolAsync(&address, 8 * r->table_size, pool, r->stream)) return false;
+    if (capturing || cuMemAllocFromPoolAsync(&address, 8 * r->table_size, pool, r->stream)) return false;
     for (int i = 0; i < r->list_count; i++) r->slots[r->lists[i]] += address;
     bool queued = !cuMemcpyHtoDAsync(address, r->table, 8 * r->table_size, r->stream) &&
                   !cuLaunchKernelEx(config, function, parameters, NULL);
@@ -210,12 +218,34 @@ static bool start(const Entry *entry, Reading *r, TensorMap *maps, const int64_t
     for (int i = 0; i < r->slot_count; i++) parameters[i] = &r->slots[i];
     for (int i = 0; i < entry->map_count; i++) parameters[r->slot_count + i] = &maps[i];
 
-    void *function = (void *)entry->function, *pool = (void *)entry->pool;
     bool queued;
     Py_BEGIN_ALLOW_THREADS /* the driver blocks while its queue is full */
-    queued = queue(&config, function, parameters, r, pool);
+    queued = queue(&config, entry, parameters, r);
     Py_END_ALLOW_THREADS
     return queued;
+}
+
+/* Starts one of `entries`, which share a context, and leaves the thread in the context that it had. */
+static bool start_in_context(PyObject *entries, Reading *r, const int64_t grid[3], bool dependent) {
+    const Entry *first = (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(entries, 0));
+    void *other = (void *)first->other_context;
+    unsigned long long id;
+    if (other && (cuCtxGetId(other, &id) || (int64_t)id != first->context_id || cuCtxPushCurrent(other))) return false;
+    TensorMap maps[MAX_MAPS];
+    const Entry *entry = choose(entries, r->slots, maps);
+    bool started = entry && start(entry, r, maps, grid, dependent);
+    if (other) cuCtxPopCurrent(&other);
+    return started;
+}
+
+/* Calls each function of a list, which may be NULL. */
+static bool call_all(PyObject *functions) {
+    for (Py_ssize_t i = 0; functions && i < PyList_GET_SIZE(functions); i++) {
+        PyObject *result = PyObject_CallNoArgs(PyList_GET_ITEM(functions, i));
+        if (!result) return false;
+        Py_DECREF(result);
+    }
+    return true;
 }
 
 /* Among a few entries, comparing the keys is quicker than hashing one. */
@@ -243,19 +273,21 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
     if (count != 5) return PyErr_Format(PyExc_TypeError, "launch takes 5 arguments");
     PyObject *table = PyObject_GetAttr(args[2], table_name);
     int64_t grid[3];
-    bool started = false;
+    bool started = false, failed = false;
     if (table && PyTuple_Check(table) && PyBool_Check(args[4]) && read_grid(args[1], grid) && captures_hold(args[2])) {
         Reading r;
         if (read_launch(&r, PyTuple_GET_ITEM(table, 0), args[0], args[3], NULL)) {
-            PyObject *found = look_up(PyTuple_GET_ITEM(table, 1), &r);
-            TensorMap maps[MAX_MAPS];
-            const Entry *entry = found ? choose(PyTuple_GET_ITEM(found, 0), r.slots, maps) : NULL;
-            started = entry && start(entry, &r, maps, grid, args[4] == Py_True);
+            /* The reference keeps the code loaded, should another thread evict it while the driver has the call. */
+            PyObject *found = Py_XNewRef(look_up(PyTuple_GET_ITEM(table, 1), &r));
+            started = found && start_in_context(PyTuple_GET_ITEM(found, 0), &r, grid, args[4] == Py_True);
+            failed = started && !call_all(r.afterwards);
+            Py_XDECREF(found);
         }
         Py_XDECREF(r.owners);
+        Py_XDECREF(r.afterwards);
     }
     Py_XDECREF(table);
-    return quietly(started ? Py_True : Py_False);
+    return failed ? NULL : quietly(started ? Py_True : Py_False);
 }
 
 static PyObject *examine(PyObject *module, PyObject *args) {
@@ -269,6 +301,7 @@ static PyObject *examine(PyObject *module, PyObject *args) {
     else
         result = quietly(Py_None);
     Py_XDECREF(r.owners);
+    Py_XDECREF(r.afterwards);
     Py_DECREF(compared);
     return result;
 }
@@ -288,7 +321,8 @@ static PyObject *connect_driver(PyObject *module, PyObject *args) {
 static PyObject *accept_tensors(PyObject *module, PyObject *args) {
     PyObject *capsule, *tensor, *parameter;
     if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensor, &parameter) ||
-        !(is_neg = PyObject_GetAttrString(tensor, "is_neg")))
+        !(is_neg = PyObject_GetAttrString(tensor, "is_neg")) ||
+        !(storage_offset = PyObject_GetAttrString(tensor, "storage_offset")))
         return NULL;
     bool valid = PyCapsule_IsValid(capsule, "dlpack_exchange_api");
     const Exchange *offered = valid ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
@@ -315,6 +349,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Warm launches in C.", -1, methods};
     if (!(table_name = PyUnicode_InternFromString("_fastpath")) ||
         !(captures_name = PyUnicode_InternFromString("_captures")) ||
+        !(dtype_name = PyUnicode_InternFromString("dtype")) ||
         !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);

@@ -5,6 +5,8 @@
 enum { MAX_RANK = 8, MAX_ARRAYS = 256, MAX_LISTS = 16, MAX_SLOTS = 1024, MAX_KEY = 8192, MAX_DEPTH = 16 };
 enum { VECTOR_BYTES = 16, SECTOR_BYTES = 32, ROUND_COUNT = 16 };
 
+enum { UNSIGNED_CODE = 1 }; /* DLPack's; signed integers have 0 */
+
 /* DLPack's DLTensor, and the table in which a library offers C functions for its own tensors. */
 typedef struct {
     char *data;
@@ -26,13 +28,18 @@ typedef struct {
 enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH, PLAN_RECORDS };
 
 static const Exchange *exchange;
-static PyObject *tensor_types[2], *describe, *is_neg;
+static PyObject *tensor_types[2], *describe, *is_neg, *storage_offset, *dtype_name;
+
+/* As in backends/cuda/driver.py. */
+#define LEGACY_STREAM ((void *)1)
+static inline void *explicit_stream(void *stream) { return stream ? stream : LEGACY_STREAM; }
 
 typedef struct {
     int key_size, slot_count, array_count, list_count, table_size;
     bool needs_stream;  /* none was given, so it is the current one of the first tensor's library */
     void *stream;
     PyObject *owners;   /* a list of what keeps arrays alive, made on demand */
+    PyObject *afterwards; /* a list of functions to call once the kernel is queued, made on demand */
     PyObject *compared; /* if not NULL, a list that gets the objects whose addresses are in the key */
     struct { uint64_t start, stop; } ranges[MAX_ARRAYS];
     uint64_t slots[MAX_SLOTS + 3];
@@ -55,9 +62,11 @@ static bool note_identity(Reading *r, PyObject *object) {
     return note_word(r, 'o', (uintptr_t)object) && !(r->compared && PyList_Append(r->compared, object));
 }
 
-static bool keep(Reading *r, PyObject *object) {
-    return (r->owners || (r->owners = PyList_New(0))) && !PyList_Append(r->owners, object);
+static bool append(PyObject **list, PyObject *object) {
+    return (*list || (*list = PyList_New(0))) && !PyList_Append(*list, object);
 }
+
+static bool keep(Reading *r, PyObject *object) { return append(&r->owners, object); }
 
 static inline bool pass(Reading *r, uint64_t slot) {
     if (r->slot_count == MAX_SLOTS) return false;
@@ -145,27 +154,52 @@ static inline bool is_tensor(PyObject *value) {
     return (PyObject *)Py_TYPE(value) == tensor_types[0] || (PyObject *)Py_TYPE(value) == tensor_types[1];
 }
 
+/* A tensor whose storage was freed has its offset for an address. No storage is a terabyte long, so nearly every
+ * real address shows itself to be one, without a call into PyTorch. */
+static bool has_memory(PyObject *value, const Tensor *t) {
+    uint64_t address = (uintptr_t)t->data + t->byte_offset;
+    if (address >> 40) return true;
+    for (int axis = 0; axis < t->rank; axis++)
+        if (!t->extents[axis]) return !address; /* it needs none, and Python passes a null address for it */
+    PyObject *found = PyObject_Vectorcall(storage_offset, &value, 1, NULL);
+    int64_t offset;
+    bool has = found && read_int64(found, &offset) && address && address != (uint64_t)offset * (t->bits / 8);
+    Py_XDECREF(found);
+    return has;
+}
+
+/* PyTorch describes its integers of one to seven bits as it does those of eight. */
+static bool note_narrow_dtype(Reading *r, PyObject *value, const Tensor *t) {
+    if (t->bits != 8 || t->code > UNSIGNED_CODE) return true;
+    PyObject *dtype = PyObject_GetAttr(value, dtype_name);
+    bool noted = dtype && note_word(r, 'd', (uintptr_t)dtype); /* dtypes last for ever */
+    Py_XDECREF(dtype);
+    return noted;
+}
+
 static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
     Tensor t;
     if (exchange->view(value, &t) || t.lanes != 1 || (t.rank && !t.strides)) return false;
     PyObject *negated = PyObject_Vectorcall(is_neg, &value, 1, NULL);
     Py_XDECREF(negated);
-    if (negated != Py_False) return false;
+    if (negated != Py_False || !has_memory(value, &t) || !note_narrow_dtype(r, value, &t)) return false;
     if (r->needs_stream && exchange->current_stream(t.device_type, t.device_id, &r->stream)) return false;
-    r->needs_stream = false;
+    r->stream = explicit_stream(r->stream), r->needs_stream = false;
     uint64_t device = (uint64_t)t.device_type << 32 | (uint16_t)t.device_id << 16;
     return read_array(r, plan, &t, 1ull << 63 | device | t.code << 8 | t.bits);
 }
 
-/* Any other array, through `describe(value, stream)`: (owner, kind, bits, address, *extents, *strides). */
+/* Any other array, through `describe(value, stream)`, which gives
+ * (owner, a function to call after the launch or None, kind, bits, address, *extents, *strides). */
 static bool read_described_array(Reading *r, PyObject *plan, PyObject *value) {
     if (r->needs_stream) return false;
     PyObject *found = PyObject_CallFunction(describe, "OK", value, (unsigned long long)(uintptr_t)r->stream);
     if (!found) return false;
     int64_t numbers[3 + 2 * MAX_RANK];
-    Py_ssize_t count = PyTuple_Check(found) ? PyTuple_GET_SIZE(found) - 1 : 0;
+    Py_ssize_t count = PyTuple_Check(found) ? PyTuple_GET_SIZE(found) - 2 : 0;
     bool read = count >= 3 && count <= 3 + 2 * MAX_RANK && keep(r, found);
-    for (Py_ssize_t i = 0; read && i < count; i++) read = read_int64(PyTuple_GET_ITEM(found, i + 1), &numbers[i]);
+    for (Py_ssize_t i = 0; read && i < count; i++) read = read_int64(PyTuple_GET_ITEM(found, i + 2), &numbers[i]);
+    if (read && PyTuple_GET_ITEM(found, 1) != Py_None) read = append(&r->afterwards, PyTuple_GET_ITEM(found, 1));
     Py_DECREF(found);
     if (!read) return false;
     int rank = (count - 3) / 2;
