@@ -11,9 +11,8 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import CellType, SimpleNamespace
 from typing import Annotated, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,9 +20,9 @@ from mock_driver import Foreign
 
 from tilewright.backends.cuda import driver, tensor_maps
 from tilewright.core import dtypes
+from tilewright.frontend.places import Access, Capture
 from tilewright.lang.annotations import ArrayAnnotation, Constant, ScalarInt64
 from tilewright.runtime import fastpath
-from tilewright.runtime.captures import captures_of
 from tilewright.runtime.choice import backend
 from tilewright.runtime.fastpath import loader
 from tilewright.runtime.kernel import kernel
@@ -216,16 +215,32 @@ def test_lists(mock, runtime):
     assert not fastpath.launch(STREAM, (1,), function, args, False)
 
 
-def test_a_rebound_name_misses(mock, runtime):
-    scale = 2
-    function, args = kernel(lambda x: (scale, STREAM)), (torch.zeros(16),)
-    function._captures = captures_of(function._pyfunc)
+def derived_class():
+    return type("Derived", (type("Base", (), {"a": 1}),), {})
+
+
+@pytest.mark.parametrize(("access", "holder", "key", "change"), [
+    (Access.ITEM, {"a": 1}, "a", lambda it: it.update(a=2)),
+    (Access.ITEM, {"a": 1}, "a", dict.clear),
+    (Access.ITEM, {}, "a", lambda it: it.update(a=2)),
+    (Access.CELL, CellType(1), None, lambda it: setattr(it, "cell_contents", 2)),
+    (Access.CODE, lambda: 1, None, lambda it: setattr(it, "__code__", derived_class.__code__)),
+    (Access.MEMBER, derived_class(), "a", lambda it: setattr(it.__base__, "a", 2)),
+    (Access.ATTRIBUTE, SimpleNamespace(a=1), "a", lambda it: delattr(it, "a")),
+    (Access.INDEX, [1, 2], -1, list.pop),
+    (Access.INDEX, [1, 2], 1, list.pop),
+    (Access.CONTENTS, [1, 2], None, list.reverse),
+    (Access.CONTENTS, [], None, lambda it: it.append(1)),
+    (Access.CONTENTS, {1}, None, lambda it: it.add(2)),
+    (Access.CONTENTS, {"a": 1, "b": 2}, None, lambda it: it.update(b=3)),
+])  # fmt: skip
+def test_a_change_to_what_was_read_misses(mock, runtime, access, holder, key, change):
+    function, args = kernel(lambda x: None), (torch.zeros(16),)
+    function._captures = (capture := Capture.of(access, holder, key),)
     launch(9, (1,), function, args)
-    with patch.dict(globals(), STREAM=None):
-        assert not fastpath.launch(9, (1,), function, args, False)
-    assert fastpath.launch(9, (1,), function, args, False)
-    scale = 3
-    assert not fastpath.launch(9, (1,), function, args, False)
+    assert capture.is_current and fastpath.launch(9, (1,), function, args, False)
+    change(holder)
+    assert not capture.is_current and not fastpath.launch(9, (1,), function, args, False)
 
 
 def test_our_numbers_for_the_drivers_enumerations():

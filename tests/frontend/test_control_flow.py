@@ -93,3 +93,24 @@ def test_random_program_prints_what_python_prints(seed):
         with contextlib.redirect_stdout(io.StringIO()) as expected:
             kernel._pyfunc(*args)
         assert printed(kernel, *args) == expected.getvalue(), f"{args}\n{source}"
+
+
+def test_what_every_break_agrees_on_is_a_constant():
+    source = """
+        sizes, scale = (0, 0), 0.0
+        while True:
+            if n > 5:
+                sizes, scale = (2, n), 0.5
+                break
+            if n < 0:
+                sizes, scale = (2, 1), 0.5
+                break
+            n += 1
+            sizes = (n, n)
+        print(ct.full(sizes[0], sizes[1], ct.int32), (ct.ones(1, ct.float16) * scale).dtype)"""
+    assert [printed(kernel_of(source, "n"), n) for n in (3, -1)] == ["[6, 6] float16\n", "[1, 1] float16\n"]
+
+
+def test_a_loop_s_own_test_counts_as_a_break():
+    source = "width = 1\nwhile n < 4:\n  width = 2\n  if n > 2: break\n  n += 1\nprint(width)"
+    assert [printed(kernel_of(source, "n"), n) for n in (0, 9)] == ["2\n", "1\n"]

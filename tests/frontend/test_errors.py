@@ -9,6 +9,7 @@ from frontend.snippets import kernel_of, printed
 import tilewright as ct
 
 SYNTAX, TYPE, VALUE = ct.TileSyntaxError, ct.TileTypeError, ct.TileValueError
+RECORD = "@dataclasses.dataclass(frozen=True)\nclass R:\n"
 REFUSED = [
     (SYNTAX, "`assert` statements; use assert_", "assert n  #!"),
     (SYNTAX, "`import` statements", "from math import pi  #!"),
@@ -41,6 +42,12 @@ REFUSED = [
     (VALUE, "3 values cannot be unpacked into 2", "p, q = 1, 2, 3  #!"),
     (VALUE, "cannot be zero", "for i in range(0, n, 0):  #!\n  pass"),
     (VALUE, "300 is out of range for int8", "ct.int8(n) + 300  #!"),
+    (VALUE, "e8m0fnu has no sign", "ct.full(2, -4.0, ct.float8_e8m0fnu)  #!"),
+    (VALUE, "e5m3fnu has no sign", "ct.float32(-1).astype(ct.float8_e5m3fnu)  #!"),
+    (VALUE, "has no NaN", "ct.float4_e2m1fn(math.nan)  #!"),
+    (TYPE, "its own `__new__`", f"{RECORD}  def __new__(cls): return 1\n---\nR()  #!"),
+    (TYPE, "a metaclass", "class M(type):\n  def __call__(cls): return 1\n"
+     + RECORD.replace("R:", "R(metaclass=M):") + "  pass\n---\nR()  #!"),
     (ct.TileStaticAssertionError, "failed: rank 1", "ct.static_assert(x.ndim == 2, f'rank {x.ndim}')  #!"),
     (ct.TileStaticEvalError, "happens at run time", "ct.static_eval(ct.gather(x, 0))  #!"),
     (ct.StaticException, "KeyError", "raise ct.static_exception(KeyError(1))  #!"),

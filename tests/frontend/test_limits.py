@@ -8,7 +8,9 @@ import pytest
 from frontend.snippets import kernel_of, printed, translate
 
 import tilewright as ct
+from tilewright.core.signature import ArraySpec, Size
 from tilewright.frontend.session import MAX_CALL_DEPTH, MAX_NESTING, MAX_UNROLLED
+from tilewright.tile.passes import optimize
 
 START = "z = ct.bid(0)\nt = ct.arange(64, dtype=ct.int32)\n"
 MILLION_TIMES = "for i in ct.static_iter(range(1000)):\n  for j in ct.static_iter(range(1000)):\n    "
@@ -94,3 +96,23 @@ def test_time_grows_about_linearly(name):
         return time.process_time() - start
 
     assert min(seconds(600) for _ in range(2)) < 30 * seconds(60)  # quadratic growth would make it 100
+
+
+NESTS = {
+    "retyping": "def nest(depth):\n  v = 0\n  for i in range(z):\n    v = (i,)\n    if depth: nest(depth - 1)\n"
+    "    ct.store(out, i, i)\nnest(24)",
+    "invariants": "def nest(depth, a):\n  for i in range(z):\n    a = a * 1\n    if depth: a = nest(depth - 1, a)\n"
+    "  return a\nct.store(out, 0, nest(24, z))",
+    "splitting": "m = ct.ones((16, 16), ct.float32)\ndef nest(depth, acc):\n  for i in range(out.shape[0]):\n"
+    "    if i < z: acc = ct.mma(m, m, acc)\n    if depth: acc = nest(depth - 1, acc)\n  return acc\n"
+    "ct.store(out, 0, ct.sum(nest(24, m)).astype(ct.int32))",
+    "squared_step": "n = ct.num_blocks(0)\nfor i in ct.static_iter(range(60)): n = n * n\nfor i in range(0, z, n): pass",
+}
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_deep_nests_do_not_take_exponential_time(name):
+    start = time.process_time()
+    function = optimize(translate(kernel_of(START + NESTS[name], "out"), ArraySpec(ct.int32, (Size(),), (Size(),))))
+    assert time.process_time() - start < 5
+    assert sum(1 for _ in function.body.walk()) < 5000

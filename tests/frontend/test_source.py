@@ -127,3 +127,10 @@ def test_notebook_cells(tmp_path, monkeypatch):
         for cell in ("import tilewright as ct", f"def helper(n): return {body}", define, launch):
             shell.run_cell(cell, store_history=True).raise_error()
         assert out[0] == result
+
+
+def test_lambdas_on_one_line_are_refused_where_columns_are_lost():
+    module = define("double, negate = lambda n: n * 2, lambda n: -n\n@ct.kernel\ndef kernel(): print(double(3))\n")
+    module.double.__code__ = module.double.__code__.replace(co_linetable=b"")
+    with pytest.raises(ct.TileSyntaxError, match="several lambdas"):
+        printed(module.kernel)

@@ -222,3 +222,29 @@ def test_a_block_mails_its_neighbour(hopper):
 
     hopper.launch((2,), (32,), kernel, out := zeros(2, 32), block_in_cluster_count=(2,))
     np.testing.assert_array_equal(out, [131 - LANES, 31 - LANES])
+
+
+def test_ballots_and_masks_are_unsigned(machine):
+    @cl.kernel
+    def kernel(out):
+        i = cl.lane_index()
+        odd = cl.vote_ballot_sync(i % 2 == 1)
+        out[0, i], out[1, i], out[2, i] = odd, odd >> 31, cl.full_mask()
+        out[3, i], out[4, i] = odd & ((1 << i) - 1), (odd >> i) & ~2
+        out[5, i] = cl.vote_ballot_sync(True) == -1
+
+    machine.launch((1,), (32,), kernel, out := zeros(6, 32, dtype=np.int64))
+    odd = 0xAAAAAAAA
+    assert out.T.tolist() == [[odd, 1, 2**32 - 1, odd & ((1 << i) - 1), (odd >> i) & ~2, 1] for i in range(32)]
+
+
+@pytest.mark.parametrize(("order", "expected"), [("RELEASE", "PF"), ("ACQUIRE", "FP"), ("ACQ_REL", "PFP")])
+def test_a_proxy_fence_precedes_a_release_and_follows_an_acquire(order, expected):
+    order = cl.MemoryOrder[order]
+
+    @cl.kernel
+    def kernel():
+        cl.fence(order, cl.MemoryScope.DEVICE, to_proxy=cl.FenceProxy.ASYNC)
+
+    lines = cl.compile_simt(kernel, [()], "sm_90").ptx.split()
+    assert "".join("P" if "proxy" in word else "F" for word in lines if word.startswith("fence.")) == expected

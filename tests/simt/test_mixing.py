@@ -223,3 +223,21 @@ def test_they_share_a_stream_with_other_libraries(neighbour, monkeypatch):
             ct.launch(stream, (2,), double_tiles, (x,))
             wanted = 2 * (wanted + np.arange(128) + 1)
         np.testing.assert_array_equal(x.get(), wanted)
+
+
+def test_wgmma_in_a_routine_sees_the_tiles_that_it_is_given(hopper):
+    def multiply(a, b, sums):
+        plain = {"swizzle": cl.SwizzleMode.SWIZZLE_NONE, "stride_bytes": 256, "leading_bytes": 128}
+        left, right = (cl.wgmma_descriptor(tile.get_base_pointer(), **plain) for tile in (a, b))
+        total = cl.wgmma(left, right, cl.wgmma_fence(cl.full_vector(4, 0, cl.float32)), cl.float16)
+        cl.wgmma_commit_group()
+        sums[cl.thread_index(0)] = cl.wgmma_wait_group(0, total)[0]
+
+    @ct.kernel
+    def kernel(a, b, out):
+        tiles = ct.load(a, 0, 1024), ct.load(b, 0, 128), ct.zeros(128, ct.float32)
+        ct.store(out, 0, cl.per_block(multiply, *tiles)[2])
+
+    args = np.full(1024, 2, np.float16), np.full(128, 3, np.float16), zeros(128, dtype=np.float32)
+    hopper.launch_tiles((1,), kernel, *args)
+    assert (args[2] == 2 * 3 * 16).all()

@@ -6,8 +6,8 @@ import dataclasses
 import enum
 import functools
 import inspect
+import operator
 import sys
-from collections import ChainMap
 from collections.abc import Callable, Hashable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -17,11 +17,15 @@ from tilewright.core.errors import TileRecursionError, TileTypeError
 from tilewright.frontend import protocols, statements
 from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import RESULT, Frame
+from tilewright.frontend.places import ABSENT
+from tilewright.frontend.reads import Scope, is_ours, reads
 from tilewright.frontend.session import MAX_CALL_DEPTH, session
 from tilewright.frontend.source import Source, source_of
 from tilewright.frontend.values import UNBOUND, Unusable, assemble, computed, describe, map_leaves, name_after, parts
 
 _FRAMES_PER_CALL = 64  # of Python's own stack, for each call that is inlined
+_PRECISE_READERS = (getattr, hasattr, isinstance, type, operator.getitem, operator.contains, functools.partial)
+"""The built-ins that look at little or nothing of a container."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +42,12 @@ class Closure:
     def of(function: FunctionType) -> "Closure":
         current = session()
         if function not in current.closures:
-            code, cells = function.__code__, {}
-            for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-                try:
-                    cells[name] = cell.cell_contents
-                except ValueError:
-                    cells[name] = UNBOUND
+            reads().function(function)
+            code = function.__code__
             positional = code.co_varnames[: code.co_argcount]
             defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ())))
             defaults = map_leaves(current.language.adopt, defaults | (function.__kwdefaults__ or {}))
-            scope = ChainMap(cells, function.__globals__)
-            current.closures[function] = Closure(source_of(function), scope, defaults, {})
+            current.closures[function] = Closure(source_of(function), Scope(function, UNBOUND), defaults, {})
         return current.closures[function]
 
     @property
@@ -151,7 +150,7 @@ def restrict(function: FunctionType, *, host: bool, kernel: bool) -> Callable[..
             session()
         return function(*args, **kwargs)
 
-    vars(restricted)["_in_kernel"] = (restricted, function if kernel else None)
+    vars(restricted)["_in_kernel"] = function if kernel else None
     return restricted
 
 
@@ -168,6 +167,7 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(callee, MethodType):
         return call(callee.__func__, callee.__self__, *args, **kwargs)
     if isinstance(callee, functools.partial):
+        reads().contents(callee.keywords)
         return call(callee.func, *callee.args, *args, **(callee.keywords | kwargs))
     if isinstance(callee, Closure):
         return callee.inline(args, kwargs)
@@ -176,28 +176,45 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not callable(callee):
         raise TileTypeError(f"{describe(callee)} cannot be called")
     if isinstance(callee, Hashable) and (stand_in := language.substitutes.get(callee, protocols.BUILTINS.get(callee))):
+        if callee not in _PRECISE_READERS:
+            reads().contents((*args, *kwargs.values()))
         return stand_in(*args, **kwargs)
     if isinstance(callee, type):
         return _construct(callee, args, kwargs)
     if isinstance(callee, BuiltinFunctionType) and _is_pure(callee):
+        if callee.__name__ == "get" and args:
+            reads().item(callee.__self__, args[0])
+        else:
+            reads().contents((callee.__self__, *args))
         result = callee(*args, **kwargs)
         return tuple(result) if isinstance(result, (ItemsView, KeysView, ValuesView)) else result
     raise TileTypeError(f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()")
 
 
 def _call_function(function: FunctionType, args: tuple[Any, ...], kwargs: Variables) -> Any:
-    owner, inner = vars(function).get("_in_kernel", (None, None))
-    if owner is function:  # and not a wrapper, which copies the attribute
-        if inner is None:
+    module = function.__globals__.get("__name__", "")
+    if module == __name__ and "_in_kernel" in vars(function):  # a user's wrapper has the attribute too, as a copy
+        if (inner := _decorated(function, "_in_kernel")) is None:
             raise TileTypeError(f"{function.__name__}() is declared as a host function")
         return call(inner, *args, **kwargs)
-    module = function.__globals__.get("__name__", "")
     is_library = module.startswith((f"{session().language.package}.", f"{__package__}."))
     if is_library or module == "collections" or vars(function).get("_emits_ir"):
+        if is_ours(inspect.unwrap(function)):
+            reads().contents((*args, *kwargs.values()))
+        else:
+            reads().anything_in(function, args, *kwargs.values())
         return function(*args, **kwargs)
-    if module == "contextlib" and inspect.isgeneratorfunction(generator := vars(function).get("__wrapped__")):
-        return GeneratorContext(Closure.of(generator), args, kwargs)  # type: ignore[arg-type]
+    if module == "contextlib" and inspect.isgeneratorfunction(vars(function).get("__wrapped__")):
+        return GeneratorContext(Closure.of(_decorated(function, "__wrapped__")), args, kwargs)
     return Closure.of(function).inline(args, kwargs)
+
+
+def _decorated(wrapper: FunctionType, attribute: str) -> Any:
+    """The function that a decorator keeps in an attribute, where a reloader may put another."""
+    inner = getattr(wrapper, attribute)
+    if not is_ours(inner):
+        reads().attribute(wrapper, attribute)
+    return inner
 
 
 def _is_pure(function: BuiltinFunctionType) -> bool:
@@ -213,25 +230,35 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
             raise TileTypeError(f"{cls.__name__}() takes a constant, not {describe(args[0])}")
         return cls(*args, **kwargs)
     if issubclass(cls, tuple) or cls is contextlib.nullcontext:
+        reads().anything_in(cls)
         return cls(*args, **kwargs)
     if cls.__module__ in ("builtins", "itertools"):
         raise TileTypeError(f"{cls.__name__}() cannot be called in a kernel; for constants, use static_eval()")
     if not (hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.frozen):
         raise TileTypeError(f"A kernel cannot make an instance of {cls.__name__}; use a frozen dataclass or a tuple")
+    if reads().member(cls, "__new__") is not object.__new__ or type(cls).__call__ is not type.__call__:
+        raise TileTypeError(
+            f"A kernel cannot make an instance of {cls.__name__}, which has its own `__new__` or a metaclass "
+            "with `__call__`; use `__post_init__`, or a function that makes it"
+        )
     record = object.__new__(cls)
-    if not is_generated(cls.__init__):
+    if not is_generated(reads().member(cls, "__init__")):
         call(cls.__init__, record, *args, **kwargs)
         return record
-    given = inspect.signature(cls).bind(*args, **kwargs).arguments
+    signature = inspect.signature(cls)
+    given = signature.bind(*args, **kwargs).arguments
     for field in dataclasses.fields(cls):
         if field.name in given:
-            object.__setattr__(record, field.name, given.pop(field.name))
+            object.__setattr__(record, field.name, given[field.name])
         elif field.default_factory is not dataclasses.MISSING:
             object.__setattr__(record, field.name, call(field.default_factory))
         elif field.default is not dataclasses.MISSING:
+            reads().anything_in(field.default)
             object.__setattr__(record, field.name, field.default)
-    if hasattr(record, "__post_init__"):
-        call(record.__post_init__, *given.values())
+    if reads().member(cls, "__post_init__") is not ABSENT:
+        fields = {field.name for field in dataclasses.fields(cls)}
+        init_only = [name for name in cls.__dataclass_fields__ if name in signature.parameters and name not in fields]
+        call(record.__post_init__, *(given.get(name, signature.parameters[name].default) for name in init_only))
     return record
 
 

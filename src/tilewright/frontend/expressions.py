@@ -14,6 +14,7 @@ from tilewright.core.errors import (
 )
 from tilewright.frontend import calls, protocols, static, text
 from tilewright.frontend.frames import Frame
+from tilewright.frontend.reads import reads
 from tilewright.frontend.source import Definition, assigned
 from tilewright.frontend.values import UNBOUND, Symbol, describe
 
@@ -127,6 +128,7 @@ def _mapping(frame: Frame, node: ast.expr) -> dict[Any, Any]:
     mapping = evaluate(frame, node)
     if not isinstance(mapping, dict):
         raise TileTypeError(f"`**` takes a dict, not {describe(mapping)}")
+    reads().contents(mapping)
     return mapping
 
 

@@ -9,7 +9,7 @@ run of such branches, which would otherwise nest without bound.
 import ast
 import builtins
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.core.errors import TileSyntaxError
@@ -40,7 +40,8 @@ class Looping:
 
     carried: tuple[str, ...]
     assigned: tuple[str, ...]
-    breaks: bool = False
+    breaks: list[Variables] = field(default_factory=list)
+    """The assigned variables at each `break`."""
     returns: bool = False
 
 
@@ -111,11 +112,9 @@ class Frame:
 
     def break_(self) -> None:
         assert self.loop
-        self.loop.breaks = True
-        self.left = {name: self.variables[name] for name in self.loop.assigned} | {
-            RETURNED: False,
-            AGAIN: False,
-        }
+        assigned = {name: self.variables[name] for name in self.loop.assigned}
+        self.loop.breaks.append(assigned)
+        self.left = assigned | {RETURNED: False, AGAIN: False}
 
     def continue_(self) -> None:
         assert self.loop

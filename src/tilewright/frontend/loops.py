@@ -13,6 +13,7 @@ from tilewright.frontend.values import (
     Range,
     Symbol,
     Unusable,
+    assemble,
     computed,
     congruent,
     describe,
@@ -23,6 +24,7 @@ from tilewright.frontend.values import (
     leaves,
     lift,
     map_leaves,
+    parts,
     type_of,
 )
 from tilewright.ir.builder import Builder
@@ -96,6 +98,18 @@ def _trips(builder: Builder, start: Value, stop: Value, step: Value) -> Value:
     return builder.select(moves, trips, builder.constant(0, start.dtype))
 
 
+def _with_constants(merged: Any, sources: list[Any]) -> Any:
+    """`merged`, which is one of the sources, with a constant wherever they all have the same one."""
+    if isinstance(merged, Unusable) or not all(congruent(merged, source) for source in sources):
+        return merged
+    if (items := parts(merged)) is None:
+        is_constant = not computed(sources[0]) and all(identical(sources[0], source) for source in sources)
+        return sources[0] if is_constant else merged
+    by_source = [parts(source) or {} for source in sources]
+    new = {key: _with_constants(item, [each[key] for each in by_source]) for key, item in items.items()}
+    return merged if all(new[key] is items[key] for key in items) else assemble(type(merged), new)
+
+
 class _Body:
     """A loop's body, translated with a block argument for each number that really changes."""
 
@@ -103,15 +117,30 @@ class _Body:
         self.frame, self.session, self.runs_once = frame, frame.session, runs_once
         self.before, self.loc = frame.variables, frame.session.builder.loc
         self.entry = {name: self.before[name] for name in assigned} | {RETURNED: False}
-        self._translate(assigned, iteration)
-        while changed := self._retyped():
-            self.entry |= changed  # that is an error only if the body reads them, so try again
-            self._translate(assigned, iteration)
+        self._settle_types(assigned, iteration)
         self.again = self.exit[AGAIN]
         self.slots: dict[Value, tuple[Symbol, Symbol]] = {}
         """The initial and the next value of each block argument."""
         self.after = self._carry()
         self.block.args = tuple(self.slots)
+
+    def _settle_types(self, assigned: tuple[str, ...], iteration: Callable[[], None]) -> None:
+        """Translates the body until every variable that it can read keeps its type.
+
+        A variable that changes its type is an error only if the body reads it, so the body is tried
+        again without it. An enclosing loop's second try meets the same loops in the same order, and
+        they remember what they found; else a nest would take time exponential in its depth.
+        """
+        self.session.loop_path[-1] += 1
+        retyped = self.session.retyped.setdefault(tuple(self.session.loop_path), {})
+        while True:
+            self.entry |= {name: reason for name, reason in retyped.items() if name in self.entry}
+            self.session.loop_path.append(0)
+            self._translate(assigned, iteration)
+            self.session.loop_path.pop()
+            if not (changed := self._retyped()):
+                return
+            retyped |= changed
 
     def _translate(self, assigned: tuple[str, ...], iteration: Callable[[], None]) -> None:
         def iterate() -> None:
@@ -199,6 +228,9 @@ class _Body:
         for argument, result in zip(self.slots, results, strict=True):
             result.name, final[argument] = argument.name, self.session.wrap(result)
         after = map_leaves(lambda leaf: final.get(computed(leaf), leaf), self.after)  # type: ignore[arg-type]
+        if self.runs_once and self.looping.breaks:  # it ends only by `break`, so only their values come out
+            for name in self.looping.assigned:
+                after[name] = _with_constants(after[name], [variables[name] for variables in self.looping.breaks])
         returned, result = after.pop(RETURNED), after.pop(RESULT, None)
         frame.variables, frame.left = self.before | after, None
         if self.looping.returns:

@@ -13,6 +13,7 @@ from tilewright.core.dtypes import bool_
 from tilewright.core.errors import TileTypeError
 from tilewright.frontend import calls, text
 from tilewright.frontend.forks import Fork
+from tilewright.frontend.reads import reads
 from tilewright.frontend.session import MAX_STEPS, builder, session
 from tilewright.frontend.static import check_unrolling
 from tilewright.frontend.values import (
@@ -45,7 +46,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 def method(value: Any, name: str) -> FunctionType | None:
     """The special method of this name, if someone wrote one for a record or a named tuple."""
-    found = getattr(type(value), f"__{name}__", None) if is_record(value) or isinstance(value, tuple) else None
+    found = reads().member(type(value), f"__{name}__") if is_record(value) or isinstance(value, tuple) else None
     return found if isinstance(found, FunctionType) and not calls.is_generated(found) else None
 
 
@@ -57,7 +58,17 @@ def binary(name: str, left: Any, right: Any) -> Any:
         return result
     if not isinstance(left, Symbol) and not isinstance(right, Symbol):
         _check_growth(name, left, right)
+    _left_to_python(left, right)
     return getattr(operator, f"__{name}__")(left, right)
+
+
+def _left_to_python(*operands: Any) -> None:
+    """Records what Python's own operators could read of host objects, through their special methods."""
+    for operand in operands:
+        if type(operand) in (dict, list, set):
+            reads().contents(operand)
+        elif not (is_numeric(operand) or isinstance(operand, tuple | str | FunctionType | None)):
+            reads().anything_in(operand)
 
 
 def augmented(name: str, left: Any, right: Any) -> Any:
@@ -123,6 +134,7 @@ def unary(name: str, operand: Any) -> Any:
         return calls.call(found, operand)
     if name == "invert" and isinstance(operand, bool):
         return not operand
+    _left_to_python(operand)
     return getattr(operator, f"__{name}__")(operand)
 
 
@@ -136,6 +148,7 @@ def truth(value: Any) -> bool | Value:
         return builder().cast(ir(value), bool_) if computed(value) else bool(known(value))
     if found := method(value, "bool") or method(value, "len"):
         return truth(calls.call(found, value))
+    _left_to_python(value)
     return bool(value)
 
 
@@ -182,10 +195,13 @@ def contains(container: Any, item: Any) -> Any:
     if found := method(container, "contains"):
         return boolean(calls.call(found, container, item))
     if isinstance(container, (tuple, list)) or (isinstance(container, (set, frozenset)) and computed(item)):
+        reads().contents(container)
         return _any([binary("eq", item, member) for member in container])
     if computed(item):
         raise TileTypeError(f"A run-time value can be looked for only in a tuple, not in {describe(container)}")
-    return (known(item) if isinstance(item, Symbol) else item) in container
+    key = known(item) if isinstance(item, Symbol) else item
+    reads().item(container, key)
+    return key in container
 
 
 def subscript(container: Any, key: Any) -> Any:
@@ -193,6 +209,7 @@ def subscript(container: Any, key: Any) -> Any:
         return calls.call(found, container, key)
     if isinstance(container, (tuple, list, dict)) and any(map(computed, leaves(key))):
         raise TileTypeError(f"The index of a {type(container).__name__} must be a constant, not {describe(key)}")
+    reads().item(container, key)
     return session().language.adopt(container[key])
 
 
@@ -216,7 +233,9 @@ def attribute(owner: Any, name: str) -> Any:
         owner = lift(owner)
     declared = getattr(type(owner), name, None)
     if isinstance(declared, property) and declared.fget and (is_record(owner) or isinstance(owner, tuple)):
+        reads().member(type(owner), name)
         return calls.call(declared.fget, owner)
+    reads().attribute(owner, name)
     try:
         return session().language.adopt(getattr(owner, name))
     except AttributeError:
@@ -237,12 +256,16 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 
 def _hasattr(owner: Any, name: str) -> bool:
+    reads().attribute(owner, name)
     return inspect.getattr_static(owner, name, _hasattr) is not _hasattr
 
 
 def _len(value: Any) -> Any:
     found = method(value, "len")
-    return calls.call(found, value) if found else len(value)
+    if found:
+        return calls.call(found, value)
+    _left_to_python(value)
+    return len(value)
 
 
 def _range(*bounds: Any) -> range | Range:

@@ -65,6 +65,10 @@ class Session:
     """Whether Python itself is evaluating an expression, for `static_eval` or its kin."""
     closures: dict[Any, Any] = field(default_factory=dict)
     """The host functions that have been called, ready for inlining."""
+    loop_path: list[int] = field(default_factory=lambda: [0])
+    """How many run-time loops have begun at each depth, within the current loop of the depth above."""
+    retyped: dict[tuple[int, ...], dict[str, Any]] = field(default_factory=dict)
+    """For each loop by its path, the variables that were found to change their type in it."""
 
     def step(self, count: int = 1) -> None:
         self.steps += count

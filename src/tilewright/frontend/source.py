@@ -6,12 +6,12 @@ import functools
 import linecache
 import os
 import time
-from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from tilewright.core.errors import TileSyntaxError
 from tilewright.core.location import Location
+from tilewright.frontend.bytecode import nested
 
 Definition = ast.FunctionDef | ast.Lambda
 Lines = tuple[str, ...]
@@ -87,9 +87,9 @@ _versions: dict[str, list[Lines]] = {}
 """For each file, the texts that it has had, the newest first."""
 
 
-def remember(function: FunctionType) -> None:
+def remember(function: FunctionType, file: str = "") -> None:
     """Reads the function's file now, so that kernels from it still compile after it is edited or removed."""
-    file = function.__code__.co_filename
+    file = file or function.__code__.co_filename
     linecache.checkcache(file)
     lines, known = tuple(linecache.getlines(file, function.__globals__)), _versions.get(file, [])
     if lines and lines not in known:
@@ -100,16 +100,36 @@ def source_of(function: FunctionType) -> Source:
     code, file = function.__code__, function.__code__.co_filename
     remember(function)
     versions = _versions.get(file, [])
+    is_in_doubt = len(versions) > 1 or _is_recent(file)
+    for lines in versions:
+        if (source := _find(code, file, lines)) and (not is_in_doubt or _compiles_to(lines, code)):
+            return source
+    if source := _find_reloaded(function):
+        return source
     if not versions:
         raise TileSyntaxError(
             f"The source of {code.co_name}() cannot be found ({file}). Kernels and their helpers "
             "must be defined in a file or a notebook cell, not at the plain Python prompt or through exec()"
         )
-    is_in_doubt = len(versions) > 1 or _is_recent(file)
-    for lines in versions:
-        if (source := _find(code, file, lines)) and (not is_in_doubt or _compiles_to(lines, code)):
-            return source
     raise TileSyntaxError(f"{file} has changed since {code.co_name}() was defined; import it again")
+
+
+def _find_reloaded(function: FunctionType) -> Source | None:
+    """The definition in the function's module that has its name and compiles to its code.
+
+    IPython's `%autoreload` compiles an edited function by itself, so its file and lines say nothing.
+    """
+    code, file = function.__code__, function.__globals__.get("__file__")
+    if not isinstance(file, str) or code.co_name == "<lambda>":
+        return None
+    remember(function, file)
+    for lines in _versions.get(file, []):
+        for first_line, twins in _compiled(lines).items():
+            if any(twin.co_name == code.co_name and _essence(twin) == _essence(code) for twin in twins):
+                for node, class_name in _definitions(lines).get(first_line, ()):
+                    if getattr(node, "name", "") == code.co_name:
+                        return Source(node, file, lines, class_name)
+    return None
 
 
 def _is_recent(file: str) -> bool:
@@ -121,24 +141,18 @@ def _is_recent(file: str) -> bool:
 
 def _compiles_to(lines: Lines, code: CodeType) -> bool:
     """Whether `code` came from this text. Where an import hook has rewritten asserts, it cannot tell."""
-    if any(name.startswith("@") for inner in _nested(code) for name in inner.co_varnames):
+    if any(name.startswith("@") for inner in nested(code) for name in inner.co_varnames):
         return True
     return any(_essence(twin) == _essence(code) for twin in _compiled(lines).get(code.co_firstlineno, ()))
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _essence(code: CodeType) -> list[Any]:
     """What the code does, less where it stands. The text of a constant tells 1 from 1.0."""
     essence: list[Any] = []
-    for inner in _nested(code):
+    for inner in nested(code):
         constants = [it for it in inner.co_consts if not isinstance(it, CodeType)]
-        essence += inner.co_code, inner.co_names, [it if isinstance(it, frozenset) else repr(it) for it in constants]
+        essence += inner.co_code, inner.co_names, inner.co_varnames, inner.co_freevars
+        essence.append([it if isinstance(it, frozenset) else repr(it) for it in constants])
     return essence
 
 
@@ -152,7 +166,7 @@ def _compiled(lines: Lines) -> dict[int, list[CodeType]]:
     for statements in (body, imports_apart):
         with contextlib.suppress(SyntaxError):
             module = compile(ast.Module(statements, []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-            for code in _nested(module):
+            for code in nested(module):
                 found.setdefault(code.co_firstlineno, []).append(code)
     return found
 
@@ -162,6 +176,12 @@ def _find(code: CodeType, file: str, lines: Lines) -> Source | None:
     candidates = _definitions(lines).get(code.co_firstlineno, ())
     sources = [Source(node, file, lines, class_name) for node, class_name in candidates if _spans(node, code)]
     matching = [source for source in sources if source.name == code.co_name]
+    has_columns = any(end for *_, end in code.co_positions())
+    if not has_columns and len({ast.dump(source.node) for source in matching}) > 1:
+        raise TileSyntaxError(
+            f"Line {code.co_firstlineno} of {file} has several lambdas, and Python has kept no columns to tell "
+            "them apart (as under `-X no_debug_ranges`); put each on a line of its own"
+        )
     return matching[-1] if matching else None  # of lambdas within lambdas, the innermost
 
 

@@ -18,6 +18,7 @@ from tilewright.core.errors import (
     TileValueError,
 )
 from tilewright.frontend.frames import Frame
+from tilewright.frontend.reads import reads
 from tilewright.frontend.session import MAX_UNROLLED
 from tilewright.frontend.values import Unusable, computed, describe, known, leaves, lift, map_leaves, type_of
 from tilewright.ir.nodes import Block, Effect
@@ -160,6 +161,7 @@ def _run(frame: Frame, node: ast.expr) -> Any:
         except KeyError:
             continue
         (unusable if isinstance(value, Unusable) else namespace)[name] = value
+    reads().expression(code, namespace)
     try:
         return eval(code, namespace)
     except NameError as error:

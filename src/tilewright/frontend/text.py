@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.core.errors import TileTypeError
 from tilewright.frontend import calls, protocols
+from tilewright.frontend.reads import reads
 from tilewright.frontend.values import Field, Formatted, Symbol, describe, is_numeric, is_record, known, type_of
 
 Text = str | Formatted
@@ -60,6 +61,7 @@ def _texts(value: Any, spec: str) -> Iterator[Text]:
             f"{type(value).__name__}(", [(f"{name}=", getattr(value, name)) for name in names], ")", spec
         )
     else:
+        reads().anything_in(value)
         yield str(value)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.frontend.reads import reads
 from tilewright.frontend.session import builder, session
 from tilewright.ir.builder import Number
 from tilewright.ir.nodes import Value
@@ -157,6 +158,7 @@ def parts(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, tuple):
         return dict(enumerate(value))
     if type(value) is dict:
+        reads().contents(value)
         return value
     if is_record(value):
         return {it.name: getattr(value, it.name) for it in dataclasses.fields(value) if hasattr(value, it.name)}
@@ -232,6 +234,8 @@ def describe(value: Any) -> str:
 
 def unpacked(value: Any) -> Sequence[Any]:
     """The items of something that is iterated at compile time."""
+    if isinstance(value, (list, dict)):
+        reads().contents(value)
     if isinstance(value, (tuple, list, range, str)):
         return value
     if isinstance(value, dict) or (isinstance(value, Symbol) and hasattr(value, "__len__")):

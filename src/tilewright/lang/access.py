@@ -20,6 +20,7 @@ from tilewright.lang.operands import (
     as_tuple,
     broadcast,
     common_shape,
+    constant,
     constant_flag,
     constant_int,
     convert,
@@ -119,9 +120,11 @@ def ordering(order: Any, scope: Any, allowed: tuple[MemoryOrder, ...]) -> dict[s
 
 def padding_for(mode: Any, dtype: DType) -> PaddingMode:
     mode = as_member(mode, PaddingMode, "`padding_mode`")
-    if dtype.is_float or mode in (PaddingMode.UNDETERMINED, PaddingMode.ZERO):
-        return mode
-    raise TileTypeError(f"An array of {dtype} cannot be padded with {mode.name}")
+    if dtype.is_float:
+        constant(mode.fill, dtype)  # which refuses a value that the type has nothing near
+    elif mode not in (PaddingMode.UNDETERMINED, PaddingMode.ZERO):
+        raise TileTypeError(f"An array of {dtype} cannot be padded with {mode.name}")
+    return mode
 
 
 class Elements:

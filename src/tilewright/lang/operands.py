@@ -58,6 +58,10 @@ def _rounded(number: float, dtype: DType) -> float:
         return array.array("f", [number])[0]
     from tilewright.ir import numerics  # NumPy is slow to import
 
+    if math.isnan(number) and dtype is dtypes.float4_e2m1fn:
+        raise TileValueError(f"{dtype} has no NaN")
+    if number < 0 and dtype in (dtypes.float8_e8m0fnu, dtypes.float8_e5m3fnu):
+        raise TileValueError(f"{dtype} has no sign, so it cannot hold {number}")
     return numerics.number_of(numerics.constant(number, dtype), dtype)
 
 

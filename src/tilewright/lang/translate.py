@@ -92,9 +92,22 @@ def _range_bounds(*bounds: Any) -> tuple[Tile, ...]:
 
 
 def _is_positive(value: Value) -> bool:
-    if isinstance(value.op, Elementwise) and value.op.function == "mul":
-        return all(map(_is_positive, value.op.args))
-    return isinstance(value.op, NumBlocks) or (constant_of(value) or 0) > 0
+    return all(isinstance(each.op, NumBlocks) or (constant_of(each) or 0) > 0 for each in factors_of(value))
+
+
+def factors_of(value: Value) -> set[Value]:
+    """The values of which this one is a product, however often each occurs."""
+    seen, pending = set[Value](), [value]
+    factors = set[Value]()
+    while pending:
+        if (each := pending.pop()) in seen:
+            continue
+        seen.add(each)
+        if isinstance(each.op, Elementwise) and each.op.function == "mul":
+            pending += each.op.args
+        else:
+            factors.add(each)
+    return factors
 
 
 TILE_LANGUAGE = Language(

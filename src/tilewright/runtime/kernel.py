@@ -1,15 +1,18 @@
 """The `kernel` decorator."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, NoReturn, cast
 
 from tilewright.core.signature import HINT_VALUES, Hints, Spec
 from tilewright.core.target import Target
+from tilewright.frontend.places import Capture
+from tilewright.frontend.reads import recording
 from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
-from tilewright.runtime.captures import Capture, captures_of, mean_the_same
+from tilewright.runtime.captures import renewed
 from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import Hinted, token_for, under_torch_compile
 from tilewright.tile.function import Function
@@ -79,21 +82,33 @@ class kernel:
         return self._variants[key]
 
     def _current_code(self) -> dict[Any, Any]:
-        """What has been compiled, which is forgotten if a name that the kernel uses has been rebound."""
+        """What has been compiled, which is forgotten if something that its translation read has changed."""
         if not all(capture.is_current for capture in self._captures):
-            captures = captures_of(self._pyfunc)
-            if not mean_the_same(self._captures, captures):
+            captures = renewed(self._captures)
+            if captures is None:
                 self._compiled, self._fastpath = {}, None
-            self._captures = captures
+            self._captures = captures or ()
         return self._compiled
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Makes the kernel's code depend on all that a translation in this block reads from outside."""
+        self._current_code()
+        with recording(self._pyfunc) as reads:
+            yield
+        while True:
+            earlier = self._captures
+            captures = reads.added_to(earlier)
+            if self._captures is earlier:  # or else another thread has added its own meanwhile
+                self._captures = captures
+                return
 
     def _translate(self, specs: Sequence[Spec], target: Target, checked: bool) -> Function:
         """The kernel's IR. A kernel that is not written in Python overrides this."""
         from tilewright.lang.translate import to_ir
 
-        ir = to_ir(self._pyfunc, specs, self._hints_for(target), target, checked)
-        self._captures = captures_of(self._pyfunc)  # afterwards, as `static_eval` may rebind some
-        return ir
+        with self._watching():
+            return to_ir(self._pyfunc, specs, self._hints_for(target), target, checked)
 
     def _hints_for(self, target: Target) -> Hints:
         values = {name: h.resolve(target) if isinstance(h, ByTarget) else h for name, h in self._hints.items()}

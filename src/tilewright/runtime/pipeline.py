@@ -116,7 +116,6 @@ def _kept(function: kernel, key: tuple, make: Callable[[], T]) -> T:
 
 
 def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked: bool = False) -> Function:
-    function._current_code()  # which must see a rebound name before this translation notes the new value
     return function._translate(specs, target, checked)
 
 

@@ -236,15 +236,23 @@ def fence(
     order = as_order(order, MemoryOrder.SEQ_CST, MemoryOrder.ACQ_REL, MemoryOrder.ACQUIRE, MemoryOrder.RELEASE)
     proxies = {as_member(proxy, FenceProxy, "A proxy") for proxy in (from_proxy, to_proxy)} - {FenceProxy.GENERIC}
     kind, reach = _kind_of(restriction), _scope(scope)
-    if kind == "mbarrier_init":
+    if kind == "mbarrier_init" and order is MemoryOrder.RELEASE and not proxies and reach in ("cta", "cluster"):
         require_hopper("A fence for the initialisation of mbarriers")
         builder().emit(ops.Fence("mbarrier_init.release.cluster"))
     elif proxies == {FenceProxy.TENSORMAP}:
         _tensor_map_fence(order, reach, restriction and restriction._address)
     else:
-        for proxy in sorted(proxies, key=str):
-            fence_proxy_bidirectional(proxy)
+        # A proxy fence counts only between the accesses that it orders: ahead of a release, and behind an acquire.
+        if order is not MemoryOrder.ACQUIRE:
+            _fence_proxies(proxies)
         builder().emit(ops.Fence(f"{'sc' if order is MemoryOrder.SEQ_CST else 'acq_rel'}.{reach}"))
+        if order is not MemoryOrder.RELEASE:
+            _fence_proxies(proxies)
+
+
+def _fence_proxies(proxies: set[FenceProxy]) -> None:
+    for proxy in sorted(proxies, key=str):
+        fence_proxy_bidirectional(proxy)
 
 
 def _tensor_map_fence(order: MemoryOrder, reach: str, address: Any) -> None:
@@ -262,7 +270,10 @@ def _tensor_map_fence(order: MemoryOrder, reach: str, address: Any) -> None:
 
 @intrinsic
 def fence_proxy_bidirectional(proxy: FenceProxy, *, restriction: FenceRestriction | None = None) -> None:
-    """Orders ordinary accesses with those through a proxy. TMA and wgmma need one for ASYNC to see ordinary writes."""
+    """Orders ordinary accesses with those through a proxy.
+
+    TMA and wgmma need one for ASYNC to see ordinary writes, and TMA to overwrite what threads have read.
+    """
     kind = _kind_of(restriction)
     if as_member(proxy, FenceProxy, "`proxy`") is FenceProxy.FABRIC:
         raise blackwell_only(proxy)

@@ -7,9 +7,9 @@ from typing import Any, NoReturn, TypeVar
 
 from tilewright import lang
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError
-from tilewright.ir.arith import Elementwise, constant_of
+from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
-from tilewright.lang.translate import TILE_LANGUAGE
+from tilewright.lang.translate import TILE_LANGUAGE, factors_of
 from tilewright.simt import barriers, maths
 from tilewright.simt.context import blackwell_only
 from tilewright.simt.values import Register, Vector, adopt, anywhere, make_vector
@@ -50,12 +50,10 @@ def _breakpoint() -> NoReturn:
 
 
 def _is_positive(value: Value) -> bool:
-    match value.op:
-        case Elementwise(function="mul", args=factors):
-            return all(map(_is_positive, factors))
-        case Special(name=name):
-            return name.startswith("n")
-    return (constant_of(value) or 0) > 0
+    return all(
+        factor.op.name.startswith("n") if isinstance(factor.op, Special) else (constant_of(factor) or 0) > 0
+        for factor in factors_of(value)
+    )
 
 
 _KEPT = ("ensure_constant", "function", "static_assert", "static_eval", "static_exception", "static_iter")

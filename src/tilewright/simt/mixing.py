@@ -1,5 +1,6 @@
 """Running per-thread code inside a tile kernel. Both functions are extensions."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from tilewright.frontend.calls import call
 from tilewright.frontend.session import CountingBuilder, builder, session
 from tilewright.frontend.values import describe, ir, is_numeric, leaves, map_leaves
 from tilewright.ir import arith
+from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.nodes import Block, Op, Value, Values
 from tilewright.ir.printer import format_block
@@ -29,6 +31,7 @@ from tilewright.tile import foreign, ops
 _ARITHMETIC = (arith.Constant, arith.Elementwise, arith.Select, arith.Cast, arith.Bitcast, If, Yield)
 _PRIVATE = (For, Loop, t.Pick, t.Concat, t.Variable, t.Get, t.Set, t.Printf, t.Fail, simt.Ptx, simt.Call)
 """What else a thread can do without knowing where it is."""
+_ASYNC_PROXY = re.compile(r"\bwgmma\.mma_async|\bcp\.(reduce\.)?async\.bulk")
 
 
 class _Routine:
@@ -165,8 +168,29 @@ def per_block(function: Callable[..., Any], /, *args: Any, threads: Any = 128) -
             for user in routine.body.walk():
                 user.substitute({op.result: answer})
 
+    if any(map(_uses_async_proxy, routine.body.walk())):
+        _fence_entry(routine.body, count)
+
     alignment = max([16, *(allocation.alignment for allocation in routine.context.allocations.values())])
     text, given = format_block(routine.body, locations=True), tuple(routine.given)
     op = foreign.PerBlock(text, given, count, routine.shared_bytes, alignment)
     results = tuple(map(operands.wrap, b.emit(op, *(value.type for value in given if value.shape))))
     return results[0] if len(results) == 1 else results or None
+
+
+def _uses_async_proxy(op: Op) -> bool:
+    if isinstance(op, simt.Ptx | simt.Call):
+        texts = (getattr(op, name) for name in op.attribute_fields)
+        return any(_ASYNC_PROXY.search(text) for text in texts if isinstance(text, str))
+    return isinstance(op, t.Wgmma)
+
+
+def _fence_entry(routine: Block, threads: int) -> None:
+    """Orders a routine's wgmma and TMA after the ordinary accesses that tile code has made to its memory.
+
+    The way back needs nothing: the routine waits for its operations, and their completion implies a fence.
+    """
+    b = Builder(Block())
+    b.emit(t.Fence("proxy.async.shared::cta"))
+    b.emit(t.Barrier(b.constant(0, int32), threads, True))
+    routine.ops[:0] = b.block.ops

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from tilewright import lang
-from tilewright.core.dtypes import DType, bool_, int32
+from tilewright.core.dtypes import DType, bool_, int32, uint32
 from tilewright.core.errors import TileTypeError, TileValueError
 from tilewright.frontend.session import builder, session
 from tilewright.frontend.values import ir, is_numeric, known, map_leaves
@@ -109,6 +109,25 @@ _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "
 _OTHERS = ("lt", "gt", "le", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
     setattr(Register, f"__{_name}__", anywhere(getattr(Tile, f"__{_name}__")))
+
+
+def _on_masks(name: str) -> Callable[[Register, Any], Any]:
+    """An operator for which signs do not matter. A uint32 may meet an int32 there, as in `ballot & (1 << lane)`."""
+    method = getattr(Tile, f"__{name}__")
+
+    def on_masks(self: Register, other: Any) -> Any:
+        if type(other) is int and self.dtype is uint32 and int32.limits[0] <= other < 0 and "shift" not in name:
+            other = uint32.wrap(other)
+        elif isinstance(other, Tile) and {self.dtype, other.dtype} == {int32, uint32}:
+            dtype = self.dtype if "shift" in name else uint32
+            return method(convert(self, dtype), convert(other, dtype))
+        return method(self, other)
+
+    return anywhere(on_masks)
+
+
+for _name in ("and", "or", "xor", "rand", "ror", "rxor", "lshift", "rshift", "eq", "ne"):
+    setattr(Register, f"__{_name}__", _on_masks(_name))
 
 
 class Scalar(Register):

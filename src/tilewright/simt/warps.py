@@ -20,8 +20,8 @@ FULL_MASK = 0xFFFFFFFF
 
 @intrinsic
 def full_mask() -> Any:
-    """The mask of all 32 lanes, as an int32."""
-    return constant(FULL_MASK, int32)
+    """The mask of all 32 lanes, as a uint32."""
+    return constant(FULL_MASK, uint32)
 
 
 @intrinsic
@@ -67,8 +67,8 @@ def shfl_xor_sync(value: Any, lane_mask: Any, width: Any = 32, mask: Any = FULL_
 
 @intrinsic
 def vote_ballot_sync(predicate: Any, mask: Any = FULL_MASK) -> Scalar:
-    """An int32 with the bits of the lanes in which the predicate holds."""
-    return emit(simt.Ballot(flag(predicate, "The predicate"), integer(mask, "The mask")), int32)
+    """A uint32 with the bits of the lanes in which the predicate holds."""
+    return emit(simt.Ballot(flag(predicate, "The predicate"), integer(mask, "The mask")), int32).bitcast(uint32)
 
 
 @intrinsic
@@ -95,7 +95,7 @@ def elect_sync(membermask: Any = FULL_MASK, /) -> Any:
     members = convert(as_integer(membermask, "The mask"), int32)
     if known(members) == -1:
         return emit(ops.Elect(), bool_)
-    present = vote_ballot_sync(True, members)
+    present = vote_ballot_sync(True, members).bitcast(int32)
     return lang.equal(present & -present, 1 << lane_index())
 
 

@@ -28,8 +28,9 @@ from tilewright.lang.annotations import ByTarget
 from tilewright.runtime import arrays
 from tilewright.runtime.arguments import is_record
 from tilewright.runtime.buffers import Device
-from tilewright.runtime.captures import captures_of, helper_in, is_literal
+from tilewright.runtime.captures import is_literal
 from tilewright.runtime.parameters import Declaration, fields_of
+from tilewright.tune.naming import named_by
 
 _FORMAT = 1
 _FILE_NAME = re.compile(r"\w+-[0-9a-f]{32}\.json")
@@ -85,9 +86,8 @@ class Store:
 
 def code_of(kernel: FunctionType, hints: Mapping[str, Any]) -> str:
     """A digest of the source of a kernel and its helpers, the numbers and strings they name, and its hints."""
-    captures = captures_of(kernel)
-    functions = [kernel, *filter(None, (helper_in(each.value, kernel) for each in captures))]
-    literals = [repr((each.name, each.value)) for each in captures if is_literal(each.value)]
+    functions, bindings = named_by(kernel)
+    literals = [repr((name, value)) for name, value in bindings if is_literal(value)]
     return _digest([sorted(set(map(_text_of, functions))), sorted(set(literals)), spelled(hints)])
 
 

@@ -150,16 +150,52 @@ static bool read_grid(PyObject *sizes, int64_t grid[3]) {
     return true;
 }
 
-/* Whether the names that the kernel takes from outside are bound as they were; see runtime/captures.py. */
+enum { ITEM, CELL, CODE, MEMBER, ATTRIBUTE, INDEX, CONTENTS }; /* `Access`, in frontend/places.py */
+
+/* Whether a dict, a list or a set holds the very objects of a tuple. */
+static bool same_contents(PyObject *holder, PyObject *contents) {
+    PyObject **old = &PyTuple_GET_ITEM(contents, 0);
+    Py_ssize_t count = PyTuple_GET_SIZE(contents);
+    if (PyDict_Check(holder)) {
+        bool same = 2 * PyDict_GET_SIZE(holder) == count;
+        PyObject *key, *value;
+        for (Py_ssize_t at = 0; same && PyDict_Next(holder, &at, &key, &value); old += 2)
+            same = key == old[0] && value == old[1];
+        return same;
+    }
+    PyObject *items = PySequence_Fast(holder, "");
+    bool same = items && PySequence_Fast_GET_SIZE(items) == count &&
+                (!count || !memcmp(PySequence_Fast_ITEMS(items), old, count * sizeof *old));
+    Py_XDECREF(items);
+    return same;
+}
+
+/* `Capture.is_current`. Only addresses are compared, so no reference is kept. An empty place counts as `...`. */
+static bool is_current(PyObject *capture) {
+    PyObject *holder = PyTuple_GET_ITEM(capture, 0), *key = PyTuple_GET_ITEM(capture, 1);
+    PyObject *value = PyTuple_GET_ITEM(capture, 2), *now = NULL;
+    switch (PyLong_AsLong(PyTuple_GET_ITEM(capture, 3))) {
+    case ITEM: now = PyDict_GetItem(holder, key); break;
+    case CELL: now = PyCell_GET(holder); break;
+    case CODE: now = PyFunction_GET_CODE(holder); break;
+    case MEMBER: now = _PyType_Lookup((PyTypeObject *)holder, key); break;
+    case ATTRIBUTE:
+    case INDEX:
+        now = PyLong_CheckExact(key) ? PyObject_GetItem(holder, key) : PyObject_GetAttr(holder, key);
+        if (!now) PyErr_Clear();
+        Py_XDECREF(now);
+        break;
+    case CONTENTS: return same_contents(holder, value);
+    }
+    return (now ? now : Py_Ellipsis) == value;
+}
+
+/* Whether all that the kernel's translations read from outside is as it was. */
 static bool captures_hold(PyObject *kernel) {
     PyObject *captures = PyObject_GetAttr(kernel, captures_name);
     bool hold = captures && PyTuple_Check(captures);
-    for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++) {
-        PyObject *capture = PyTuple_GET_ITEM(captures, i);
-        PyObject *holder = PyTuple_GET_ITEM(capture, 0), *name = PyTuple_GET_ITEM(capture, 1);
-        PyObject *now = PyCell_Check(holder) ? PyCell_GET(holder) : PyDict_GetItemWithError(holder, name);
-        hold = now == PyTuple_GET_ITEM(capture, 2);
-    }
+    for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++)
+        hold = is_current(PyTuple_GET_ITEM(captures, i));
     Py_XDECREF(captures);
     return hold;
 }

@@ -11,6 +11,9 @@ from tilewright.ir.passes.folding import Folder
 from tilewright.ir.passes.rewriter import Replacement
 from tilewright.tile.ops import Mma
 
+_MOST_INNER_LOOPS = 8
+"""A split doubles the loops inside, so without a limit a nest would grow exponentially with its depth."""
+
 
 def split_loops(block: Block) -> None:
     """Makes two loops without the branch of one that multiplies matrices and branches on its index.
@@ -55,7 +58,8 @@ def _is_last_index(value: Value, loop: For) -> bool:
 class LoopSplitter(Folder):
     def rewrite_For(self, op: For) -> Replacement:
         can_resume = constant_of(op.step) == 1 or op.index.dtype.bitwidth < 64
-        if can_resume and _branches_around_mma(op):
+        inner_loops = sum(isinstance(inner, For | Loop) for inner in op.body.walk())
+        if can_resume and inner_loops <= _MOST_INNER_LOOPS and _branches_around_mma(op):
             inside = {*op.body.args, *(result for inner in op.body.walk() for result in inner.results)}
             for branch in _outside_loops(op.body):
                 if isinstance(branch, If) and (threshold := self.threshold(branch.condition, op, inside)):
