@@ -106,7 +106,7 @@ NESTS = {
     "splitting": "m = ct.ones((16, 16), ct.float32)\ndef nest(depth, acc):\n  for i in range(out.shape[0]):\n"
     "    if i < z: acc = ct.mma(m, m, acc)\n    if depth: acc = nest(depth - 1, acc)\n  return acc\n"
     "ct.store(out, 0, ct.sum(nest(24, m)).astype(ct.int32))",
-    "squared_step": "n = ct.num_blocks(0)\nfor i in ct.static_iter(range(60)): n = n * n\nfor i in range(0, z, n): pass",
+    "squared_step": "n = ct.num_blocks(0)\nfor i in (0,) * 60: n = n * n\nfor i in range(0, z, n): pass",
 }
 
 

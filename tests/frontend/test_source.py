@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from frontend.snippets import printed
+from frontend.snippets import define, printed
 
 import tilewright as ct
 
