@@ -46,6 +46,7 @@ from tilewright.core.errors import (
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode, RoundingMode
 from tilewright.interop.alias import install
 from tilewright.interop.symmetric import multicast_array_from_torch_symmetric_memory
+from tilewright.jobs.deadline import compiler_timeout
 from tilewright.lang import *  # noqa: F403
 from tilewright.lang.annotations import (
     ArrayAnnotation,
@@ -57,7 +58,6 @@ from tilewright.lang.annotations import (
     ScalarInt64,
 )
 from tilewright.runtime.choice import backend
-from tilewright.runtime.deadline import compiler_timeout
 from tilewright.runtime.explain import explain
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch

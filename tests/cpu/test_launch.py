@@ -222,7 +222,7 @@ def test_extra_memory_does_not_grow_with_the_arrays(threads):
 @pytest.mark.parametrize(("limit", "cores"), [("max 100000", 64), ("250000 100000", 3), ("9000000 100000", 64)])
 def test_a_container_limits_the_threads(limit, cores, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(limit)
-    monkeypatch.setattr("tilewright.backends.cpu.threads._CPU_MAX", tmp_path / "cpu.max")
+    monkeypatch.setattr("tilewright.core.system._CPU_MAX", tmp_path / "cpu.max")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("TILEWRIGHT_CPU_THREADS")
     assert wanted() == cores

@@ -202,3 +202,14 @@ def test_random_program(seed):
     executable = cpu.build(function, TARGET, HOST if seed % 3 else machine.Machine(HOST.triple, "generic"))
     for got, expected in zip(outcome(executable, seed), outcome(interp.build(function, TARGET), seed)):
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_quick_code_generator_of_very_long_kernels(seed, monkeypatch):
+    function = Program(seed).function
+    optimised = cpu.build(function, TARGET)
+    monkeypatch.setattr(machine, "MOST_OPTIMISED_LINES", 0)
+    quick = cpu.build(function, TARGET)
+    assert quick.to_bytes() != optimised.to_bytes()
+    for got, expected in zip(outcome(quick, seed), outcome(optimised, seed)):
+        np.testing.assert_array_equal(got, expected)

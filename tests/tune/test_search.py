@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tilewright as ct
-from tilewright.runtime import pipeline, workers
+from tilewright.jobs import workers
+from tilewright.runtime import pipeline
 from tilewright.tune import Measurement, TuningResult, exhaustive_search, isolation
 
 SIZE = 512

@@ -20,6 +20,7 @@ from tilewright.core import settings
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.signature import ScalarSpec
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import choice, pipeline
 from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.tile.function import Function
@@ -93,14 +94,14 @@ class Export:
 
     def add_kernel(self, kernel: Kernel, signature: KernelSignature) -> None:
         found = Specs(kernel, signature.parameters)
-        function = pipeline.translate(kernel, found.specs, self.target)
+        function = Deadline(kernel.__name__).run(pipeline.translate, kernel, found.specs, self.target)
         arrays = [each.name for each in function.parameters if not isinstance(each.spec, ScalarSpec)]
         symbol = mangle_kernel_name(kernel.__name__, signature) if signature.symbol is None else signature.symbol
         self.add(replace(function, name=symbol), [name for name, flag in zip(arrays, found.backward) if flag])
 
     def add(self, function: Function, backward: Sequence[str] | None = None) -> None:
         """`backward` names the arrays whose strides may be negative; by default, those with an unknown one."""
-        function = pipeline.optimized(function, settings.current())
+        function = Deadline(function.name).run(pipeline.optimized, function, settings.current())
         if self.debug_info == "none":
             function.loc = None
             for op in function.body.walk():
@@ -117,7 +118,7 @@ class Export:
         symbol, count = Counter(function.name for function in self.functions).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} kernels have the symbol {symbol}")
-        content = self.content()
+        content = Deadline(self.functions[0].name, kernels=len(self.functions)).run(self.content)
         data = content.encode() if isinstance(content, str) else content
         if isinstance(file, str | bytes | os.PathLike):
             with open(file, "wb") as stream:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.core import system
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -58,7 +60,7 @@ def _cache() -> tuple[Path, int]:
     size = 0 if is_off else int(_number("CUDA_TILE_CACHE_SIZE", Settings.cache_bytes))
     if named and not is_off:
         return Path(os.path.expanduser(named), "" if own else "tilewright"), size
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tilewright"), size
+    return system.user_cache_folder() / "tilewright", size
 
 
 def _number(name: str, default: float) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import pipeline, specialise
 from tilewright.runtime.arguments import Binding, bind
 from tilewright.runtime.buffers import Buffer
@@ -123,7 +124,7 @@ def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) ->
 def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:
     from tilewright.thread.text import format_kernel
 
-    ir, stages = pipeline.compiler_of(function).stages(binding.specs, target)
+    ir, stages = Deadline(function.__name__).run(pipeline.compiler_of(function).stages, binding.specs, target)
     lowered, compiled = stages.kernel, stages.compiled
     traits = {
         f"in clusters of {lowered.cluster}": lowered.cluster > 1,

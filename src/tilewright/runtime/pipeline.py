@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tilewright.backends import cuda
 from tilewright.backends.base import Executable
-from tilewright.core import VERSION
+from tilewright.core import VERSION, system
 from tilewright.core.errors import TileInternalError, TileUnsupportedFeatureError
 from tilewright.core.settings import Settings, current
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.runtime import residency, workers
+from tilewright.jobs import forking, workers
+from tilewright.jobs.deadline import Deadline
+from tilewright.runtime import residency
 from tilewright.runtime.cache import Cache, key_of
 from tilewright.runtime.choice import BACKENDS, HOST_ARCH, Backend
-from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.usage import Usage, usage_of
 from tilewright.tile.foreign import first_foreign
@@ -88,7 +89,7 @@ def compiler_of(function: kernel) -> Compiler:
 
 
 _compiling: dict[tuple, threading.Lock] = {}
-os.register_at_fork(after_in_child=_compiling.clear)  # the threads that held these locks are gone
+system.at_fork(after_in_child=_compiling.clear)  # the threads that held these locks are gone
 
 
 def compiled(
@@ -105,7 +106,7 @@ def _kept(function: kernel, key: tuple, make: Callable[[], T]) -> T:
     if found := known.get(key):
         residency.touch(found)
         return found
-    with _compiling.setdefault((function, key), threading.Lock()):
+    with forking.compilation.under_way(), _compiling.setdefault((function, key), threading.Lock()):
         try:
             if not (found := known.get(key)):
                 known[key] = found = make()
@@ -121,7 +122,11 @@ def translate(function: kernel, specs: tuple[Spec, ...], target: Target, checked
 
 def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     """What a launch would read and write, found without compiling it for any device."""
-    return _kept(function, (specs,), lambda: compiler_of(function).usage(specs, Target.parse(HOST_ARCH)))
+
+    def find() -> Usage:
+        return Deadline(function.__name__).run(compiler_of(function).usage, specs, Target.parse(HOST_ARCH))
+
+    return _kept(function, (specs,), find)
 
 
 def optimized(ir: Function, settings: Settings) -> Function:

@@ -8,13 +8,12 @@ The policy is the clock algorithm of virtual memory. The native launch path mark
 clears a mark it also drops the kernel's native entries; the next launch then passes through Python, which marks it.
 """
 
-import os
-import threading
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.jobs import forking
 from tilewright.runtime.kernel import kernel
 
 CAPACITY = 4096
@@ -31,7 +30,7 @@ class _Resident:
 _clock: OrderedDict[int, _Resident] = OrderedDict()
 """By the address of what is kept. The hand is at the first."""
 _pinned: dict[int, object] = {}
-_lock = threading.Lock()
+_lock = forking.Lock()
 
 
 def admit(function: kernel, key: Any, kept: object) -> None:
@@ -65,12 +64,3 @@ def _advance() -> None:
         _clock[address] = resident
     else:
         function._compiled.pop(resident.key, None)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)  # the thread that held it is gone

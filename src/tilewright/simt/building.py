@@ -3,20 +3,17 @@
 import functools
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tilewright.backends import cuda
 from tilewright.backends.base import Executable, Grid, Slots
 from tilewright.backends.cuda.binary import Binary
 from tilewright.core.errors import TileValueError, located
 from tilewright.core.settings import Settings, current
-from tilewright.core.target import Target
-from tilewright.runtime import workers
+from tilewright.jobs.deadline import Deadline
 from tilewright.runtime.cache import Cache, key_of
-from tilewright.runtime.deadline import Deadline
 from tilewright.simt.translate import Translation
 from tilewright.simt.usage import reaches_anywhere
 from tilewright.thread.text import format_kernel
@@ -85,13 +82,13 @@ def _loadable(translation: Translation, binary: Binary) -> Executable:
     return cuda.Executable(binary, without_tma)
 
 
-def stages_of(translation: Translation, compile: Callable[[str, Target], Any] | None = None) -> "Stages":
+def stages_of(translation: Translation) -> "Stages":
     from tilewright.backends.cuda import compiler, nvrtc, source
 
     kernel = translation.kernel
     with located(translation.signature.loc):
         text = source.emit(kernel, current().watchdog)
-        return compiler.Stages(kernel, text, (compile or nvrtc.compile)(text, kernel.target), frozenset())
+        return compiler.Stages(kernel, text, nvrtc.compile(text, kernel.target), frozenset())
 
 
 def _stored(translation: Translation, settings: Settings, deadline: Deadline) -> Binary:
@@ -101,15 +98,8 @@ def _stored(translation: Translation, settings: Settings, deadline: Deadline) ->
         with suppress(ValueError):
             return Binary.from_bytes(data)
 
-    def in_worker(text: str, target: Target) -> Any:
-        from tilewright.backends.cuda import nvrtc
-
-        with workers.borrowed() as worker:
-            worker.call(cuda.fingerprint)  # starting up is not compiling
-            return deadline.run_in(worker, nvrtc.compile, text, target)
-
     start = time.perf_counter()
-    binary = stages_of(translation, None if deadline.limit is None else in_worker).binary()
+    binary = deadline.run(stages_of, translation).binary()
     seconds = round(time.perf_counter() - start, 3)
     cache.put(key, binary.to_bytes(), name=kernel.name, what=f"simt {kernel.target.name}", seconds=seconds)
     return binary

@@ -12,6 +12,7 @@ from tilewright.core import settings
 from tilewright.core.errors import located
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import Deadline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.choice import HOST_ARCH
 from tilewright.simt.geometry import Geometry
@@ -76,13 +77,14 @@ def compile_simt(
 
     start, target = time.perf_counter(), _target(gpu_name or arch, compute_capability)
     specs, symbol = _specs(function, signatures)
-    translation = function._to_threads(specs, geometry, target, checked=False)
+    deadline = Deadline(function.__name__)
+    translation = deadline.run(function._to_threads, specs, geometry, target, False)
     lowered = translation.kernel
     with located(translation.signature.loc):
-        text = source.emit(lowered, settings.current().watchdog)
+        text = deadline.run(source.emit, lowered, settings.current().watchdog)
         if symbol:
             text = text.replace(f"\n{source.symbol(lowered)}(", f"\n{symbol}(")
-        compiled = nvrtc.compile(text, target)
+        compiled = deadline.run(nvrtc.compile, text, target)
     result = CompilationResult(
         compiled.cubin,
         symbol or source.symbol(lowered),

@@ -5,7 +5,6 @@ import functools
 import inspect
 import os
 import platform
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.signature import Hints
+from tilewright.jobs import forking
 from tilewright.runtime import devices
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.choice import Choice, choose, override
@@ -93,7 +93,7 @@ class Autotuned:
         self._given = {name: declaration for name, declaration in declared if name not in tuned}
         self._kernels = [kernel.replace_hints(**{n: config[n] for n in config.keys() - tuned}) for config in configs]
         self._winners: dict[tuple, int] = {}
-        self._tuning = threading.Lock()
+        self._tuning = forking.Lock()
         self._token = token_for(self, kernel.__name__)
 
     def launch(self, stream: Any, args: Sequence[Any], /, *, programmatic_dependent_launch: bool = False) -> None:

@@ -12,11 +12,12 @@ from tilewright.core.modes import MemoryScope
 from tilewright.core.settings import Settings
 from tilewright.ir.control import Loop
 from tilewright.ir.nodes import Op
-from tilewright.runtime import pipeline, staging, workers
+from tilewright.jobs import tasks, workers
+from tilewright.jobs.deadline import Deadline
+from tilewright.runtime import pipeline, staging
 from tilewright.runtime.arguments import Argument, Binding
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.choice import Choice
-from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.launch import Launch
 from tilewright.runtime.usage import usage_of
 from tilewright.tile import ops
@@ -53,7 +54,7 @@ def try_isolated(launch: Launch, rig: Rig, seconds: float | None) -> None:
                 raise
             return
         try:
-            worker.call(_run, timeout=seconds)
+            worker.call(_run, is_late=tasks.after(seconds))
         except TimeoutError:
             raise TimeoutError(f"one run took longer than {seconds:g} s; see single_run_timeout_sec") from None
         except Exception:

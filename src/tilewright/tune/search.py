@@ -2,19 +2,18 @@
 
 import inspect
 import math
-import os
 import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tilewright.backends.cuda import driver
-from tilewright.core import settings
+from tilewright.core import settings, system
 from tilewright.core.errors import TileCheckError
+from tilewright.jobs import tasks
 from tilewright.runtime import devices, pipeline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.choice import choose
@@ -136,9 +135,8 @@ class _Search(Generic[T]):
 
     def compile(self) -> None:
         current, handle, jobs = settings.current(), devices.given_stream(self.stream), []
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-        try:
-            for candidate in self.candidates:
+        with tasks.Pool(min(system.usable_cores(), _MOST_THREADS)) as pool:
+            for candidate in self.track(self.candidates, "Compiling"):
                 args = self.args_fn(candidate.config)
                 with candidate.attempt():
                     if candidate.hints:
@@ -147,11 +145,9 @@ class _Search(Generic[T]):
                     choice = choose(binding.device, self.stream is not None, current)
                     request = candidate.kernel, binding.specs, choice.backend, choice.target, current
                     jobs.append((candidate, pool.submit(pipeline.compiled, *request)))
-            for candidate, job in self.track(jobs, "Compiling"):
+            for candidate, job in jobs:
                 with candidate.attempt():
                     job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def check(self, timeout: float | None, compare: bool) -> None:
         poll = agreement.Poll()

@@ -8,8 +8,24 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-_lock = threading.Lock()
+from tilewright.core import system
+from tilewright.jobs import forking
+from tilewright.jobs.deadline import call_native
+
+MOST_OPTIMISED_LINES = 80_000
+"""Longer assembly gets LLVM's quick code generator, whose time is linear. The optimising one takes about 8 seconds for
+60,000 lines and 30 for 190,000; the quick one takes 1 and 3."""
+
+_lock = forking.Lock()
 _serials = itertools.count()
+
+
+def _renew_llvmlites_lock() -> None:
+    """It guards every call into LLVM, even the brief ones that free a dead kernel in whichever thread drops it."""
+    llvm.ffi.lib._lock._lock = threading.RLock()
+
+
+system.at_fork(after_in_child=_renew_llvmlites_lock)
 
 
 @dataclass(frozen=True)
@@ -46,9 +62,12 @@ class Machine:
 
     def compile(self, assembly: str) -> bytes:
         """An object file. The assembly arrives vectorised and hoisted, so only the code generator runs."""
+        return call_native(self._generate, assembly)
+
+    def _generate(self, assembly: str) -> bytes:
         with _lock, llvm.create_context() as context, llvm.parse_assembly(assembly, context) as module:
             module.verify()
-            generator = _generator(self)
+            generator = _generator(self, optimises=assembly.count("\n") <= MOST_OPTIMISED_LINES)
             module.triple, module.data_layout = self.triple, str(generator.target_data)
             return generator.emit_object(module)
 
@@ -67,16 +86,17 @@ def link(image: bytes, *symbols: str) -> Any:
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    with _lock:
+    with forking.native_call.under_way(), _lock:
         return builder.link(_linker(), f"kernel{next(_serials)}")
 
 
 @functools.cache
-def _generator(machine: Machine) -> Any:
+def _generator(machine: Machine, optimises: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, reloc="pic", codemodel="small")
+    level = 2 if optimises else 0
+    return target.create_target_machine(machine.cpu, machine.features, opt=level, reloc="pic", codemodel="small")
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import threading
 import time
 from pathlib import Path
@@ -11,31 +10,15 @@ import numpy as np
 
 from tilewright.backends.cpu import machine
 from tilewright.backends.cpu.scratch import LINE
-from tilewright.core import settings
+from tilewright.core import settings, system
 
-_CPU_MAX = Path("/sys/fs/cgroup/cpu.max")
 _CALLED, _DISMISSED = 1, 3
 _SEAT_WORDS = 16  # more than are used, to keep seats out of each other's cache lines
 
 
 def wanted() -> int:
     """How many threads a launch computes on."""
-    return settings.current().cpu_threads or _cores()
-
-
-def _cores() -> int:
-    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(present, _quota(_CPU_MAX) or present)
-
-
-@functools.cache
-def _quota(path: Path) -> int | None:
-    """The cores that a container may keep busy, if it is limited."""
-    try:
-        allowed, period = map(int, path.read_text().split())
-    except (OSError, ValueError):
-        return None
-    return -(-allowed // period)
+    return settings.current().cpu_threads or system.usable_cores()
 
 
 class Arena:
@@ -102,10 +85,10 @@ class Pool:
 
     def __init__(self) -> None:
         self.forget()
-        os.register_at_fork(after_in_child=self.forget)
+        system.at_fork(after_in_child=self.forget)
 
     def forget(self) -> None:
-        self.cores = _cores()
+        self.cores = system.usable_cores()
         self._helpers: list[Helper] = []
         self._arenas: list[Arena] = []
 

@@ -10,6 +10,7 @@ from tilewright.backends.cuda import driver, tensor_maps
 from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.launcher import MOST_BLOCKS, MOST_BLOCKS_YZ, Launcher
 from tilewright.core.errors import TileValueError
+from tilewright.jobs.deadline import Deadline
 from tilewright.tile.function import Function
 
 
@@ -71,5 +72,6 @@ class Executable:
     def _variant(self, function: Function, *disabled: str) -> "Executable":
         from tilewright.backends.cuda.compiler import compile_stages
 
-        stages = compile_stages(function, self.binary.target, self.binary.disabled.union(disabled))
+        without = self.binary.disabled.union(disabled)
+        stages = Deadline(function.name).run(compile_stages, function, self.binary.target, without)
         return Executable(stages.binary(), lambda: function)

@@ -3,12 +3,14 @@
 import functools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.backends.ptxas import keep_signs, may_lose_a_sign
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import call_native
 
 _OPTIONS = ("-std=c++17", "-w", "-lineinfo", "-Xptxas=-v")
 _UNOPTIMISED = "-Xptxas=-O0"
@@ -117,15 +119,31 @@ def compile(source: str, target: Target, options: Sequence[str] = (), minimal: b
         flags.append("--minimal")
     if version() >= _CACHE_SINCE:
         flags.append("--no-cache")
+    compiled = call_native(_run, source, flags)
+    if target.capability >= 90 and _UNOPTIMISED not in options and may_lose_a_sign(compiled.ptx):
+        return compile(source, target, (*options, _UNOPTIMISED), minimal)
+    return replace(compiled, ptx=keep_signs(compiled.ptx))
+
+
+def _run(source: str, flags: Sequence[str]) -> Compiled:
+    _spend_first_compilation()
+    return _compile_program(source, flags)
+
+
+@functools.cache
+def _spend_first_compilation() -> None:
+    """While NVRTC parses its first program, it answers Ctrl-C by ending the process. So that one is over at once."""
+    with suppress(TileCompilerExecutionError):
+        _compile_program("#error", ["--no-cache"] if version() >= _CACHE_SINCE else [])
+
+
+def _compile_program(source: str, flags: Sequence[str]) -> Compiled:
     program = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = _library().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = _text(program, "ProgramLog")
         if status:
             raise TileCompilerExecutionError(f"NVRTC could not compile the kernel:\n{log.strip()}")
-        compiled = Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
+        return Compiled(_output(program, "CUBIN"), _text(program, "PTX"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
-    if target.capability >= 90 and _UNOPTIMISED not in options and may_lose_a_sign(compiled.ptx):
-        return compile(source, target, (*options, _UNOPTIMISED), minimal)
-    return replace(compiled, ptx=keep_signs(compiled.ptx))

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from tilewright.backends.tileir.bytecode.model import Version
 from tilewright.backends.tileir.bytecode.tables import VERSIONS
-from tilewright.core import settings
+from tilewright.core import settings, system
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
 from tilewright.core.target import Target
+from tilewright.jobs.tasks import Task
 
 INSTALL = "pip install 'tilewright[tileir]'"
 _TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
@@ -69,9 +70,16 @@ def _run(path: Path, *args: str | Path) -> str:
         environment = {name: value for name, value in environment.items() if name not in _TOOLKIT_VARIABLES}
         environment["PATH"] = os.pathsep.join([str(path.parent), *os.get_exec_path()])
     try:
-        done = subprocess.run([path, *args], env=environment, capture_output=True, text=True, errors="replace")
+        process = system.ProcessTree(
+            [path, *args], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+        )
     except OSError as error:
         raise TileCompilerExecutionError(f"{path} could not be started: {error}") from None
-    if done.returncode:
-        raise TileCompilerExecutionError(f"tileiras failed with status {done.returncode}:\n{done.stderr.strip()}")
-    return done.stdout
+    with process:
+        try:
+            output, complaints = Task(process.communicate).result()
+        finally:
+            process.kill()  # with its ptxas, after Ctrl-C or a time limit
+    if process.returncode:
+        raise TileCompilerExecutionError(f"tileiras failed with status {process.returncode}:\n{complaints.strip()}")
+    return output

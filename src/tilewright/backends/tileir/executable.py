@@ -11,6 +11,7 @@ from tilewright.backends.tileir import assembler
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError, located
 from tilewright.core.signature import ArraySpec, ListSpec, Size
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import Deadline
 from tilewright.tile.function import Function
 from tilewright.tile.ops import Scan
 
@@ -27,7 +28,7 @@ class Executable(executable.Executable):
         return super()._launcher()
 
     def _variant(self, function: Function, *disabled: str) -> "Executable":
-        return Executable(compile_binary(function, self.binary.target), lambda: function)
+        return Executable(Deadline(function.name).run(compile_binary, function, self.binary.target), lambda: function)
 
 
 def compile_binary(function: Function, target: Target) -> Binary:

@@ -18,6 +18,7 @@ from tilewright.backends.triton.writer import held_as, refusal
 from tilewright.core.dtypes import DType, bool_
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
 from tilewright.core.target import Target
+from tilewright.jobs.deadline import Deadline, call_here
 from tilewright.tile.flatten import flatten_grid
 from tilewright.tile.function import Function
 
@@ -78,9 +79,11 @@ class Compiled:
     def _compile(self) -> Any:
         """Pipelines as deeply as the device's shared memory allows."""
         target, loc = _driver().get_current_target(), self._function.loc
+        deadline = Deadline(self._function.name)
         for stages in (3, 2, 1):
             try:
-                kernel = compile_for(self._source, target, num_stages=stages)
+                attempt = functools.partial(compile_for, self._source, target, num_stages=stages)
+                kernel = deadline.run(call_here, attempt)
                 kernel[1, 1, 1]  # loads it
                 return kernel
             except OutOfResources as error:

@@ -28,6 +28,7 @@ from tilewright.ir.nodes import Block, Value, Values
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.passes.rewriter import Rewriter
 from tilewright.ir.types import Type
+from tilewright.jobs.deadline import Deadline
 from tilewright.thread import simt
 from tilewright.thread.kernel import Kernel
 
@@ -104,7 +105,7 @@ def _compiled(
         bits = b.bitcast(result, dtypes.unsigned(result.dtype.bitwidth)) if result.dtype.is_float else result
         b.emit(simt.Ptx("// tilewright returns $0\n", (b.cast(bits, uint64),)))
     b.emit(Yield())
-    ptx = nvrtc.compile(emit(Kernel(_ENTRY, target, b.block, 1024)), target).ptx
+    ptx = Deadline(name).run(nvrtc.compile, emit(Kernel(_ENTRY, target, b.block, 1024)), target).ptx
     return parse_module(
         re.sub(r"// tilewright returns (\S+)", rf"st.param.u64 [{_ENTRY}_param_{len(arguments)}], \1;", ptx)
     )

@@ -25,12 +25,13 @@ from tilewright.backends.triton.executable import load, signature_name
 from tilewright.backends.triton.interpreted import mends
 from tilewright.backends.triton.source import Source
 from tilewright.ir import numerics
+from tilewright.jobs import forking
 
 _SPINS = 64
 """The atomic operations after which a block may be waiting for one that has not started."""
 _NAP = 1e-4
 
-_lock = threading.Lock()
+_lock = forking.Lock()
 
 
 class Interpreted:

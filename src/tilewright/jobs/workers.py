@@ -1,21 +1,27 @@
 """Helper processes, for work that may have to be killed: a compilation or a trial run with a time limit."""
 
 import atexit
+import importlib
 import os
 import pickle
 import queue
-import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar
+
+from tilewright.core import system
+from tilewright.jobs import forking
+from tilewright.jobs.tasks import Late, Task
 
 T = TypeVar("T")
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _IDLE_SECONDS = 30
+_DYING_SECONDS = 1  # from closing its pipes to having a status
 
 
 class Worker:
@@ -26,52 +32,54 @@ class Worker:
 
     def __init__(self) -> None:
         command = [sys.executable, "-c", _START, *map(str, sys.path)]
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        with forking.native_call.under_way():  # a child must know of every pipe that it inherits
+            self._process: Any = system.ProcessTree(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            _workers.add(self)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, function: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
-        """Raises what `function` raises, TimeoutError, or ChildProcessError if the process dies."""
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self._kill()
-
-        timer = threading.Timer(timeout or 0, expire)
+    def call(self, function: Callable[..., T], *args: Any, is_late: Callable[[], bool] = lambda: False) -> T:
+        """Raises what `function` raises, `Late`, or ChildProcessError if the process dies."""
         try:
-            _send(self._process.stdin, (function, args))
-            if timeout is not None:
-                timer.start()
-            error, result = pickle.load(self._process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            error, result = Task(self._exchange, (function, args)).result(is_late)
+        except Late:
             self.close()
-            if expired.is_set():
-                raise TimeoutError from None
+            raise
+        except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_DYING_SECONDS)
+            self.close()
             raise ChildProcessError(f"the process ended with status {self._process.returncode}") from None
         except BaseException:
             self.close()
             raise
-        finally:
-            timer.cancel()
         if error is not None:
             raise error
         return result
 
     def close(self) -> None:
         with suppress(OSError), self._process:
-            self._kill()
+            self._process.kill()
 
-    def _kill(self) -> None:
-        with suppress(OSError):
-            if self._process.returncode is None:  # once it has been waited for, its number may be another's
-                os.killpg(self._process.pid, signal.SIGKILL)
+    def _exchange(self, request: tuple) -> tuple:
+        _send(self._process.stdin, request)
+        return pickle.load(self._process.stdout)
+
+    def _disown(self) -> None:
+        """In a forked child, lets go of the pipes. They are the parent's, and a worker ends when they close."""
+        null = os.open(os.devnull, os.O_RDWR)
+        for pipe in self._process.stdin, self._process.stdout:
+            if not pipe.raw.closed:
+                os.dup2(null, pipe.raw.fileno(), inheritable=False)
+        os.close(null)
+        self._process.returncode = 0  # so that the child neither waits for it nor kills it
 
 
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 _idle: dict[Worker, threading.Timer] = {}
-_idle_lock = threading.Lock()
+_idle_lock = forking.Lock()
 
 
 @contextmanager
@@ -99,28 +107,37 @@ def _retire(*workers: Worker) -> None:
                 worker.close()
 
 
-def _disown() -> None:
-    global _idle_lock
-    _idle_lock = threading.Lock()
+def _disown_all() -> None:
+    for worker in _workers:
+        worker._disown()
     _idle.clear()
 
 
 atexit.register(lambda: _retire(*_idle))
-os.register_at_fork(after_in_child=_disown)
+system.at_fork(after_in_child=_disown_all)
+
+
+def load(module: str) -> None:
+    """For a worker to call: imports a module ahead of the calls that are timed."""
+    importlib.import_module(module)
 
 
 def serve() -> None:
     """The worker's side. A thread reads the requests, so that the parent's end is noticed during one."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    # The pipes leave the standard streams, where a compiler might print, and where on Windows loading a library blocks
+    # for as long as a read is pending.
+    incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
     requests: queue.SimpleQueue = queue.SimpleQueue()
 
     def listen() -> None:
         try:
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                requests.put(pickle.load(incoming))
         finally:
-            os.killpg(os.getpid(), signal.SIGKILL)
+            system.end_own_tree()
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
