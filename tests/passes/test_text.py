@@ -121,7 +121,7 @@ def test_damaged_text_only_ever_gets_an_error_of_ours(seed):
         ("%x: f32 = cast %a rounding=up", TileSyntaxError, "expected nearest_even or zero"),
         ("loop [] {" * 200, TileSyntaxError, "nests more than"),
         ("%x: i8 = constant 200", TileTypeError, "200 is not an int8"),
-        ("%x: i32[3] = iota", TileTypeError, "no power of two"),
+        ("%x: i32[0] = iota", TileTypeError, "not positive"),
         ("%x: i32[2] = map add [%a, %b]", TileTypeError, "an operand must be i32[2], not i32"),
         ("%x: i32 = map sqrt [%a]", TileTypeError, "sqrt does not take int32"),
         ("if %a { } else { }", TileTypeError, "the condition must be bool, not i32"),

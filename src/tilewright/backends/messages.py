@@ -9,12 +9,19 @@ from tilewright.core.dtypes import DType, float64
 from tilewright.core.errors import TileAssertionError
 from tilewright.ir import numerics
 from tilewright.ir.numerics import Array
+from tilewright.ir.types import Shape
 from tilewright.tile import ops
+
+
+def corner(sides: Shape) -> tuple[Any, ...]:
+    """The subscript of a tile's leading corner. It leaves a scalar an array."""
+    return (*map(slice, sides), ...)
 
 
 def printed(op: ops.Print, tiles: Sequence[Array]) -> str:
     pieces = [op.texts[0]]
-    for conversion, arg, tile, text in zip(op.conversions, op.args, tiles, op.texts[1:]):
+    corners = [tile[corner(sides)] for tile, sides in zip(tiles, op.shown)]
+    for conversion, arg, tile, text in zip(op.conversions, op.args, corners, op.texts[1:]):
         elements = numerics.cast(tile, arg.dtype, float64) if arg.dtype.is_float else tile
         pieces += [_formatted(conversion, elements.tolist(), arg.dtype), text]
     return "".join(pieces)

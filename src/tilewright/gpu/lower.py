@@ -9,6 +9,7 @@ from tilewright.gpu.streams import load_late
 from tilewright.ir.passes import fold, merge_common, remove_dead
 from tilewright.thread.kernel import Kernel
 from tilewright.tile.function import Function
+from tilewright.tile.passes.padding import remove_sides
 
 OPTIMISATIONS = {
     "vectors": "accesses of up to 16 bytes",
@@ -38,6 +39,7 @@ RETREATS = ("tma_stores", "in_flight", "own_rings", "pipeline", "wgmma")
 
 def lower(function: Function, target: Target, disabled: frozenset[str] = frozenset(), cramped: bool = False) -> Kernel:
     """If `cramped`, ptxas found too few registers for this function, whatever the estimates say."""
+    function = remove_sides(function)
     first = Plan(target, disabled)
     survey = rewrite(function, first, cramped)
     for retreat in (RETREATS[:count] for count in range(len(RETREATS) + 1)):

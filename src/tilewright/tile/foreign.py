@@ -11,7 +11,11 @@ from tilewright.tile.function import Function
 
 @operation("per_element", Effect.OTHER)
 class PerElement(Op):
-    """Runs the routine, from scalars to scalars, on each element of `args`, which have the results' shape."""
+    """Runs the routine, from scalars to scalars, on each element of `args`, which have the results' shape.
+
+    If that has a side that is no power of two, the last of `args` is a guard: a tile of True. The routine
+    does nothing where its guard is False, which is how it is kept off the padding.
+    """
 
     routine: str
     args: Values

@@ -5,6 +5,7 @@ Within a block, operations on memory take effect in the order in which they stan
 
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values, operation
+from tilewright.ir.types import Shape
 
 # ---- The grid
 
@@ -72,7 +73,7 @@ class Permute(Op):
 
 @operation("cat")
 class Cat(Op):
-    """Joins two tiles of one shape."""
+    """Joins two tiles whose shapes differ at most along `axis`."""
 
     first: Value
     second: Value
@@ -81,7 +82,7 @@ class Cat(Op):
 
 @operation("extract")
 class Extract(Op):
-    """One of the equal parts of `source`. The int32 scalars count parts, modulo their number."""
+    """One of the equal parts that fit side by side in `source`. The int32 scalars count them, modulo their number."""
 
     source: Value
     index: Values
@@ -138,12 +139,20 @@ class Mma(Op):
     """`a @ b + acc`, for [M, K], [K, N] and [M, N], or all three with one leading batch side.
 
     `a` and `b` have one dtype, except that 8-bit integers may differ in sign and fp8 in format.
+    `sides` is (M, N, K) or (batch, M, N, K). With it, only that leading corner of the operands is
+    multiplied, and the rest of the result is undefined.
     """
 
     a: Value
     b: Value
     acc: Value
     fast: bool = False  # fp8 products may be summed with less than the accumulator's precision
+    sides: Shape | None = None
+
+    @property
+    def multiplied(self) -> Shape:
+        """The real (M, N, K) or (batch, M, N, K)."""
+        return self.sides or (*self.acc.shape, self.a.shape[-1])
 
 
 # ---- Memory
@@ -202,7 +211,8 @@ class Load(Access):
     """The tile, of the view's rank, that starts at `index * steps`. The index has the view's integer type.
 
     Elements outside the view, on either side, are padding. Unless `checked`, the kernel promises
-    that there are none.
+    that there are none. With `sides`, only that leading corner of the tile is read, and the rest of
+    the result is undefined.
     """
 
     view: Value
@@ -214,11 +224,16 @@ class Load(Access):
     scope: MemoryScope = MemoryScope.NONE
     latency: int | None = None
     allow_tma: bool = True
+    sides: Shape | None = None
+
+    @property
+    def accessed(self) -> Shape:
+        return self.sides or self.result.shape
 
 
 @operation("store", Effect.WRITE)
 class Store(Access):
-    """Writes a tile where Load would read it. Elements outside the view are dropped."""
+    """Writes a tile where Load would read it. Elements outside the view, or outside `sides`, are dropped."""
 
     view: Value
     index: Values
@@ -229,6 +244,11 @@ class Store(Access):
     scope: MemoryScope = MemoryScope.NONE
     latency: int | None = None
     allow_tma: bool = True
+    sides: Shape | None = None
+
+    @property
+    def accessed(self) -> Shape:
+        return self.sides or self.tile.shape
 
 
 @operation("gather", Effect.READ)
@@ -291,12 +311,17 @@ class Print(Op):
     """Prints `texts[0]`, `args[0]`, `texts[1]`, ... and the last text.
 
     Each argument has a C conversion without a length, such as `%d` or `%.3f`. A tile prints as
-    nested lists: `[[1, 2], [3, 4]]`.
+    nested lists: `[[1, 2], [3, 4]]`. `sides` has, for each argument, the leading corner that is shown.
     """
 
     texts: tuple[str, ...]
     conversions: tuple[str, ...]
     args: Values
+    sides: tuple[Shape, ...] | None = None
+
+    @property
+    def shown(self) -> tuple[Shape, ...]:
+        return self.sides or tuple(arg.shape for arg in self.args)
 
 
 @operation("assert", Effect.OTHER)

@@ -8,7 +8,7 @@ from tilewright.core.signature import HINT_VALUES, ArraySpec, ListSpec, ScalarSp
 from tilewright.ir import arith
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Op, Value, Values, types_of
-from tilewright.ir.types import Handle, Shape, Type
+from tilewright.ir.types import Handle, Shape, Type, with_side
 from tilewright.ir.verifier import Verifier, require, result_of
 from tilewright.tile import foreign, ops
 from tilewright.tile.function import Function
@@ -51,7 +51,13 @@ def _fault_of(spec: ScalarSpec | ArraySpec | ListSpec) -> str | None:
 
 def _with_side(shape: Shape, axis: int, side: int) -> Shape:
     require(0 <= axis < len(shape), f"there is no axis {axis}")
-    return (*shape[:axis], side, *shape[axis + 1 :])
+    return with_side(shape, axis, side)
+
+
+def _check_corner(sides: Shape | None, shape: Shape) -> None:
+    if sides is not None:
+        inside = len(sides) == len(shape) and all(0 < side <= whole for side, whole in zip(sides, shape))
+        require(inside, f"`sides` must be a corner of {list(shape)}")
 
 
 class TileVerifier(Verifier):
@@ -60,7 +66,7 @@ class TileVerifier(Verifier):
     handle_maker = ops.View
 
     def check_type(self, type: Type) -> None:
-        require(all(side.bit_count() == 1 for side in type.shape), f"{type} has a side that is no power of two")
+        require(all(side > 0 for side in type.shape), f"{type} has a side that is not positive")
 
     def gives(self, op: Op, *types: Type) -> None:
         self.expect_all(op.results, types, "the results")
@@ -104,10 +110,11 @@ class TileVerifier(Verifier):
         self.gives(op, Type(op.source.dtype, tuple(shape[axis] for axis in op.axes)))
 
     def check_Cat(self, op: ops.Cat) -> None:
-        self.expect(op.second, op.first.type, "the second tile")
-        shape = op.first.shape
-        require(0 <= op.axis < len(shape), f"there is no axis {op.axis}")
-        self.gives(op, Type(op.first.dtype, _with_side(shape, op.axis, 2 * shape[op.axis])))
+        dtype, first, second = op.first.dtype, op.first.shape, op.second.shape
+        require(op.second.dtype is dtype, "the tiles must have one dtype")
+        alike = _with_side(first, op.axis, 1) == _with_side(second, op.axis, 1)
+        require(alike, "the tiles may differ only along the axis")
+        self.gives(op, Type(dtype, _with_side(first, op.axis, first[op.axis] + second[op.axis])))
 
     def check_part(self, whole: Value, index: Values, part: Value) -> None:
         require(part.dtype is whole.dtype, "the part must have the source's dtype")
@@ -163,6 +170,7 @@ class TileVerifier(Verifier):
         require(a.dtype is b.dtype or narrow, "`a` and `b` must have one dtype")
         numbers = all(v.dtype.is_float for v in (a, b, acc)) or all(v.dtype.is_integer for v in (a, b, acc))
         require(numbers, "the operands must be all floats or all integers")
+        _check_corner(op.sides, (*acc.shape, k))
         self.gives(op, acc.type)
 
     # ---- Memory
@@ -198,6 +206,7 @@ class TileVerifier(Verifier):
         require(len(tile.shape) == len(op.steps) == len(op.index), "tile and steps must have the view's rank")
         require(all(step > 0 for step in op.steps), "the steps must be positive")
         self.expect(tile, Type(op.view.dtype, tile.shape), "the tile")
+        _check_corner(op.sides, tile.shape)
 
     def check_Load(self, op: ops.Load) -> None:
         self.check_tiled(op, result_of(op))
@@ -245,6 +254,9 @@ class TileVerifier(Verifier):
         require(counts, "it needs a text and a conversion for each argument, and one more text")
         for conversion in op.conversions:
             require(_CONVERSION.fullmatch(conversion), f"{conversion!r} is not a conversion of a number")
+        require(op.sides is None or len(op.sides) == len(op.args), "`sides` needs a shape for each argument")
+        for sides, arg in zip(op.shown, op.args):
+            _check_corner(sides, arg.shape)
         self.gives(op)
 
     def check_Assert(self, op: ops.Assert) -> None:

@@ -21,6 +21,7 @@ from tilewright.core.dtypes import float64, int64
 from tilewright.ir.control import Loop
 from tilewright.tile import ops
 from tilewright.tile.function import Function
+from tilewright.tile.passes.padding import remove_sides
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Kernel:
 
 
 def translate(function: Function, machine: Machine) -> Kernel:
+    function = remove_sides(function, kept=(ops.Mma, ops.Print))
     module = Module(machine)
     low = Lowering(function, module)
     code = low.code

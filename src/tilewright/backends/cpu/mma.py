@@ -1,10 +1,11 @@
 """The rule for matrix products.
 
 `b` is packed into panels a few vectors wide. The microkernel holds some rows of one panel of the
-result in registers, and for each k adds a row of the panel times an element of `a` to each.
+result in registers, and for each k adds a row of the panel times an element of `a` to each. The loops
+run over the real sides, so the padding costs at most the rest of one panel.
 """
 
-from tilewright.backends.cpu import casts, nests
+from tilewright.backends.cpu import casts
 from tilewright.backends.cpu.lowering import Lowering, row_of, rules
 from tilewright.backends.cpu.tiles import At, Formula, Lanes, Stored, Tile, bits_of, log2
 from tilewright.backends.cpu.vectors import Vec
@@ -23,10 +24,10 @@ def _mma(op: ops.Mma, low: Lowering) -> Stored:
     code, machine = low.code, low.code.machine
     dtype = op.acc.dtype if op.acc.dtype is float64 or op.acc.dtype.is_integer else float32
     (m, k), n = op.a.shape[-2:], op.b.shape[-1]
-    batches = op.acc.size // (m * n)
+    batches, real_m, real_n, real_k = (1, *op.multiplied)[-4:]
     lanes = min(n, machine.vector_bytes // dtype.bytes)
     vectors = min(n // lanes, machine.vector_registers // 8)
-    height = min(m, machine.vector_registers * 3 // 4 // vectors, 8)
+    height = min(real_m, machine.vector_registers * 3 // 4 // vectors, 8)
     panel, n_bits, k_bits = log2(lanes * vectors), log2(n), log2(k)
 
     a = low[op.a]
@@ -52,14 +53,19 @@ def _mma(op: ops.Mma, low: Lowering) -> Stored:
 
         with code.region():
             initial = [casts.cast(acc.read(cell), dtype).splat(lanes) for cell in cells]
-            for cell, total in zip(cells, code.repeat(k, step, initial)):
+            for cell, total in zip(cells, code.repeat(real_k, step, initial)):
                 result.write(cell, casts.cast(total, result.dtype))
 
-    def one_panel(at: At) -> None:
-        strip, batch = at[: n_bits - panel], at[n_bits - panel :]
-        code.repeat(m // height, lambda group: microkernel(batch, strip, group * height, height))
-        if m % height:
-            microkernel(batch, strip, code.int64(m - m % height), m % height)
+    def one_panel(batch: At, strip: At) -> None:
+        groups, rest = divmod(real_m, height)
+        code.repeat(groups, lambda group: microkernel(batch, strip, group * height, height))
+        if rest:
+            microkernel(batch, strip, code.int64(real_m - rest), rest)
 
-    nests.sweep(code, n_bits - panel + log2(batches), (), one_panel, n_bits - panel)
+    def one_matrix(batch: At) -> None:
+        panels = -(-real_n // (lanes * vectors))
+        code.repeat(panels, lambda strip: one_panel(batch, bits_of(strip, n_bits - panel)))
+
+    with code.region():
+        code.repeat(batches, lambda batch: one_matrix(bits_of(batch, log2(op.acc.size // (m * n)))))
     return result

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright.backends.interp.memory import Window, cells
-from tilewright.backends.interp.operations import rules
+from tilewright.backends.interp.operations import rules, undefined
 from tilewright.backends.interp.state import Frame, at_position, first_position
+from tilewright.backends.messages import corner
 from tilewright.core.dtypes import int64
 from tilewright.core.errors import TileCheckError
 from tilewright.ir import numerics
@@ -29,7 +30,7 @@ def origin_of(op: Tiled, frame: Frame) -> list[int]:
 
 def covered(op: Tiled, frame: Frame) -> tuple[Window, tuple[slice, ...]]:
     """The memory under the tile, and its place in the tile. An unchecked access is clipped as well."""
-    return frame[op.view].clip(origin_of(op, frame), shape_of(op))
+    return frame[op.view].clip(origin_of(op, frame), op.accessed)
 
 
 def footprint(op: Tiled | Indexed, frame: Frame) -> tuple[Array, Array]:
@@ -96,7 +97,8 @@ def _load(op: ops.Load, frame: Frame) -> Array:
     part, place = covered(op, frame)
     if part.extents == op.result.shape:
         return part.array().copy()
-    tile = np.full(op.result.shape, numerics.constant(op.padding.fill, part.dtype))
+    tile = undefined(op.result)
+    tile[corner(op.accessed)] = numerics.constant(op.padding.fill, part.dtype)
     if part.size:
         tile[place] = part.array()
     return tile

@@ -1,21 +1,33 @@
 """What each operation on tiles computes. A rule gives the result, or a sequence if there may be several."""
 
+import math
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tilewright.backends.interp.state import Frame
-from tilewright.backends.messages import failed_assertion, printed
-from tilewright.core.dtypes import float32, float64
+from tilewright.backends.messages import corner, failed_assertion, printed
+from tilewright.core.dtypes import DType, float32, float64
 from tilewright.ir import numerics
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
-from tilewright.ir.nodes import Op
+from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.ir.rules import Rules
 from tilewright.tile import notes, ops
 
 rules = Rules("the interpreter")
+
+_JUNK = 0x5A5A5A5A5A5A5A5A
+
+
+def undefined(value: Value) -> Array:
+    """A tile for `value` whose elements will be noticed if they reach a result."""
+    dtype = value.dtype
+    junk = math.nan if dtype.is_float else dtype.wrap(_JUNK) if dtype.is_integer else 1
+    return np.full(value.shape, numerics.constant(junk, dtype))
+
 
 # ---- Arithmetic. In the body of a fold, a scalar operand is a whole array.
 
@@ -94,7 +106,7 @@ def _cat(op: ops.Cat, frame: Frame) -> Array:
 
 
 def _part(index: Sequence[int], whole: Sequence[int], part: Sequence[int]) -> tuple[slice, ...]:
-    starts = [number * side % extent for number, extent, side in zip(index, whole, part)]
+    starts = [number % (extent // side) * side for number, extent, side in zip(index, whole, part)]
     return tuple(slice(start, start + side) for start, side in zip(starts, part))
 
 
@@ -134,7 +146,10 @@ def _reduce(op: ops.Reduce, frame: Frame) -> list[Array]:
     """A balanced tree of neighbours, which keeps the order and keeps rounding errors small."""
     tiles = [frame[source].swapaxes(0, op.axis) for source in op.sources]
     while len(tiles[0]) > 1:
-        tiles = _combine(op, frame, [tile[0::2] for tile in tiles], [tile[1::2] for tile in tiles])
+        pairs = _combine(op, frame, [tile[:-1:2] for tile in tiles], [tile[1::2] for tile in tiles])
+        if len(tiles[0]) % 2:  # the last has no neighbour yet
+            pairs = [np.concatenate([combined, tile[-1:]]) for combined, tile in zip(pairs, tiles)]
+        tiles = pairs
     return [tile.swapaxes(0, op.axis) for tile in tiles]
 
 
@@ -152,10 +167,24 @@ def _scan(op: ops.Scan, frame: Frame) -> list[Array]:
 
 @rules(ops.Mma)
 def _mma(op: ops.Mma, frame: Frame) -> Array:
-    dtype = op.acc.dtype
+    a, b, acc = frame[op.a], frame[op.b], frame[op.acc]
+    if op.sides is None:
+        return _multiply_add(a, b, acc, op.acc.dtype)
+    left, right, total = mma_corners(op)
+    result = undefined(op.result)
+    result[total] = _multiply_add(a[left], b[right], acc[total], op.acc.dtype)
+    return result
+
+
+def mma_corners(op: ops.Mma) -> list[tuple[Any, ...]]:
+    """The subscripts of what is multiplied, in `a`, `b` and `acc`."""
+    *batch, m, n, k = op.multiplied
+    return [corner((*batch, *sides)) for sides in ((m, k), (k, n), (m, n))]
+
+
+def _multiply_add(a: Array, b: Array, acc: Array, dtype: DType) -> Array:
     wide = float64 if dtype is float64 or dtype.is_integer else float32  # exact for 8-bit integers
-    a, b = (np.ascontiguousarray(frame[value], numerics.host_dtype(wide)) for value in (op.a, op.b))
-    acc = frame[op.acc]
+    a, b = (np.ascontiguousarray(operand, numerics.host_dtype(wide)) for operand in (a, b))
     if dtype.is_integer:
         return (a @ b).astype(np.int64).astype(acc.dtype) + acc
     return numerics.cast(a @ b + numerics.cast(acc, dtype, wide), wide, dtype)

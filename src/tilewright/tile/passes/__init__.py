@@ -8,6 +8,7 @@ from tilewright.tile.function import Function
 from tilewright.tile.ops import ListItem, View
 from tilewright.tile.passes.accumulation import mma_accumulate
 from tilewright.tile.passes.branches import convert_ifs
+from tilewright.tile.passes.padding import pad_sides
 from tilewright.tile.passes.shapes import simplify_shapes
 from tilewright.tile.passes.splitting import split_loops
 
@@ -20,6 +21,7 @@ def _is_cheap_to_keep(op: Op) -> bool:
 
 
 PASSES: list[tuple[str, Callable[[Block], None]]] = [
+    ("pad_sides", pad_sides),
     ("simplify_shapes", simplify_shapes),
     ("convert_ifs", convert_ifs),
     ("hoist", lambda block: hoist(block, _is_cheap_to_keep)),
@@ -34,9 +36,9 @@ PASSES: list[tuple[str, Callable[[Block], None]]] = [
 
 
 def optimize(function: Function, disabled: frozenset[str] = frozenset()) -> Function:
-    """An optimised copy of `function`."""
+    """An optimised copy of `function`, whose sides are powers of two whatever is `disabled`."""
     function = function.clone()
     for name, run in PASSES:
-        if name not in disabled:
+        if name not in disabled or run is pad_sides:
             run(function.body)
     return function

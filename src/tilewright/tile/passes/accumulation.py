@@ -18,7 +18,7 @@ def mma_accumulate(block: Block) -> None:
                 continue
             for addend, term in (op.args, op.args[::-1]):
                 if (product := products.get(term)) and len(uses[term]) == 1:
-                    fused = inner.ops[position] = Mma(product.a, product.b, addend)
+                    fused = inner.ops[position] = Mma(product.a, product.b, addend, sides=product.sides)
                     fused.loc, fused.results = product.loc, op.results
                     fused.result.op = fused
                     break

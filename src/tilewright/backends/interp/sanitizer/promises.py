@@ -4,9 +4,10 @@ import warnings
 
 import numpy as np
 
-from tilewright.backends.interp.accesses import Indexed, Tiled, covered, footprint, origin_of, shape_of
+from tilewright.backends.interp.accesses import Indexed, Tiled, covered, footprint, origin_of
 from tilewright.backends.interp.memory import Window
 from tilewright.backends.interp.state import Argument, Frame, Observer, at_position, first_position
+from tilewright.backends.messages import corner
 from tilewright.core.errors import TileCheckError, TileCheckWarning
 from tilewright.ir.arith import Bitcast
 from tilewright.ir.nodes import Op, Value
@@ -42,13 +43,13 @@ class Promises(Observer):
             _check_view(frame, op)
 
     def _check_tile(self, frame: Frame, op: Tiled) -> None:
-        window, shape, (part, _) = frame[op.view], shape_of(op), covered(op, frame)
+        window, shape, (part, _) = frame[op.view], op.accessed, covered(op, frame)
         if part.extents == shape:
             return
         origin = origin_of(op, frame)
         tile = f"tile {tuple(frame.integers(op.index))} of shape {shape}"
         if not op.checked:
-            position = first_position(~footprint(op, frame)[0])
+            position = first_position(~footprint(op, frame)[0][corner(shape)])
             raise TileCheckError(
                 f"Out-of-range access in {frame}: with check_bounds=False, {tile} reaches element "
                 f"{np.add(origin, position).tolist()} of {frame.launch.describe(window)}",

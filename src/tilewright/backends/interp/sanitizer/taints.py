@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.backends.base import Grid
 from tilewright.backends.interp.accesses import Indexed, Tiled, covered, footprint
-from tilewright.backends.interp.operations import rules
+from tilewright.backends.interp.operations import mma_corners, rules
 from tilewright.backends.interp.state import Frame, Observer, at_position, excerpt, first_position
 from tilewright.core.errors import TileCheckError
 from tilewright.core.modes import PaddingMode
@@ -156,7 +156,11 @@ def _spread(frame: Frame, op: Op, marks: _Marks) -> Array | None:
             flipped = (op.axis,) if op.reverse else ()
             return np.flip(np.maximum.accumulate(np.flip(inputs, flipped), op.axis), flipped)
         case ops.Mma(a, b, acc):
-            return _greatest(marks[a].max(-1, keepdims=True), marks[b].max(-2, keepdims=True), marks[acc])
+            left, right, total = mma_corners(op)
+            rows, columns = marks[a][left].max(-1, keepdims=True), marks[b][right].max(-2, keepdims=True)
+            spread = np.array(marks[acc])
+            spread[total] = _greatest(rows, columns, spread[total])
+            return spread
         case ops.Gather(fill=fill):
             return marks[fill] * ~footprint(op, frame)[0]
     if not isinstance(op, _MOVES):
