@@ -27,6 +27,14 @@ def moe(ids, width=8):
     return ops.mixture_of_experts(ones(1, width), ones(2, 4, 8), ones(2, 4, 8), ones(2, 8, 4), ids, ones(ids.shape))
 
 
+def packed(offsets):
+    return ops.varlen_attention(*ones(3, 4, 1, 8), torch.tensor(offsets))
+
+
+def paged(pages, length):
+    return ops.paged_attention(ones(1, 1, 1, 8), *ones(2, 3, 2, 1, 8), torch.tensor([pages]), torch.tensor([length]))
+
+
 @pytest.mark.parametrize(
     "call, error, message",
     [
@@ -58,6 +66,19 @@ def moe(ids, width=8):
         (lambda: attend(ones(2, 1, 2, 8), *ones(2, 3, 1, 2, 8)), ValueError, "the batch axes must broadcast"),
         (lambda: moe(torch.tensor([[0]]), 7), ValueError, "`input` is [1, 7]"),
         (lambda: moe(torch.tensor([[2]])), ct.TileAssertionError, "not the number of an expert"),
+        (lambda: attend(*ones(3, 2, 8), window=0), ValueError, "`window` must be None or a positive integer, not 0"),
+        (lambda: packed([0, 3, 2]), ct.TileAssertionError, "the offsets must rise"),
+        (lambda: packed([0, 5]), ct.TileAssertionError, "at most the number of tokens"),
+        (lambda: packed([[0, 4]]), ValueError, "`cu_seqlens_q` is [1, 2]"),
+        (lambda: paged([0, 3], 4), ct.TileAssertionError, "a page that the cache does not have"),
+        (lambda: paged([0, 1], 5), ct.TileAssertionError, "a length does not fit the table"),
+        (lambda: ops.gated_mlp(ones(3), *ones(3, 2, 3)), ValueError, "`down` is [2, 3]"),
+        (lambda: ops.gated_mlp(ones(3), *ones(3, 3, 3), residual=ones(4)), ValueError, "`residual` is [4]"),
+        (lambda: ops.linear_cross_entropy(ones(4, 3), ones(5, 2), CLASSES), ValueError, "`weight` is [5, 2]"),
+        (lambda: ops.linear_cross_entropy(*ones(2, 4, 3), CLASSES + 4), ct.TileAssertionError, "one of the classes"),
+        (lambda: ops.quantize_4bit(ones(2, 48), 32), ValueError, "whole groups of 32, but `weight` is [2, 48]"),
+        (lambda: ops.linear_4bit(ones(32), ones(2, 32)), TypeError, "must be a Weight4bit"),
+        (lambda: ops.linear_4bit(ones(64), ops.quantize_4bit(ones(2, 32), 32)), ValueError, "`input` is [64]"),
         (lambda: ops.transpose(ones(3)), IndexError, "transpose: a tensor with 1 axes has no axis -2"),
         (lambda: ops.fft(ones(3), dim=1), IndexError, "fft: a tensor with 1 axes has no axis 1"),
         (lambda: ops.fft(ones(3, requires_grad=True)), NotImplementedError, "fft has no gradient"),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import tilewright as ct
 from tilewright.ops._host import as_rows, blank, cdiv, check, needs_gradient, optional, run, side, wrong_shapes
 from tilewright.ops._tiles import Name, Shape, exp, read, write
+from tilewright.ops._torch import first_order
 
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 
@@ -94,7 +94,7 @@ class _Activation(torch.autograd.Function):
         return _forward(x, factor, name)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         x, factor = ctx.saved_tensors
         d_x, d_factor = blank(x), None if factor is None else blank(x)

@@ -11,6 +11,7 @@ import tilewright as ct
 from tilewright.ops._activations import activate
 from tilewright.ops._host import as_rows, cdiv, check, machine, refuse_gradient, run, side, wrong_shapes
 from tilewright.ops._tiles import Int, Shape, grouped, positions, read, read_matrix, write, write_matrix
+from tilewright.ops._torch import autocast
 
 _NAME = "mixture_of_experts"
 
@@ -86,6 +87,7 @@ def mixture_of_experts(
     >>> ops.mixture_of_experts(torch.ones(1), ones, ones, down, torch.tensor([1]), torch.ones(1))
     tensor([7.3106])
     """
+    input, gate, up, down = autocast(input, gate, up, down)
     check(_NAME, input=input, gate=gate, up=up, down=down)
     check(_NAME, (torch.int64, torch.int32), topk_ids=topk_ids)
     check(_NAME, topk_weights=topk_weights)

@@ -3,6 +3,12 @@
 Scores are kept as exponents of two. `log_totals` holds, for each query, the base-2 logarithm of
 its softmax's denominator, from which the backward kernels rebuild the weights. `TILE` is a tile's
 queries, its keys, and the features of the keys and of the values.
+
+Three things can hide a key from a query, each of which is optional: `CAUSAL`; a `mask`, which is read
+for every score; and `spans`, which give each query a run of keys, so that other tiles are never visited.
+
+A mask of floats can make a query's greatest score so large that the logarithm would be lost beside it.
+`log_totals` then has a second array for that score, which the first leaves out.
 """
 
 import math
@@ -10,7 +16,7 @@ import math
 import tilewright as ct
 from tilewright.ops._tiles import LOG2_E, LOWEST, Flag, Int, Shape, positions, read, read_matrix, write, write_matrix
 
-_TINY = 1e-30  # the total of a query that sees nothing
+TINY = 1e-30  # the total of a query that sees nothing
 
 
 def transposed_tile(array, index, rows, features):
@@ -50,13 +56,62 @@ def hide(scores, m, n, length, causal):
     return ct.where(key <= last, scores, -math.inf)
 
 
+def band(spans, batch, i, shape):
+    """The tiles of scores that the i-th tile of rows must visit, and a function that hides what they may not see.
+
+    Row r sees the columns from `starts[batch, r]` up to `stops[batch, r]`. Neither falls as r rises, so the
+    first and the last row bound all the others.
+    """
+    (starts, stops), (height, width) = spans, shape
+    batch = min(batch, starts.shape[0] - 1)
+    top, bottom = (batch, i * height), (batch, min((i + 1) * height, starts.shape[1]) - 1)
+    shared_start, shared_stop = ct.load(starts, bottom, ()), ct.load(stops, top, ())
+    start = read_matrix(starts, (batch, i), (1, height)).reshape((height, 1))
+    stop = read_matrix(stops, (batch, i), (1, height)).reshape((height, 1))
+
+    def hide_outside(scores, j):
+        if j * width < shared_start or (j + 1) * width > shared_stop:
+            column = positions(j, width)[None, :]
+            scores = ct.where((start <= column) & (column < stop), scores, -math.inf)
+        return scores
+
+    return ct.load(starts, top, ()) // width, ct.cdiv(ct.load(stops, bottom, ()), width), hide_outside
+
+
+def visible_keys(spans, batch, m, length, causal, shape):
+    """As `band`, for a tile of queries, with or without spans."""
+    if len(spans):
+        return band(spans, batch, m, shape)
+    whole, stop = key_tiles(m, length, *shape, causal)
+    return 0, stop, lambda scores, n: hide(scores, m, n, length, causal) if n >= whole else scores
+
+
+def softmax_step(scores, factor, peak, total):
+    """One step of the online softmax of `scores * factor`.
+
+    It gives the tile's weights, the decay of what was summed before, and the new peak and total.
+    """
+    higher = ct.maximum(peak, ct.max(scores, axis=1, keepdims=True) * factor)
+    weights = ct.exp2(scores * factor - higher, flush_to_zero=True)
+    decay = ct.exp2(peak - higher, flush_to_zero=True)
+    return weights, decay, higher, total * decay + ct.sum(weights, axis=1, keepdims=True)
+
+
+def masked_exponents(scaled_scores, bias, log_totals, index, shape):
+    """The exponents of the weights under a mask, rounded as the forward pass rounded them."""
+    exponents = scaled_scores + bias
+    if len(log_totals) == 2:
+        exponents = ct.minimum(exponents - per_query(log_totals[1], index, shape), 0.0)
+    return exponents - per_query(log_totals[0], index, shape)
+
+
 @ct.kernel
-def attention_forward(q, k, v, mask, out, log_totals, scale, CAUSAL: Flag, SPLIT: Flag, TILE: Shape):
+def attention_forward(q, k, v, mask, spans, out, log_totals, scale, CAUSAL: Flag, SPLIT: Flag, TILE: Shape):
     """With SPLIT, several blocks share a query's keys, and `out` has a run of batches for each share."""
     TM, TN, D, DV = TILE
     m, head, batch, length = ct.bid(0), ct.bid(1), ct.bid(2), k.shape[2]
     group = head // (q.shape[1] // k.shape[1])
-    start, (whole, stop) = 0, key_tiles(m, length, TM, TN, CAUSAL)
+    start, stop, hide_keys = visible_keys(spans, batch, m, length, CAUSAL, (TM, TN))
     if SPLIT:
         steps = ct.cdiv(stop, out.shape[0] // q.shape[0])
         batch, start = batch % q.shape[0], batch // q.shape[0] * steps
@@ -70,18 +125,13 @@ def attention_forward(q, k, v, mask, out, log_totals, scale, CAUSAL: Flag, SPLIT
         factor = scale
         if len(mask):
             scores, factor = scores * scale + mask_bias(mask[0], (batch, head, m, n), (TM, TN)), 1.0
-        if n >= whole:
-            scores = hide(scores, m, n, length, CAUSAL)
-        higher = ct.maximum(peak, ct.max(scores, axis=1, keepdims=True) * factor)
-        weights = ct.exp2(scores * factor - higher, flush_to_zero=True)
-        decay = ct.exp2(peak - higher, flush_to_zero=True)
-        total = total * decay + ct.sum(weights, axis=1, keepdims=True)
+        weights, decay, peak, total = softmax_step(hide_keys(scores, n), factor, peak, total)
         acc = ct.mma(weights.astype(v.dtype), read_matrix(v, (batch, group, n, 0), (TN, DV)), acc * decay)
-        peak = higher
-    total = ct.maximum(total, _TINY)
+    total = ct.maximum(total, TINY)
     write_matrix(out, (ct.bid(2), head, m, 0), acc * (1.0 / total))
-    if len(log_totals):
-        write(log_totals[0], (ct.bid(2), head, m), (peak + ct.log2(total)).reshape((1, 1, TM)))
+    logarithms = (ct.log2(total), peak) if len(log_totals) == 2 else (peak + ct.log2(total),)
+    for array, logarithm in zip(log_totals, logarithms):
+        write(array, (ct.bid(2), head, m), logarithm.reshape((1, 1, TM)))
 
 
 @ct.kernel
@@ -95,7 +145,9 @@ def attention_merge(parts, log_totals, out, SHARES: Int, DV: Int):
 
 
 @ct.kernel
-def attention_backward_queries(q, k, v, mask, log_totals, d_out, means, out, d_q, scale, CAUSAL: Flag, TILE: Shape):
+def attention_backward_queries(
+    q, k, v, mask, log_totals, d_out, means, spans, out, d_q, scale, CAUSAL: Flag, TILE: Shape
+):
     """Also fills `means`: for each query, the weighted mean of its weights' gradients."""
     TM, TN, D, DV = TILE
     m, head, batch, length = ct.bid(0), ct.bid(1), ct.bid(2), k.shape[2]
@@ -103,19 +155,19 @@ def attention_backward_queries(q, k, v, mask, log_totals, d_out, means, out, d_q
     query, upstream = read_matrix(q, at, (TM, D)), read_matrix(d_out, at, (TM, DV))
     result = read_matrix(out, at, (TM, DV))
     mean = ct.sum(upstream.astype(ct.float32) * result.astype(ct.float32), axis=1, keepdims=True)
-    log_total = per_query(log_totals, at[:3], (TM, 1))
+    log_total = per_query(log_totals[0], at[:3], (TM, 1))
     zeros, acc = ct.zeros((TM, TN), ct.float32), ct.zeros((TM, D), ct.float32)
-    whole, stop = key_tiles(m, length, TM, TN, CAUSAL)
-    for n in range(stop):
+    start, stop, hide_keys = visible_keys(spans, batch, m, length, CAUSAL, (TM, TN))
+    for n in range(start, stop):
         key = read_matrix(k, (batch, group, n, 0), (TN, D))
         scores = ct.mma(query, ct.transpose(key), zeros)
         d_weights = ct.mma(upstream, transposed_tile(v, (batch, group, n, 0), TN, DV), zeros)
-        exponents = scores * (scale * LOG2_E) - log_total
         if len(mask):
-            exponents += mask_bias(mask[0], (batch, head, m, n), (TM, TN))
-        if n >= whole:
-            exponents = hide(exponents, m, n, length, CAUSAL)
-        d_scores = ct.exp2(exponents, flush_to_zero=True) * (d_weights - mean)
+            bias = mask_bias(mask[0], (batch, head, m, n), (TM, TN))
+            exponents = masked_exponents(scores * (scale * LOG2_E), bias, log_totals, at[:3], (TM, 1))
+        else:
+            exponents = scores * (scale * LOG2_E) - log_total
+        d_scores = ct.exp2(hide_keys(exponents, n), flush_to_zero=True) * (d_weights - mean)
         acc = ct.mma(d_scores.astype(k.dtype), key, acc)
     write_matrix(d_q, at, acc * scale)
     write(means, at[:3], mean.reshape((1, 1, TM)))
@@ -123,28 +175,37 @@ def attention_backward_queries(q, k, v, mask, log_totals, d_out, means, out, d_q
 
 @ct.kernel
 def attention_backward_keys(
-    q, k, v, mask, log_totals, d_out, means, d_k, d_v, scale, CAUSAL: Flag, HEADS: Int, TILE: Shape
+    q, k, v, mask, log_totals, d_out, means, spans, d_k, d_v, scale, CAUSAL: Flag, HEADS: Int, TILE: Shape
 ):
-    """Works on transposed scores, so that they are the left operand of each product. HEADS share these keys."""
+    """Works on transposed scores, so that they are the left operand of each matmul.
+
+    HEADS share these keys. The spans here give each key its run of queries.
+    """
     TM, TN, D, DV = TILE
     n, group, batch = ct.bid(0), ct.bid(1), ct.bid(2)
     at = batch, group, n, 0
     key, value = read_matrix(k, at, (TN, D)), read_matrix(v, at, (TN, DV))
     zeros = ct.zeros((TN, TM), ct.float32)
     d_key, d_value = ct.zeros((TN, D), ct.float32), ct.zeros((TN, DV), ct.float32)
-    first = n * TN // TM if CAUSAL else 0
-    for step in range(first * HEADS, ct.cdiv(q.shape[2], TM) * HEADS):
+    if len(spans):
+        first, stop, hide_queries = band(spans, batch, n, (TN, TM))
+    else:
+        first, stop = n * TN // TM if CAUSAL else 0, ct.cdiv(q.shape[2], TM)
+    for step in range(first * HEADS, stop * HEADS):
         m, head = step // HEADS, group * HEADS + step % HEADS
         query = read_matrix(q, (batch, head, m, 0), (TM, D))
         upstream = read_matrix(d_out, (batch, head, m, 0), (TM, DV))
         scores = ct.mma(key, ct.transpose(query), zeros)
         d_weights = ct.mma(value, ct.transpose(upstream), zeros)
-        log_total = per_query(log_totals, (batch, head, m), (1, TM))
         mean = per_query(means, (batch, head, m), (1, TM))
-        exponents = scores * (scale * LOG2_E) - log_total
         if len(mask):
-            exponents += ct.transpose(mask_bias(mask[0], (batch, head, m, n), (TM, TN)))
-        if CAUSAL and step < ct.cdiv((n + 1) * TN, TM) * HEADS:
+            bias = ct.transpose(mask_bias(mask[0], (batch, head, m, n), (TM, TN)))
+            exponents = masked_exponents(scores * (scale * LOG2_E), bias, log_totals, (batch, head, m), (1, TM))
+        else:
+            exponents = scores * (scale * LOG2_E) - per_query(log_totals[0], (batch, head, m), (1, TM))
+        if len(spans):
+            exponents = hide_queries(exponents, m)
+        elif CAUSAL and step < ct.cdiv((n + 1) * TN, TM) * HEADS:
             exponents = ct.where(positions(n, TN)[:, None] <= positions(m, TM)[None, :], exponents, -math.inf)
         weights = ct.exp2(exponents, flush_to_zero=True)
         weights, d_scores = weights.astype(v.dtype), (weights * (d_weights - mean)).astype(k.dtype)

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
+from tilewright.core import settings
+from tilewright.core.target import Target
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int64, torch.int32)
 
 
 def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
@@ -34,6 +37,23 @@ def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: 
             raise TypeError(f"{operation}: `{name}` is {tensor.dtype}, but `{first}` is {leader.dtype}")
         elif tensor.device != leader.device:
             raise ValueError(f"{operation}: `{name}` is on {tensor.device}, but `{first}` is on {leader.device}")
+
+
+def check_devices(operation: str, **tensors: Tensor) -> None:
+    """Tensors of different types must still share a device."""
+    (first, leader), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.device != leader.device:
+            raise ValueError(f"{operation}: `{name}` is on {tensor.device}, but `{first}` is on {leader.device}")
+
+
+def check_parameters(operation: str, input: Tensor, **parameters: Tensor) -> None:
+    """Parameters that are applied in float32 may have that type, or else the input's."""
+    if all(getattr(each, "dtype", None) == torch.float32 for each in parameters.values()):
+        check(operation, input=input)
+        check_devices(operation, input=input, **parameters)
+    else:
+        check(operation, input=input, **parameters)
 
 
 def given(**tensors: Tensor | None) -> dict[str, Tensor]:
@@ -102,6 +122,12 @@ class Machine(NamedTuple):
 
     is_gpu: bool
     processors: int
+    capability: int = 90  # of a GPU: 86 is sm_86
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether matmuls read their operands straight from shared memory, which leaves room for larger tiles."""
+        return self.is_gpu and self.capability == 90
 
 
 MACHINES: dict[torch.device, Machine] = {}
@@ -109,9 +135,14 @@ MACHINES: dict[torch.device, Machine] = {}
 
 def machine(tensor: Tensor) -> Machine:
     if (device := tensor.device) not in MACHINES:
-        count = torch.cuda.get_device_properties(device).multi_processor_count if tensor.is_cuda else os.cpu_count()
-        MACHINES[device] = Machine(tensor.is_cuda, count or 1)
+        MACHINES[device] = _gpu(device) if tensor.is_cuda else Machine(False, os.cpu_count() or 1)
     return MACHINES[device]
+
+
+def _gpu(device: torch.device) -> Machine:
+    card, arch = torch.cuda.get_device_properties(device), settings.current().arch
+    capability = Target.parse(arch).capability if arch else 10 * card.major + card.minor
+    return Machine(True, card.multi_processor_count, capability)
 
 
 def row_tiling(matrix: Tensor, widest: int) -> tuple[tuple[int], tuple[int, int], bool]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import tilewright as ct
 from tilewright.ops import _activations
@@ -16,6 +15,7 @@ from tilewright.ops._host import (
     FLOATS,
     Machine,
     as_rows,
+    blank,
     cdiv,
     check,
     given,
@@ -28,20 +28,25 @@ from tilewright.ops._host import (
     side,
     wrong_shapes,
 )
-from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, positions, read, read_matrix, write_matrix
+from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, operand, positions, read, read_matrix, write_matrix
+from tilewright.ops._torch import autocast, first_order
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FINISH_TILE = (4, 256)
 
 
-def finish(acc, bias, j, activation):
+def finish(acc, bias, addend, i, j, activation):
+    """The epilogue. `bias` is an optional row, and `addend` an optional matrix."""
     if len(bias):
         acc += read(bias[0], (j,), acc.shape[1:])
-    return activate(acc, activation)
+    acc = activate(acc, activation)
+    if len(addend):
+        acc += read(addend[0], (i, j), acc.shape)
+    return acc
 
 
 @ct.kernel
-def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
+def product(a, b, bias, addend, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
     """Each operand is a matrix or a batch. If only `out` is a batch, it gets the parts of a product split along K."""
     TM, TN, TK = TILE
     i, j = grouped(ct.bid(0), ct.cdiv(out.shape[-2], TM), ct.cdiv(out.shape[-1], TN))
@@ -50,63 +55,92 @@ def product(a, b, bias, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
         steps = ct.cdiv(stop, ct.num_blocks(1))
         start = steps * batch
         stop = min(stop, start + steps)
-    operand = ct.tfloat32 if TF32 else a.dtype
     acc = ct.zeros((TM, TN), ct.float32)
     for k in range(start, stop):
-        left, right = read_matrix(a, (batch, i, k), (TM, TK)), read_matrix(b, (batch, k, j), (TK, TN))
-        acc = ct.mma(left.astype(operand), right.astype(operand), acc)
-    write_matrix(out, (batch, i, j), finish(acc, bias, j, ACTIVATION))
+        acc = ct.mma(operand(a, (batch, i, k), (TM, TK), TF32), operand(b, (batch, k, j), (TK, TN), TF32), acc)
+    write_matrix(out, (batch, i, j), finish(acc, bias, addend, i, j, ACTIVATION))
 
 
 @ct.kernel
-def sum_of_parts(parts, bias, out, ACTIVATION: Name, TILE: Shape):
+def sum_of_parts(parts, bias, addend, out, ACTIVATION: Name, TILE: Shape):
     i, j = ct.bid(0), ct.bid(1)
     acc = ct.zeros(TILE, ct.float32)
     for part in range(parts.shape[0]):
         acc += read_matrix(parts, (part, i, j), TILE)
-    write_matrix(out, (i, j), finish(acc, bias, j, ACTIVATION))
+    write_matrix(out, (i, j), finish(acc, bias, addend, i, j, ACTIVATION))
+
+
+def _gpu_tiles(target: Machine) -> tuple[tuple[int, int], ...]:
+    """The tiles of the result that fit the registers, largest first."""
+    if target.has_wgmma:
+        return (128, 256), (128, 128), (64, 256), (64, 128), (64, 64)
+    return (128, 128), (64, 128), (64, 64)
+
+
+@functools.lru_cache(1024)
+def choose_tile(batch: int, m: int, n: int, k: int, item: int, target: Machine) -> tuple[int, int, int]:
+    """The tile for a batch of matmuls `[m, k] @ [k, n]`, whose elements have `item` bytes."""
+
+    def time(tile: tuple[int, int]) -> int:
+        """Waves, times a wave's cost: its multiplications, or for a small tile its loads."""
+        waves = cdiv(batch * tile_count(m, n, tile), target.processors)
+        return waves * max(tile[0] * tile[1], 84 * (tile[0] + tile[1]))
+
+    if not target.is_gpu:
+        return side(m, 256), side(n, 256), side(k, 128)
+    if m <= 16:  # Only the reading of `b` counts: many narrow blocks, each with much of it in flight.
+        return 16, 32, side(k, 512 // item, 32)
+    return *min(_gpu_tiles(target), key=time), 128 // item
+
+
+def tile_count(m: int, n: int, tile: Sequence[int]) -> int:
+    return cdiv(m, tile[0]) * cdiv(n, tile[1])
 
 
 @functools.lru_cache(1024)
 def _plan(left: torch.Size, n: int, item: int, target: Machine) -> tuple[tuple[int, ...], tuple[int, int], bool]:
     """The tile, the grid, and whether the grid's second axis splits K."""
-    batch, (m, k), (on_gpu, slots) = math.prod(left[:-2]), left[-2:], target
+    batch, (m, k) = math.prod(left[:-2]), left[-2:]
+    tile = choose_tile(batch, m, n, k, item, target)
+    tiles = tile_count(m, n, tile)
+    resident = 3 if target.is_gpu and tile[:2] == (64, 64) else 1
+    parts = min(resident * target.processors // max(tiles, 1), k // (16 * tile[2]))
+    split = len(left) == 2 and tiles < target.processors and parts > 1
+    return tile, (tiles, parts if split else batch), split
 
-    def count(tile: tuple[int, ...]) -> int:
-        return cdiv(m, tile[0]) * cdiv(n, tile[1])
 
-    def time(tile: tuple[int, int]) -> int:
-        """Waves, times a wave's cost: its multiplications, or for a small tile its loads."""
-        return cdiv(batch * count(tile), slots) * max(tile[0] * tile[1], 84 * (tile[0] + tile[1]))
+def uses_tf32(a: Tensor) -> bool:
+    return a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.allow_tf32
 
-    if not on_gpu:
-        tile = side(m, 256), side(n, 256), side(k, 128)
-    elif m <= 16:  # Only the reading of `b` counts: many narrow blocks, each with much of it in flight.
-        tile = 16, 32, side(k, 512 // item, 32)
-    else:
-        tile = (*min(((128, 256), (128, 128), (64, 256), (64, 128), (64, 64)), key=time), 128 // item)
-    resident = 3 if on_gpu and tile[:2] == (64, 64) else 1
-    parts = min(resident * slots // max(count(tile), 1), k // (16 * tile[2]))
-    split = len(left) == 2 and count(tile) < slots and parts > 1
-    return tile, (count(tile), parts if split else batch), split
+
+def add_parts(
+    parts: Tensor, out: Tensor, bias: Tensor | None, activation: str | None = None, addend: Tensor | None = None
+) -> None:
+    """Finishes a matmul that was split along K."""
+    grid = cdiv(out.shape[0], _FINISH_TILE[0]), cdiv(out.shape[1], _FINISH_TILE[1])
+    run(sum_of_parts, grid, parts, optional(bias), optional(addend), out, activation, _FINISH_TILE)
 
 
 def multiply(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, out: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """`[M, K]` times `[K, N]`. Either may be a batch, with one more axis."""
+    """`activation(a @ b + bias) + addend`, for `[M, K]` and `[K, N]`. Either may be a batch, with one more axis."""
     left, n = b.shape[:1] + a.shape if b.ndim > a.ndim else a.shape, b.shape[-1]
     tile, grid, split = _plan(left, n, a.itemsize, machine(a))
-    tf32 = a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    tf32 = uses_tf32(a)
     if out is None:
         out = a.new_empty(*left[:-1], n)
     if split:
         parts = a.new_empty(grid[1], left[0], n, dtype=torch.float32)
-        run(product, grid, a, b, (), parts, None, tf32, tile)
-        grid = cdiv(left[0], _FINISH_TILE[0]), cdiv(n, _FINISH_TILE[1])
-        run(sum_of_parts, grid, parts, optional(bias), out, activation, _FINISH_TILE)
+        run(product, grid, a, b, (), (), parts, None, tf32, tile)
+        add_parts(parts, out, bias, activation, addend)
     else:
-        run(product, grid, a, b, optional(bias), out, activation, tf32, tile)
+        run(product, grid, a, b, optional(bias), optional(addend), out, activation, tf32, tile)
     return out
 
 
@@ -117,7 +151,7 @@ class _Product(torch.autograd.Function):
         return multiply(a, b, bias)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         (a, b), wanted, d_out = ctx.saved_tensors, ctx.needs_input_grad, d_out.contiguous()
         d_a = multiply(d_out, b.mT) if wanted[0] else None
@@ -128,6 +162,40 @@ class _Product(torch.autograd.Function):
         return d_a, d_b, as_rows(d_out).sum(0) if wanted[2] else None
 
 
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """A linear layer's forward pass, over any number of leading axes."""
+    out = x.new_empty(*x.shape[:-1], weight.shape[0]) if residual is None else blank(residual)
+    addend = None if residual is None else as_rows(residual)
+    multiply(as_rows(x), weight.T, bias, activation, as_rows(out), addend)
+    return out
+
+
+def weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """A linear layer's, from two matrices. It has the weight's layout, which saves autograd a copy."""
+    return multiply(x.T, d_out).T if weight.stride(0) == 1 else multiply(d_out.T, x)
+
+
+class _Linear(torch.autograd.Function):
+    """It reshapes and transposes its own operands, since each view outside it would be another node of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return project(x, weight, bias, residual=residual)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        x, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        d_rows = as_rows(d_out.to(weight.dtype).contiguous())
+        d_x = shaped(multiply(d_rows, weight), (*d_out.shape[:-1], weight.shape[1])) if wanted[0] else None
+        d_weight = weight_gradient(d_rows, as_rows(x), weight) if wanted[1] else None
+        return d_x, d_weight, d_rows.sum(0) if wanted[2] else None, d_out if wanted[3] else None
+
+
 def _batch(x: Tensor, batch: Sequence[int]) -> Tensor:
     """With one axis for the batch, or none for a single matrix: TMA takes no stride of 0."""
     if math.prod(x.shape[:-2]) == 1:
@@ -135,9 +203,12 @@ def _batch(x: Tensor, batch: Sequence[int]) -> Tensor:
     return x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:])
 
 
-def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+def _check_activation(name: str, activation: str | None) -> None:
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"{name}: `activation` must be None or one of {ACTIVATIONS}, not {activation!r}")
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     if b.ndim == 2:
         shape = (*a.shape[:-1], b.shape[1])
         left, right = as_rows(a), b
@@ -146,7 +217,7 @@ def _matmul(name: str, a: Tensor, b: Tensor, bias: Tensor | None, activation: st
         try:
             batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         except RuntimeError:
-            raise wrong_shapes(name, "the batch axes must broadcast", input=a, other=b) from None
+            raise wrong_shapes("matmul", "the batch axes must broadcast", input=a, other=b) from None
         shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
         left, right = _batch(left, batch), _batch(right, batch)
     if not needs_gradient(a, b, bias):
@@ -163,12 +234,14 @@ def matmul(input: Tensor, other: Tensor, *, bias: Tensor | None = None, activati
     >>> ops.matmul(torch.ones(1, 3), torch.ones(3, 2), bias=torch.tensor([1.0, -4.0]), activation="relu")
     tensor([[4., 0.]])
     """
+    input, other, bias = autocast(input, other, bias)
     check("matmul", input=input, other=other, **given(bias=bias))
     if not input.ndim or not other.ndim or input.shape[-1] != other.shape[-min(other.ndim, 2)]:
         raise wrong_shapes("matmul", "the inner sizes must agree", input=input, other=other)
     if bias is not None and (other.ndim < 2 or bias.shape != other.shape[-1:]):
         raise wrong_shapes("matmul", "`bias` must have one value for each column", other=other, bias=bias)
-    return _matmul("matmul", input, other, bias, activation)
+    _check_activation("matmul", activation)
+    return _matmul(input, other, bias, activation)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
@@ -177,13 +250,27 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     >>> ops.linear(torch.ones(3), torch.ones(2, 3))
     tensor([3., 3.])
     """
+    input, weight, bias = autocast(input, weight, bias)
     check("linear", input=input, weight=weight, **given(bias=bias))
     fits = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:]
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         raise wrong_shapes(
             "linear", "the shapes must be [..., K], [N, K] and [N]", input=input, weight=weight, bias=bias
         )
-    return _matmul("linear", input, weight.T, bias, activation)
+    _check_activation("linear", activation)
+    if not needs_gradient(input, weight, bias):
+        return project(input, weight, bias, activation)
+    out = _Linear.apply(input, weight, bias, None)
+    return _activations.apply(activation, out) if activation else out
+
+
+def linear_with_residual(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+    """`residual + linear(input, weight, bias)` in one kernel. The result has the residual's type."""
+    input, weight, bias = autocast(input, weight, bias)
+    check("linear", input=input, weight=weight, **given(bias=bias))
+    if not needs_gradient(input, weight, bias, residual):
+        return project(input, weight, bias, residual=residual)
+    return _Linear.apply(input, weight, bias, residual)
 
 
 @ct.kernel

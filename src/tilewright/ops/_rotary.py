@@ -23,9 +23,11 @@ def rotate(x, y, cosines, sines, x_out, y_out, BACKWARDS: Flag, TILE: Shape):
     write_matrix(y_out, at, second * cos + first * sin)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
-    (batch, heads, length, features), pairs = x.shape, cos.shape[-1]
-    out = torch.empty_like(x) if 2 * pairs == features else x.clone()
+def rotate_into(
+    out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, backwards: bool = False
+) -> None:
+    """Writes the turned pairs of x to `out`, and leaves its other features alone."""
+    (batch, heads, length, _), pairs = x.shape, cos.shape[-1]
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
@@ -34,6 +36,11 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: b
     angles = cos.expand(batch, length, pairs), sin.expand(batch, length, pairs)
     before, after = ([each[..., half] for half in halves] for each in (x, out))
     run(rotate, (cdiv(length, height), heads, batch), *before, *angles, *after, backwards, (height, width))
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
+    out = torch.empty_like(x) if 2 * cos.shape[-1] == x.shape[-1] else x.clone()
+    rotate_into(out, x, cos, sin, interleaved, backwards)
     return out
 
 

@@ -4,11 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, blank, check, check_axes, needs_gradient, row_tiling, run, wrong_shapes
+from tilewright.ops._host import (
+    as_rows,
+    blank,
+    check,
+    check_axes,
+    check_parameters,
+    needs_gradient,
+    row_tiling,
+    run,
+    wrong_shapes,
+)
 from tilewright.ops._tiles import LOWEST, Flag, Shape, exp, positions, read, row_reader, row_sums, write
+from tilewright.ops._torch import autocast_dtype, first_order
 
 _NEG_INF = ct.PaddingMode.NEG_INF
 _WIDEST_ROW = 32768
@@ -61,7 +71,7 @@ class _Softmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
         return _along_rows(softmax_backward, _WIDEST_ROW // 2, *ctx.saved_tensors, d_y)
 
@@ -113,7 +123,7 @@ def cross_entropy_backward(
         write(d_logits, (ct.bid(0), j), (predicted - wanted) * upstream)
 
 
-class _CrossEntropy(torch.autograd.Function):
+class RowLosses(torch.autograd.Function):
     """The loss of each row. The logits are a matrix, and all else are columns."""
 
     @staticmethod
@@ -126,7 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_losses: Tensor) -> tuple:
         logits, targets, log_totals = ctx.saved_tensors
         d_logits = blank(logits)
@@ -152,32 +162,37 @@ def cross_entropy(
     """
     check("cross_entropy", input=input)
     check("cross_entropy", (torch.int64, torch.int32), target=target)
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"cross_entropy: `reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: `label_smoothing` must be from 0 to 1, not {label_smoothing}")
+    check_loss_options("cross_entropy", reduction, label_smoothing)
     logits = input.movedim(1, -1) if input.ndim > 2 else input
     if not input.ndim or logits.shape[:-1] != target.shape:
         rule = "`target` must have the shape of `input` without its axis of classes"
         raise wrong_shapes("cross_entropy", rule, input=input, target=target)
     if weight is not None:
         _check_weight(weight, input, logits.shape[-1], label_smoothing)
+    dtype = input.dtype if autocast_dtype(input) is None else torch.float32
     targets = as_rows(target, 0)
-    losses = _CrossEntropy.apply(as_rows(logits), targets, ignore_index, float(label_smoothing))
+    losses = RowLosses.apply(as_rows(logits), targets, ignore_index, float(label_smoothing))
     factors = None
     if weight is not None:
         counted = targets != ignore_index
         factors = weight[targets * counted].float() * counted
         losses = losses * factors
     if reduction == "none":
-        return losses.view(target.shape).to(input.dtype)
+        return losses.view(target.shape).to(dtype)
     if reduction == "sum":
-        return losses.sum().to(input.dtype)
-    return (losses.sum() / (target != ignore_index if factors is None else factors).sum()).to(input.dtype)
+        return losses.sum().to(dtype)
+    return (losses.sum() / (target != ignore_index if factors is None else factors).sum()).to(dtype)
+
+
+def check_loss_options(name: str, reduction: str, smoothing: float) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{name}: `reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"{name}: `label_smoothing` must be from 0 to 1, not {smoothing}")
 
 
 def _check_weight(weight: Tensor, input: Tensor, classes: int, smoothing: float) -> None:
-    check("cross_entropy", input=input, weight=weight)
+    check_parameters("cross_entropy", input, weight=weight)
     if weight.shape != (classes,):
         raise wrong_shapes("cross_entropy", "`weight` must have one factor for each class", input=input, weight=weight)
     if smoothing:

@@ -12,6 +12,7 @@ Shape = ct.Constant[tuple]
 ZERO = ct.PaddingMode.ZERO
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # starts a running maximum: unlike -inf, it can be subtracted from -inf
+GROUP = 8  # rows of a matmul's tiles that run side by side
 
 
 def read(array, index, shape, padding=ZERO):
@@ -58,9 +59,28 @@ def row_sums(term, count):
     return ct.sum(total, axis=1, keepdims=True)
 
 
+def operand(array, index, shape, tf32):
+    """A tile for a matmul. With `tf32`, float32 is rounded so that the tensor cores take it."""
+    return read_matrix(array, index, shape).astype(ct.tfloat32 if tf32 else array.dtype)
+
+
+def matmul_tile(a, b, i, j, tf32, TILE):
+    """Tile (i, j) of the product of two matrices, in float32."""
+    TM, TN, TK = TILE
+    acc = ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.cdiv(a.shape[1], TK)):
+        acc = ct.mma(operand(a, (i, k), (TM, TK), tf32), operand(b, (k, j), (TK, TN), tf32), acc)
+    return acc
+
+
+def own_output_tile(rows, columns, TILE):
+    """Which tile of a matmul's result this block computes."""
+    return grouped(ct.bid(0), ct.cdiv(rows, TILE[0]), ct.cdiv(columns, TILE[1]))
+
+
 def grouped(block, rows, columns):
-    """A tile's position for a block's number: eight rows of tiles at a time, so that operands stay in L2."""
-    first = block // (8 * columns) * 8
-    height = min(rows - first, 8)
-    within = block % (8 * columns)
+    """A tile's position for a block's number: a few rows of tiles at a time, so that operands stay in L2."""
+    first = block // (GROUP * columns) * GROUP
+    height = min(rows - first, GROUP)
+    within = block % (GROUP * columns)
     return first + within % height, within // height

@@ -1,0 +1,117 @@
+"""The gated feed-forward layer of Llama and its relatives, with SwiGLU in the epilogues of its matmuls.
+
+The three arrays of the hidden width (gate, up, and their SwiGLU) are the largest in a transformer. No kernel here
+only reads and writes them, and the backward pass keeps two, from which it recomputes the third.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as ct
+from tilewright.ops._activations import activate, gate_and_slope
+from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, run, shaped, wrong_shapes
+from tilewright.ops._matmul import choose_tile, multiply, tile_count, uses_tf32, weight_gradient
+from tilewright.ops._tiles import Flag, Shape, matmul_tile, operand, own_output_tile, read, write
+from tilewright.ops._torch import autocast, first_order
+
+_NAME = "gated_mlp"
+
+
+@ct.kernel
+def gated_forward(x, gate_weight, up_weight, hidden, saved, TF32: Flag, TILE: Shape):
+    """Multiplies each tile of x by both weights. `saved` is empty, or gets the two products."""
+    TM, TN, TK = TILE
+    i, j = own_output_tile(*hidden.shape, TILE)
+    gate, up = ct.zeros((TM, TN), ct.float32), ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.cdiv(x.shape[1], TK)):
+        rows = operand(x, (i, k), (TM, TK), TF32)
+        gate = ct.mma(rows, operand(gate_weight, (k, j), (TK, TN), TF32), gate)
+        up = ct.mma(rows, operand(up_weight, (k, j), (TK, TN), TF32), up)
+    if len(saved):
+        write(saved[0], (i, j), gate)
+        write(saved[1], (i, j), up)
+    write(hidden, (i, j), activate(gate, "silu") * up)
+
+
+@ct.kernel
+def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32: Flag, TILE: Shape):
+    """Takes the gradient back through the last matmul and SwiGLU. `hidden` is empty, or gets SwiGLU's result again."""
+    at = own_output_tile(*gates.shape, TILE)
+    d_hidden = matmul_tile(d_out, down_weight, *at, TF32, TILE)
+    gate, up = read(gates, at, TILE[:2]), read(ups, at, TILE[:2])
+    sigmoid, slope = gate_and_slope(gate, "silu")
+    silu = gate * sigmoid
+    write(d_gates, at, d_hidden * up * (sigmoid + gate * slope))
+    write(d_ups, at, d_hidden * silu)
+    if len(hidden):
+        write(hidden[0], at, silu * up)
+
+
+def _tile(x: Tensor, width: int) -> tuple[int, int, int]:
+    """Half as wide as a plain matmul's tile, since two such tiles are live at once."""
+    rows, columns, depth = choose_tile(1, x.shape[0], 2 * width, x.shape[1], x.itemsize, machine(x))
+    return rows, max(columns // 2, 16), depth
+
+
+def _forward(
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, residual: Tensor | None, saved: tuple[Tensor, ...] = ()
+) -> Tensor:
+    rows, width = as_rows(x), gate.shape[0]
+    hidden, tile = rows.new_empty(rows.shape[0], width), _tile(rows, width)
+    run(gated_forward, (tile_count(*hidden.shape, tile),), rows, gate.T, up.T, hidden, saved, uses_tf32(x), tile)
+    out = x.new_empty(*x.shape[:-1], down.shape[0]) if residual is None else blank(residual)
+    multiply(hidden, down.T, out=as_rows(out), addend=None if residual is None else as_rows(residual))
+    return out
+
+
+class _GatedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, residual: Tensor | None) -> Tensor:
+        shape = x.shape[:-1].numel(), gate.shape[0]
+        products = x.new_empty(shape), x.new_empty(shape)
+        ctx.save_for_backward(x, gate, up, down, *products)
+        return _forward(x, gate, up, down, residual, products)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        x, gate, up, down, gates, ups = ctx.saved_tensors
+        wants_x, wants_gate, wants_up, wants_down, wants_residual = ctx.needs_input_grad
+        rows, d_rows = as_rows(x), as_rows(d_out.to(x.dtype).contiguous())
+        d_gates, d_ups = blank(gates), blank(ups)
+        hidden = (blank(gates),) if wants_down else ()
+        tile = _tile(d_rows, gates.shape[1])
+        grid = (tile_count(*gates.shape, tile),)
+        run(gated_backward, grid, d_rows, down, gates, ups, d_gates, d_ups, hidden, uses_tf32(x), tile)
+        return (
+            shaped(multiply(d_ups, up, addend=multiply(d_gates, gate)), x.shape) if wants_x else None,
+            weight_gradient(d_gates, rows, gate) if wants_gate else None,
+            weight_gradient(d_ups, rows, up) if wants_up else None,
+            weight_gradient(d_rows, hidden[0], down) if wants_down else None,
+            d_out if wants_residual else None,
+        )
+
+
+def gated_mlp(input: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    """`linear(silu(linear(input, gate)) * linear(input, up), down) + residual`.
+
+    `gate` and `up` are `[I, H]`, and `down` is `[N, I]`. A residual has the result's shape, and gives it its type.
+
+    >>> ones = torch.ones(1, 1)
+    >>> ops.gated_mlp(torch.ones(1), ones, ones, 10 * ones, residual=torch.tensor([100.0]))
+    tensor([107.3106])
+    """
+    input, gate, up, down = autocast(input, gate, up, down)
+    check(_NAME, input=input, gate=gate, up=up, down=down)
+    fits = gate.ndim == down.ndim == 2 and gate.shape == up.shape == (*down.shape[1:], *input.shape[-1:])
+    if not fits:
+        rule = "the shapes must be [..., H], [I, H], [I, H] and [N, I]"
+        raise wrong_shapes(_NAME, rule, input=input, gate=gate, up=up, down=down)
+    if residual is not None:
+        check(_NAME, residual=residual)
+        if residual.shape != (*input.shape[:-1], down.shape[0]):
+            raise wrong_shapes(_NAME, "the residual must be [..., N]", input=input, down=down, residual=residual)
+    function = _GatedMLP.apply if needs_gradient(input, gate, up, down, residual) else _forward
+    return function(input, gate, up, down, residual)
