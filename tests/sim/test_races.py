@@ -42,7 +42,7 @@ def test_accesses_need_a_barrier_that_spans_both_threads(space, seed):
     exchange(space, 32, Threads.barrier, seed=seed)
     with reported(rf"this read of {space} .* by lane 0 after the write by lane 1 .*test_races.py:\d+", "k.load"):
         exchange(space, 1, nothing, seed=seed)
-    with reported("race: .* after the read by warp"):
+    with reported("race: .* after the read by lane 0 of warp"):
         exchange(space, 32, warp_sync, seed=seed)
     with reported("race"):
         exchange(space, 32, Threads.barrier, nothing, seed)

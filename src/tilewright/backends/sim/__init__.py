@@ -9,6 +9,7 @@ from tilewright.backends.sim import (  # noqa: F401 (each adds its rules)
     barriers,
     control,
     copies,
+    fences,
     mbarriers,
     outside,
     registers,

@@ -5,11 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.backends.sim.clocks import LANES
-from tilewright.backends.sim.machine import Warp, spread
+from tilewright.backends.sim.ledger import observes
+from tilewright.backends.sim.machine import Step, Warp, spread
 from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
 from tilewright.backends.sim.peers import ClusterMemory
-from tilewright.backends.sim.program import Program, Step, rules
-from tilewright.backends.sim.shadow import Trait, unit_type
+from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.records import Trait, unit_type
+from tilewright.backends.sim.releases import Mailboxes, Reach
 from tilewright.core.dtypes import DType, bool_
 from tilewright.core.modes import MemoryOrder
 from tilewright.ir import numerics
@@ -23,18 +25,25 @@ def flat_addresses(addresses: Array, count: int, chosen: Array | slice) -> Array
     return spread(addresses.astype(np.int64), count).ravel()[chosen]
 
 
-def synchronise(warp: Warp, order: MemoryOrder) -> None:
-    """Within a cluster, an acquire is ordered after every earlier release, whatever its address."""
-    cluster = warp.block.cluster
-    if order.acquires:
-        warp.acquire(cluster.published)
-    if order.releases:
-        cluster.published = np.maximum(cluster.published, warp.release())
+def _mailboxes(warp: Warp, op: MemoryOp) -> Mailboxes:
+    return warp.block.launch.mailboxes if op.space is ops.Space.GLOBAL else warp.block.cluster.mailboxes
+
+
+def _receive(warp: Warp, op: ops.Load | ops.Atomic, addresses: Array, when: Array | None) -> None:
+    """A strong read observes the releases that its addresses hold."""
+    warp.timeline.receive(_mailboxes(warp, op).read(addresses), op.order, Reach.of(op.scope), warp.lanes(when))
+
+
+def _send(warp: Warp, op: ops.Store | ops.Atomic, addresses: Array, when: Array | None) -> None:
+    """An atomic adds to the releases at its addresses. A strong store replaces those of other warps."""
+    timeline = warp.timeline
+    message = timeline.send(op.order, Reach.of(op.scope), warp.lanes(when))
+    _mailboxes(warp, op).write(addresses, message, kept=-1 if isinstance(op, ops.Atomic) else timeline.published)
 
 
 def _memory(warp: Warp, op: MemoryOp) -> SharedMemory | GlobalMemory | ClusterMemory:
     if op.space is ops.Space.CLUSTER:
-        return ClusterMemory(op)
+        return ClusterMemory(warp, op)
     return warp.block.shared if op.space is ops.Space.SHARED else warp.block.memory
 
 
@@ -68,7 +77,7 @@ def load(program: Program, op: ops.Load) -> Step:
         if (flat := flat_addresses(addresses, count, chosen)).size:
             data[chosen] = memory.read(warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen)))
             if site & Trait.ATOMIC:
-                synchronise(warp, op.order)
+                _receive(warp, op, flat, when)
         warp.values[out] = _as_elements(data, dtype)
 
     return step
@@ -87,7 +96,7 @@ def store(program: Program, op: ops.Store) -> Step:
             access = warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen), data)
             warp.block.launch.version += memory.write(access)
             if site & Trait.ATOMIC:
-                synchronise(warp, op.order)
+                _send(warp, op, flat, when)
 
     return step
 
@@ -127,14 +136,17 @@ def atomic(program: Program, op: ops.Atomic) -> Step:
         if (flat := flat_addresses(addresses, count, chosen)).size:
             units, first, places = np.unique(memory.units(flat, size), return_index=True, return_inverse=True)
             threads, updates = warp.threads(count, chosen)[first], spread(update, count).ravel()[chosen]
-            cells = memory.read(warp.access(site, size, units, threads)).view(host)
+            if observes(op):
+                _receive(warp, op, flat, when)
+            read = memory.read_for_update if isinstance(memory, GlobalMemory) else memory.read
+            cells = read(warp.access(site, size, units, threads)).view(host)
             olds = result[chosen]
             for turn in _turns(places):
                 old = cells[places[turn]]
                 cells[places[turn]], olds[turn] = combine(old, updates[turn], olds[turn]), old
             result[chosen] = olds
             warp.block.launch.version += memory.write(warp.access(site, size, units, threads, bits_of(cells)))
-            synchronise(warp, op.order)
+            _send(warp, op, flat, when)
         for slot in results:
             warp.values[slot] = result.reshape(LANES, count)
 

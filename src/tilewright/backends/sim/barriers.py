@@ -1,34 +1,24 @@
-"""Rules for barriers over a warp, a block, a cluster and a grid, and for fences."""
+"""Rules for barriers over a warp, a block, a cluster and a grid."""
 
 import math
-import re
 
-import numpy as np
-
-from tilewright.backends.sim.accesses import synchronise
-from tilewright.backends.sim.clocks import FENCED_GLOBAL, FENCED_SHARED, LANES, SEEN
+from tilewright.backends.sim.clocks import LANES
 from tilewright.backends.sim.faults import Fault, Wait, mention
-from tilewright.backends.sim.machine import Coroutine, Meeting, Warp
-from tilewright.backends.sim.program import Program, Step, rules
+from tilewright.backends.sim.machine import Coroutine, Meeting, Step, Warp
+from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.releases import Reach
 from tilewright.core.modes import MemoryOrder
 from tilewright.ir.nodes import Op
 from tilewright.thread import ops
 
 NAMED_BARRIERS = 16
 
-_PROXY_FENCES = {
-    "proxy.async": [FENCED_SHARED, FENCED_GLOBAL],
-    "proxy.async.global": [FENCED_GLOBAL],
-    "proxy.async.shared::cta": [FENCED_SHARED],
-    "proxy.async.shared::cluster": [FENCED_SHARED],
-}
-
 
 @rules(ops.WarpSync)
 def warp_sync(program: Program, op: ops.WarpSync) -> Step:
     def step(warp: Warp) -> None:
         warp.require_converged()
-        warp.clock = warp.release()
+        warp.timeline.synchronise(warp.mask)
 
     return step
 
@@ -49,7 +39,7 @@ def barrier(program: Program, op: ops.Barrier) -> Step:
         number, block = warp.uniform(warp.values[id_slot], "a barrier's id"), warp.block
         if not 0 <= number < NAMED_BARRIERS:
             raise Fault(f"there is no barrier {number}; a block has {NAMED_BARRIERS}")
-        meeting = block.barriers.setdefault(number, Meeting(op, warp.clock))
+        meeting = block.barriers.setdefault(number, Meeting(op, warp.block.launch.beginning))
         if _warps_at(meeting.op) != expected:
             raise Fault(f"barrier {number} is in use by {mention(meeting.op)}, with another number of threads")
         if warp in meeting.warps:
@@ -66,7 +56,7 @@ def barrier(program: Program, op: ops.Barrier) -> Step:
 
         if op.wait:
             yield Wait(op, lambda: meeting.over, reason)
-            warp.acquire(meeting.clock)
+            warp.timeline.meet(meeting.clock)
 
     return step
 
@@ -75,7 +65,7 @@ def _meet_cluster(warp: Warp, op: Op) -> Coroutine:
     """As on the hardware, warps that have exited count as present."""
     warp.require_converged()
     cluster = warp.block.cluster
-    meeting = cluster.meeting = cluster.meeting or Meeting(op, warp.clock)
+    meeting = cluster.meeting = cluster.meeting or Meeting(op, warp.block.launch.beginning)
     meeting.join(warp)
     yield Wait(
         op,
@@ -84,7 +74,7 @@ def _meet_cluster(warp: Warp, op: Op) -> Coroutine:
     )
     if not meeting.over:
         meeting.over, cluster.meeting = True, None
-    warp.acquire(meeting.clock)
+    warp.timeline.meet(meeting.clock)
 
 
 @rules(ops.ClusterSync)
@@ -103,28 +93,15 @@ def grid_sync(program: Program, op: ops.GridSync) -> Step:
         everyone = math.prod(launch.grid) * launch.agents.warps
         goal = (launch.grid_arrivals // everyone + 1) * everyone
         launch.grid_arrivals += 1
+        if warp.index == 0:  # It knows all that the block has done.
+            launch.grid_releases |= warp.timeline.send(MemoryOrder.RELEASE, Reach.DEVICE, warp.mask)
+        if launch.grid_arrivals == goal:
+            launch.grid_message = launch.grid_releases
         yield Wait(
             op,
             lambda: launch.grid_arrivals >= goal,
             lambda: f"the grid's barrier, which has {launch.grid_arrivals % everyone} of its {everyone} warps",
         )
-
-    return step
-
-
-@rules(ops.Fence)
-def fence(program: Program, op: ops.Fence) -> Step:
-    if memory := re.fullmatch(r"(?:(sc|acq_rel|acquire|release)\.)?(?:cta|cluster|gpu|sys)", op.kind):
-        order = MemoryOrder("acq_rel" if memory[1] in (None, "sc") else memory[1])
-        return lambda warp: synchronise(warp, order)
-    known = op.kind in _PROXY_FENCES or op.kind == "mbarrier_init.release.cluster"
-    program.require(known and program.target.has_hopper, op, f"fence.{op.kind}")
-    rows = _PROXY_FENCES.get(op.kind, [])
-
-    def step(warp: Warp) -> None:
-        done, clock = warp.release()[SEEN], warp.clock.copy()
-        for row in rows:
-            np.maximum(clock[row], done, out=clock[row])
-        warp.clock = clock
+        warp.timeline.receive(launch.grid_message, MemoryOrder.ACQUIRE, Reach.DEVICE, warp.mask)
 
     return step

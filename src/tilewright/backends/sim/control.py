@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.inflight import InFlight
-from tilewright.backends.sim.machine import Coroutine, Warp, spread
-from tilewright.backends.sim.program import Program, Step, rules, run
+from tilewright.backends.sim.machine import Coroutine, Step, Warp, spread
+from tilewright.backends.sim.program import Program, rules, run
 from tilewright.core.modes import MemoryOrder
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Op

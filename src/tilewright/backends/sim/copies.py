@@ -6,18 +6,19 @@ before the right wait is a race. Bytes bound for global memory move as late as t
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from tilewright.backends.sim import mbarriers
 from tilewright.backends.sim.accesses import flat_addresses
-from tilewright.backends.sim.clocks import NEVER, Role, advanced
+from tilewright.backends.sim.clocks import NEVER, Role
 from tilewright.backends.sim.faults import Fault
-from tilewright.backends.sim.machine import LANE_IDS, Warp, spread
-from tilewright.backends.sim.program import Program, Step, rules
-from tilewright.backends.sim.shadow import Access, Trait, unit_type
+from tilewright.backends.sim.machine import LANE_IDS, Block, Step, Warp, spread
+from tilewright.backends.sim.mbarriers import find
+from tilewright.backends.sim.phases import Mbarrier
+from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.records import Access, Trait, unit_type
 from tilewright.backends.sim.tensor_maps import CHUNK, Footprint, Tensor
+from tilewright.backends.sim.timeline import Signal
 from tilewright.core.dtypes import float32, tfloat32
 from tilewright.ir.numerics import Array, cast
 from tilewright.thread import ops
@@ -43,14 +44,12 @@ def async_copy(program: Program, op: ops.AsyncCopy) -> Step:
         real = slice(None) if valid is None else spread(valid, count).ravel()[chosen]
         if (addresses := flat_addresses(sources, count, chosen)[real]).size:
             units = memory.units(addresses, size)
-            data[real] = memory.read(Access(warp, warp.clock, site, size, units, threads[real], agent, number))
+            data[real] = memory.read(warp.request(site, size, units, threads[real], agent, number))
         units = shared.units(flat_addresses(destinations, count, chosen), size)
-        warp.block.launch.version += shared.write(
-            Access(warp, warp.clock, site, size, units, threads, agent, number, data)
-        )
+        warp.block.launch.version += shared.write(warp.request(site, size, units, threads, agent, number, data))
 
         def finish(lanes: Array) -> None:
-            warp.clock = advanced(warp.clock, agent, number)
+            warp.timeline.advance(agent, number, lanes)
             if number > warp.signalled_copies:  # Only the thread that waited knows of its bytes.
                 waited = lanes[threads - warp.agent]
                 shared.restamp(warp.access(site, size, units[waited], threads[waited]))
@@ -62,18 +61,21 @@ def async_copy(program: Program, op: ops.AsyncCopy) -> Step:
 
 @rules(ops.AsyncArrive)
 def async_arrive(program: Program, op: ops.AsyncArrive) -> Step:
+    """It announces the copies, and none of the threads' own accesses."""
     program.require(program.target.has_async_copy, op)
     barrier = program.slot(op.barrier)
 
     def step(warp: Warp) -> None:
         warp.signalled_copies = warp.copies.issued
-        clock = advanced(warp.release(), warp.agent + Role.COPIES, warp.copies.issued)
+        some_waited = len(warp.copies.unfinished) < warp.copies.issued  # which made those the threads' own
+        clock = warp.timeline.release(warp.mask) if some_waited else warp.timeline.progress(warp.mask)
+        signal = Signal(clock.advanced(warp.agent + Role.COPIES, warp.copies.issued))
         counts = Counter(warp.each(warp.values[barrier]))
-        arrivals = [(mbarriers.find(warp, address), times) for address, times in counts.items()]
+        arrivals = [(find(warp, address), times) for address, times in counts.items()]
 
         def land() -> None:
             for mbarrier, times in arrivals:
-                mbarrier.arrive(clock, times)
+                mbarrier.arrive(signal, times)
 
         warp.block.launch.later(warp, op, land)
 
@@ -113,7 +115,7 @@ def _issues(warp: Warp, slots: list[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _request(warp: Warp, lane: int, site: int, size: int, units: Array, agent: int, time: int) -> Access:
-    return Access(warp, warp.clock, site, size, units, np.full(units.size, warp.agent + lane), agent, time)
+    return warp.request(site, size, units, np.full(units.size, warp.agent + lane), agent, time)
 
 
 def _pieces(tensor: Tensor, footprint: Footprint) -> Iterator[tuple[int, Array, Array]]:
@@ -145,8 +147,9 @@ def tensor_load(program: Program, op: ops.TensorLoad) -> Step:
         own, launch = warp.block, warp.block.launch
         tensor = launch.tensors[op.map]
         units = own.shared.units(tensor.shared_addresses(destination), CHUNK)
-        signalled = [mbarriers.find(warp, barrier, own.cluster.peer(rank)) for rank in ranks or [own.rank]]
-        witness = next((each for each in signalled if each.block is own), signalled[0])
+        receivers = [own.cluster.peer(rank) for rank in ranks or [own.rank]]
+        signalled = {block: find(warp, barrier, block) for block in receivers}
+        witness = signalled.get(own, signalled[receivers[0]])
 
         box, reads = np.zeros(tensor.bytes, np.uint8), []
         for size, in_box, in_memory in _pieces(tensor, tensor.footprint(list(coordinates))):
@@ -154,24 +157,24 @@ def tensor_load(program: Program, op: ops.TensorLoad) -> Step:
             box.view(unit_type(size))[in_box] = own.memory.read(reads[-1])
         if tensor.dtype is tfloat32:
             box = cast(box.view(np.float32), float32, tfloat32)
-        for mbarrier in signalled:
+        for block, mbarrier in signalled.items():
             write = _request(warp, lane, site, CHUNK, units, mbarrier.agent, NEVER)
             write.data = box.view(unit_type(CHUNK))
-            launch.version += mbarrier.block.shared.write(write)
-            deliver(mbarrier, write, reads if mbarrier is witness else [])
+            launch.version += block.shared.write(write)
+            deliver(warp, block, mbarrier, write, reads if mbarrier is witness else [])
 
-    def deliver(mbarrier: mbarriers.Mbarrier, write: Access, reads: list[Access]) -> None:
+    def deliver(warp: Warp, block: Block, mbarrier: Mbarrier, write: Access, reads: list[Access]) -> None:
         def land() -> None:
             for access in (write, *reads):
                 access.time = mbarrier.time + 1
-            mbarrier.block.shared.restamp(write)
+            block.shared.restamp(write)
             mbarrier.loads_in_flight -= 1
-            mbarrier.last_load = (write.warp, op, write.time)
+            mbarrier.last_load = (warp.place, op, write.time)
             mbarrier.expect(-CHUNK * write.units.size)
 
         mbarrier.loads_in_flight += 1
-        mbarrier.last_load = (write.warp, op, NEVER)
-        mbarrier.block.launch.later(write.warp, op, land)
+        mbarrier.last_load = (warp.place, op, NEVER)
+        block.launch.later(warp, op, land)
 
     def step(warp: Warp) -> None:
         for operands in _issues(warp, slots):
@@ -202,17 +205,18 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
         )
         units = block.shared.units(tensor.shared_addresses(source), CHUNK)
         data = block.shared.read(_request(warp, lane, site, CHUNK, units, reader, number))[footprint.chunks]
-        write = replace(_request(warp, lane, site, CHUNK, footprint.addresses // CHUNK, writer, number), data=data)
+        write = _request(warp, lane, site, CHUNK, footprint.addresses // CHUNK, writer, number)
+        write.data = data
         if data.size:
             for _ in launch.space.split(write.units, CHUNK):  # checks the bounds now, while there is a line to blame
                 pass
-            block.memory.journal.add(write)
+            block.memory.record(write)
 
         def finish_reading(lanes: Array) -> None:
-            warp.clock = advanced(warp.clock, reader, number)
+            warp.timeline.advance(reader, number, lanes)
 
         def finish_writing(lanes: Array) -> None:
-            warp.clock = advanced(warp.clock, writer, number)
+            warp.timeline.advance(writer, number, lanes)
             if data.size:
                 launch.version += launch.space.put(write.units, CHUNK, data)
 

@@ -12,7 +12,7 @@ from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.memory import AddressSpace
 from tilewright.backends.sim.program import Program
 from tilewright.backends.sim.ptx import without_foreign_code
-from tilewright.backends.sim.scheduler import Launch
+from tilewright.backends.sim.scheduler import Scheduler
 from tilewright.backends.sim.tensor_maps import Tensor, check_box
 from tilewright.core import settings
 from tilewright.core.errors import TileCheckError
@@ -67,7 +67,7 @@ class Simulation:
         values = [numerics.constant(slot, argument.dtype).reshape(1, 1) for slot, argument in pairs]
         seed = settings.current().sim_seed if self.seed is None else self.seed
         with np.errstate(all="ignore"):
-            Launch(self.program, grid, values, space, tensors, seed).run()
+            Scheduler(self.program, self.program.launch(grid, values, space, tensors), seed).run()
 
 
 def _check_resources(kernel: Kernel) -> None:

@@ -1,10 +1,9 @@
 """What must be settled when a warp exits, and when the last warp of a block does."""
 
 import functools
+import operator
 
-import numpy as np
-
-from tilewright.backends.sim.clocks import SEEN, Role
+from tilewright.backends.sim.clocks import Role
 from tilewright.backends.sim.machine import Block, Warp
 
 
@@ -19,13 +18,14 @@ def leave(warp: Warp) -> None:
 
 def _close(block: Block) -> None:
     block.exited = True
-    seen = functools.reduce(np.maximum, (warp.clock[SEEN] for warp in block.warps))
+    known = functools.reduce(operator.or_, (warp.timeline.knowledge.of_any(warp.present) for warp in block.warps))
+    seen = known.signalled()
     for number, meeting in block.barriers.items():
         raise meeting.warps[0].error(meeting.op, f"the block exits, and nothing has waited on barrier {number}")
     for mbarrier in block.mbarriers.values():
-        mbarrier.check_settled(seen)
+        mbarrier.check_settled(seen, f"block {block.position}")
     for visitor, (time, op) in block.visits.items():
-        if seen[visitor.agent + Role.READS] < time:
+        if seen[visitor.agent + Role.PROGRESS] < time:
             raise visitor.error(op, f"exited peer: the block of rank {block.rank} may exit before this arrival")
     for warp in block.warps:
         if warp.script_position < len(warp.warpgroup.script):

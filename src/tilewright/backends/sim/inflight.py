@@ -5,19 +5,15 @@ Only values that can flow from or to a wgmma are watched, so other kernels pay n
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tilewright.backends.sim.faults import Fault, mention
-from tilewright.backends.sim.machine import Warp
+from tilewright.backends.sim.machine import Step, Warp
 from tilewright.core.dtypes import uint64
 from tilewright.ir.arith import Bitcast
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.thread import ops
-
-if TYPE_CHECKING:
-    from tilewright.backends.sim.program import Step
 
 _RENAMING = (ops.Pick, ops.Concat, Bitcast)
 _HANDING_ON = (If, For, Loop, ops.WgmmaFence, ops.WgmmaWait)
@@ -51,7 +47,7 @@ class Accumulators:
         registers = (value for op in wgmmas for value in (op.a, op.acc) if value.dtype is not uint64)
         self.operands = _reachable(registers, backwards)
 
-    def guarded(self, op: Op, step: "Step", slot: Callable[[Value], int]) -> Iterator["Step"]:
+    def guarded(self, op: Op, step: Step, slot: Callable[[Value], int]) -> Iterator[Step]:
         """`step`, between the checks that it needs."""
         if isinstance(op, _HANDING_ON):
             yield step
@@ -64,7 +60,7 @@ class Accumulators:
             yield _mark_unfenced(slot(op.result), renamed)
 
 
-def _check_retired(slot: int) -> "Step":
+def _check_retired(slot: int) -> Step:
     def check(warp: Warp) -> None:
         if isinstance(value := warp.values[slot], InFlight):
             raise value.misuse()
@@ -72,7 +68,7 @@ def _check_retired(slot: int) -> "Step":
     return check
 
 
-def _mark_unfenced(slot: int, renamed: list[int] | None) -> "Step":
+def _mark_unfenced(slot: int, renamed: list[int] | None) -> Step:
     def mark(warp: Warp) -> None:
         values, unfenced = warp.values, warp.unfenced
         if unfenced is not None and (renamed is None or any(id(values[each]) in unfenced for each in renamed)):

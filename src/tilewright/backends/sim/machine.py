@@ -1,4 +1,4 @@
-"""The state of warps, warpgroups, blocks and clusters.
+"""The state of a launch, and of its clusters, blocks, warpgroups and warps.
 
 A register value is a 2-D array of lanes by elements. Either axis has length 1 where the value is
 the same along it. Lanes that are switched off compute too, and nothing looks at their results.
@@ -7,24 +7,29 @@ the same along it. Lanes that are switched off compute too, and nothing looks at
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilewright.backends.base import Grid
-from tilewright.backends.sim.clocks import LANES, SEEN, Role
-from tilewright.backends.sim.faults import Fault, Wait, mention
-from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
-from tilewright.backends.sim.shadow import Access
+from tilewright.backends.sim.clocks import LANES, Agents, Clock, Role
+from tilewright.backends.sim.faults import Fault, Listing, Place, Wait, mention
+from tilewright.backends.sim.ledger import Ledger
+from tilewright.backends.sim.memory import AddressSpace, GlobalMemory, SharedMemory
+from tilewright.backends.sim.phases import Mbarrier
+from tilewright.backends.sim.records import Access, Sites
+from tilewright.backends.sim.releases import Mailboxes, Releases
+from tilewright.backends.sim.tensor_maps import Tensor
+from tilewright.backends.sim.timeline import Timeline
 from tilewright.core.errors import TileCheckError
 from tilewright.ir.nodes import Op
 from tilewright.ir.numerics import Array
-
-if TYPE_CHECKING:
-    from tilewright.backends.sim.mbarriers import Mbarrier
-    from tilewright.backends.sim.scheduler import Launch
+from tilewright.thread.kernel import Kernel
 
 Coroutine = Iterator[Wait | None]
+Step = Callable[["Warp"], Coroutine | None]
+"""What a warp does for one operation. One that can block is a generator."""
+
 LANE_IDS = np.arange(LANES)
 _ALL_LANES = np.ones(LANES, bool)
 
@@ -76,12 +81,12 @@ class Meeting:
     """One phase of a barrier: the warps that have come, and all that they knew."""
 
     op: Op
-    clock: Array
+    clock: Clock
     warps: list["Warp"] = field(default_factory=list)
     over: bool = False
 
     def join(self, warp: "Warp") -> None:
-        self.clock = np.maximum(self.clock, warp.release())
+        self.clock |= warp.timeline.release(warp.mask)
         self.warps.append(warp)
 
 
@@ -109,8 +114,9 @@ class Warp:
         self.exited = False
 
         self.agent = launch.agents.of_warp(block.rank, index)
-        self.clock = block.cluster.beginning
-        self.now = 1
+        self.place = Place(launch.listing, block.position, block.cluster.number, block.rank, index, self.agent)
+        self.timeline = Timeline(self.place, self.present, launch.agents, launch.releases)
+        self.inits = 0  # how many times it has initialised mbarriers
 
         self.copies, self.store_reads, self.store_writes = Groups(), Groups(), Groups()
         self.signalled_copies = 0  # how many an mbarrier will announce
@@ -120,15 +126,15 @@ class Warp:
         self.script_position = 0
         self.registers = launch.registers
         self.wgmmas = self.retired_wgmmas = 0
+        self.wgmma_times: list[int] = []  # its timeline's, as it issued each
         self.wgmma_groups: list[int] = []  # the number of wgmmas at each commit
         self.unfenced: dict[int, Array] | None = None  # by id, values written since the last wgmma.fence
 
     def __str__(self) -> str:
-        return f"warp {self.index} of block {self.block.position}"
+        return str(self.place)
 
     def error(self, op: Op, fault: Fault | str) -> TileCheckError:
-        program = self.block.launch.program
-        return TileCheckError(f"{fault}\n  in {program.kernel.name}, {self}, at: {program.cite(op)}", op.loc)
+        return self.place.error(op, fault)
 
     # ---- Lanes
 
@@ -169,6 +175,10 @@ class Warp:
         index = active.ravel().nonzero()[0]
         return slice(None) if index.size == active.size else index
 
+    def lanes(self, when: Array | None) -> Array:
+        """The mask of the active lanes in which `when` holds for any element."""
+        return self.mask if when is None else self.mask & when.any(1)
+
     def threads(self, count: int, chosen: Array | slice) -> Array:
         """The agent of each chosen element."""
         return _lane_of_each(count)[chosen] + self.agent
@@ -177,18 +187,28 @@ class Warp:
 
     def access(self, site: int, size: int, units: Array, threads: Array | None, data: Array | None = None) -> Access:
         """An access that the threads carry out now."""
-        return Access(self, self.clock, site, size, units, threads, None, self.now, data)
+        return self.request(site, size, units, threads, None, self.timeline.now, data)
 
-    def release(self, lanes: Array | None = None) -> Array:
-        """A clock that knows what `lanes` (by default the active ones) have done."""
-        clock = self.clock.copy()
-        clock[SEEN, self.agent : self.agent + LANES][self.mask if lanes is None else lanes] = self.now
-        clock[SEEN, self.agent + Role.READS] = self.now
-        self.now += 1
-        return clock
+    def request(
+        self,
+        site: int,
+        size: int,
+        units: Array,
+        threads: Array | None,
+        agent: int | None,
+        time: int,
+        data: Array | None = None,
+    ) -> Access:
+        """An access that the threads ask for now, and that an asynchronous `agent` carries out at its `time`."""
+        knowledge = self.timeline.knowledge
+        if knowledge.private:
+            knowledge = knowledge.among(self.mask)
+        return Access(self.place, knowledge, site, size, units, threads, agent, time, data)
 
-    def acquire(self, clock: Array) -> None:
-        self.clock = np.maximum(self.clock, clock)
+    def visit(self, block: "Block", op: Op) -> None:
+        """Notes that `op` reaches into a block's shared memory, so that the block must not have exited."""
+        if block is not self.block:
+            block.visits[self] = (self.timeline.now, op)
 
     def follow_script(self, op: Op, *operands: int) -> None:
         """Checks that the other warps of the warpgroup execute `op` here too, on the same operands."""
@@ -211,9 +231,9 @@ class Block:
     def __init__(self, cluster: "Cluster", rank: int, position: Grid) -> None:
         self.cluster, self.rank, self.position = cluster, rank, position
         self.launch = launch = cluster.launch
-        program, agents = launch.program, launch.agents
-        self.shared = SharedMemory(launch.kernel.shared_bytes, rank, program.granule, agents, program.sites)
-        self.memory = GlobalMemory(launch.space, agents, program.sites)
+        agents = launch.agents
+        self.shared = SharedMemory(launch.kernel.shared_bytes, rank, launch.granule, agents, launch.sites)
+        self.memory = GlobalMemory(launch.space, launch.ledger)
         self.barriers: dict[int, Meeting] = {}
         self.mbarriers: dict[int, Mbarrier] = {}
         self.visits: dict[Warp, tuple[int, Op]] = {}  # the last arrival by each warp of another block
@@ -224,10 +244,9 @@ class Block:
 
 
 class Cluster:
-    def __init__(self, launch: "Launch", positions: list[Grid]) -> None:
-        self.launch = launch
-        self.beginning = launch.agents.beginning()
-        self.published = self.beginning  # by atomics, ordered stores and fences
+    def __init__(self, launch: "Launch", number: int, positions: list[Grid]) -> None:
+        self.launch, self.number = launch, number
+        self.mailboxes = Mailboxes()  # of its shared memory
         self.meeting: Meeting | None = None
         self.blocks = [Block(self, rank, position) for rank, position in enumerate(positions)]
         self.running = len(positions) * launch.agents.warps
@@ -238,3 +257,37 @@ class Cluster:
         if self.blocks[rank].exited:
             raise Fault(f"exited peer: the block of rank {rank} has already exited")
         return self.blocks[rank]
+
+
+@dataclass(eq=False)
+class Launch:
+    """What all the blocks of a grid share."""
+
+    kernel: Kernel
+    listing: Listing
+    sites: Sites
+    agents: Agents
+    granule: int  # the smallest access to shared memory
+    registers: int  # that a thread starts with
+    grid: Grid
+    arguments: list[Array]
+    space: AddressSpace
+    tensors: list[Tensor]
+
+    def __post_init__(self) -> None:
+        self.beginning = self.agents.beginning
+        self.releases = Releases()
+        self.mailboxes = Mailboxes()  # of global memory
+        self.ledger = Ledger(self.agents, self.sites, self.releases, self.space.name)
+        self.sequential_fences = 0  # the releases that are `fence.sc`s, which all have one order
+        self.grid_arrivals = 0
+        self.grid_releases = 0  # at the grid's barrier so far
+        self.grid_message = 0  # those up to its last complete phase
+        self.in_flight: list[tuple[Warp, Op, Callable[[], None]]] = []
+        self.invariants: dict[int, list[Any]] = {}  # by warp index, the values that every block shares
+        self.version = 0  # rises whenever memory or a variable changes
+        self.polls = 0
+
+    def later(self, warp: Warp, op: Op, land: Callable[[], None]) -> None:
+        """Leaves it to the scheduler when asynchronous work lands."""
+        self.in_flight.append((warp, op, land))

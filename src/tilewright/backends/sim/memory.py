@@ -12,7 +12,9 @@ import numpy as np
 from tilewright.backends.sim.clocks import FENCED_SHARED, Agents
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.journal import Journal
-from tilewright.backends.sim.shadow import Access, Shadow, Sites, unit_type
+from tilewright.backends.sim.ledger import Ledger
+from tilewright.backends.sim.records import Access, Sites, unit_type
+from tilewright.backends.sim.shadow import Shadow
 from tilewright.ir.numerics import Array
 
 RESERVED_SHARED = 1024  # the system's bytes, before the kernel's
@@ -28,7 +30,7 @@ def _units(addresses: Array, size: int, space: str) -> Array:
 
 class SharedMemory(Shadow):
     def __init__(self, size: int, rank: int, granule: int, agents: Agents, sites: Sites) -> None:
-        super().__init__(size, granule, agents, sites, FENCED_SHARED, "shared offset {}".format)
+        super().__init__(size, granule, agents, sites, FENCED_SHARED + rank, "shared offset {}".format)
         self.size = size
         self.base = rank << RANK_SHIFT | RESERVED_SHARED
 
@@ -130,19 +132,29 @@ class AddressSpace:
 
 
 class GlobalMemory:
-    def __init__(self, space: AddressSpace, agents: Agents, sites: Sites) -> None:
-        self.space = space
-        self.journal = Journal(agents, sites, space.name)
+    """Accesses are written down in the block's journal and in the launch's ledger, and checked later."""
+
+    def __init__(self, space: AddressSpace, ledger: Ledger) -> None:
+        self.space, self.ledger = space, ledger
+        self.journal = Journal(ledger.agents, ledger.sites, space.name)
 
     def units(self, addresses: Array, size: int) -> Array:
         return _units(addresses, size, "global")
 
-    def read(self, access: Access) -> Array:
+    def record(self, access: Access) -> None:
         self.journal.add(access)
+        self.ledger.add(access)
+
+    def read(self, access: Access) -> Array:
+        self.record(access)
+        return self.space.fetch(access.units, access.size)
+
+    def read_for_update(self, access: Access) -> Array:
+        """The first half of an atomic. Its write conflicts with all that this read does."""
         return self.space.fetch(access.units, access.size)
 
     def write(self, access: Access) -> bool:
         """Returns whether any byte changed."""
         assert access.data is not None
-        self.journal.add(access)
+        self.record(access)
         return self.space.put(access.units, access.size, access.data)

@@ -4,8 +4,8 @@ import re
 import sys
 
 from tilewright.backends.sim.faults import Fault
-from tilewright.backends.sim.machine import Warp
-from tilewright.backends.sim.program import Program, Step, rules
+from tilewright.backends.sim.machine import Step, Warp
+from tilewright.backends.sim.program import Program, rules
 from tilewright.core.errors import TileAssertionError
 from tilewright.thread import ops
 

@@ -1,12 +1,12 @@
 """The shared memory of a whole cluster, as one of its blocks reaches it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
+from tilewright.backends.sim.machine import Warp
 from tilewright.backends.sim.memory import RANK_SHIFT, SharedMemory
-from tilewright.backends.sim.shadow import Access, unit_type
+from tilewright.backends.sim.records import Access, unit_type
 from tilewright.ir.nodes import Op
 from tilewright.ir.numerics import Array
 
@@ -14,8 +14,8 @@ from tilewright.ir.numerics import Array
 class ClusterMemory:
     """Its units are the addresses themselves, since each block numbers its own."""
 
-    def __init__(self, op: Op) -> None:
-        self.op = op
+    def __init__(self, warp: Warp, op: Op) -> None:
+        self.warp, self.op = warp, op
 
     def units(self, addresses: Array, size: int) -> Array:
         return addresses
@@ -31,11 +31,8 @@ class ClusterMemory:
         return sum(memory.write(part) for memory, _, part in self._split(access)) > 0
 
     def _split(self, access: Access) -> Iterator[tuple[SharedMemory, Array, Access]]:
-        warp, ranks = access.warp, access.units >> RANK_SHIFT
+        ranks = access.units >> RANK_SHIFT
         for rank in np.unique(ranks).tolist():
-            block, share = warp.block.cluster.peer(rank), ranks == rank
-            if block is not warp.block:
-                block.visits[warp] = (warp.now, self.op)
-            threads, data = (None if held is None else held[share] for held in (access.threads, access.data))
-            units = block.shared.units(access.units[share], access.size)
-            yield block.shared, share, replace(access, units=units, threads=threads, data=data)
+            block, share = self.warp.block.cluster.peer(rank), ranks == rank
+            self.warp.visit(block, self.op)
+            yield block.shared, share, access.part(share, block.shared.units(access.units[share], access.size))

@@ -4,26 +4,27 @@ A rule turns an operation into a *step*, a function of a warp. A step that can b
 Values that depend only on the arguments and the thread's index are computed once for all blocks.
 """
 
-import functools
 import operator
-import textwrap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tilewright.backends.sim.faults import Fault
+from tilewright.backends.base import Grid
+from tilewright.backends.sim.clocks import LANES, Agents
+from tilewright.backends.sim.faults import Fault, Listing
 from tilewright.backends.sim.inflight import Accumulators
-from tilewright.backends.sim.machine import Coroutine, Warp
-from tilewright.backends.sim.shadow import Sites, Trait
+from tilewright.backends.sim.machine import Coroutine, Launch, Step, Warp
+from tilewright.backends.sim.memory import AddressSpace
+from tilewright.backends.sim.records import Sites, Trait
+from tilewright.backends.sim.tensor_maps import Tensor
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.location import Location
 from tilewright.ir import arith
 from tilewright.ir.nodes import Block, Op, Value
-from tilewright.ir.printer import Printer
+from tilewright.ir.numerics import Array
 from tilewright.ir.rules import Rules
 from tilewright.thread import ops
 from tilewright.thread.kernel import Kernel
 
-Step = Callable[[Warp], Coroutine | None]
 Steps = list[tuple[Op, Step]]
 
 rules = Rules("the simulator")
@@ -53,7 +54,7 @@ class Program:
 
     def __init__(self, kernel: Kernel, scatters: Collection[Location | None] = ()) -> None:
         self.kernel, self.target = kernel, kernel.target
-        self.sites = Sites()
+        self.listing, self.sites = Listing(kernel), Sites()
         self.scatter_sites: dict[Location | None, int | None] = dict.fromkeys(scatters)
         self.granule = 16  # the smallest access to shared memory
         self.mbarriers = 0
@@ -111,6 +112,13 @@ class Program:
 
     # ---- For launches
 
+    def launch(self, grid: Grid, arguments: list[Array], space: AddressSpace, tensors: list[Tensor]) -> Launch:
+        kernel = self.kernel
+        agents = Agents(kernel.cluster, -(-kernel.threads // LANES), self.mbarriers)
+        return Launch(
+            kernel, self.listing, self.sites, agents, self.granule, self.registers, grid, arguments, space, tensors
+        )
+
     def start(self, warp: Warp) -> Coroutine:
         launch = warp.block.launch
         if warp.index not in launch.invariants:
@@ -120,14 +128,3 @@ class Program:
             yield from run(self.prologue, warp)
         warp.values = list(launch.invariants[warp.index])
         yield from run(self.body, warp)
-
-    def cite(self, op: Op) -> str:
-        """The operation as it stands in the kernel's text."""
-        return textwrap.shorten(self._printer.heading(op), 200)
-
-    @functools.cached_property
-    def _printer(self) -> Printer:
-        printer = Printer()
-        printer.lines.append("")
-        printer.region(self.kernel.body)
-        return printer

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.backends.sim.clocks import LANES
 from tilewright.backends.sim.faults import Fault
-from tilewright.backends.sim.machine import LANE_IDS, Warp, spread, widened
-from tilewright.backends.sim.program import Program, Step, rules
+from tilewright.backends.sim.machine import LANE_IDS, Step, Warp, spread, widened
+from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.shadow import POISON
 from tilewright.core.dtypes import bool_
 from tilewright.ir import arith, numerics

@@ -1,92 +1,49 @@
-"""Memory that remembers who touched it last, and so finds races.
+"""Memory that remembers who touched it last, and so finds races and missing proxy fences.
 
-Each granule has a *stamp* for its last write, and one for its last read by each agent. A stamp is
-an int64 that holds, from the top, a time, a site and an agent.
+Each granule has a stamp for its last write, and one for its last read by each agent.
 """
 
-import enum
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.backends.sim.clocks import LANES, NEVER, SEEN, Agents, Role
+from tilewright.backends.sim.clocks import LANES, NEVER, Agents, Clock, Role
 from tilewright.backends.sim.faults import Fault, mention
-from tilewright.ir.nodes import Op
+from tilewright.backends.sim.records import AGENT, SITE, TIME_SHIFT, Access, Sites, Trait, stamp, unit_type
 from tilewright.ir.numerics import Array
-
-if TYPE_CHECKING:
-    from tilewright.backends.sim.machine import Warp
 
 POISON = 0xFF  # a NaN in every float type that has a sign and a NaN
 
-_AGENT = (1 << 16) - 1
-_OP_SHIFT, _TIME_SHIFT = 19, 36
-_SITE = (1 << _TIME_SHIFT) - 1 - _AGENT
 
+class _Reads:
+    """The last read of each granule by one asynchronous agent, or by the lanes of one warp.
 
-class Trait:
-    """The low bits of a site."""
+    Most writes come after all that a warp has read, so its lanes are told apart only on demand.
+    """
 
-    ATOMIC = 1 << 16  # does not race with its like
-    ASYNC = 1 << 17  # goes through the async proxy
-    SCATTER = 1 << 18  # any of its writes may win
+    def __init__(self, granules: int, agent: int, by_lanes: bool, is_async: bool) -> None:
+        self.agent, self.by_lanes, self.is_async = agent, by_lanes, is_async
+        self.stamps = np.zeros(granules, np.int64)
+        self.latest = 0
+        self._unsorted: list[Access] = []
+        self._lanes: Array | None = None
 
+    def add(self, access: Access, granules_per_unit: int) -> None:
+        self.stamps.reshape(-1, granules_per_unit)[access.units] = stamp(access.time, access.site, self.agent)
+        self.latest = max(self.latest, access.time)
+        if self.by_lanes:
+            self._unsorted.append(access)
 
-class Sites:
-    """Numbers the operations that access memory."""
-
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-
-    def add(self, op: Op, traits: int = 0) -> int:
-        self.ops.append(op)
-        return (len(self.ops) - 1) << _OP_SHIFT | traits
-
-    def __getitem__(self, stamp: int) -> Op:
-        return self.ops[(stamp & _SITE) >> _OP_SHIFT]
-
-
-class Verb(enum.Enum):
-    READ = "read"
-    WRITE = "write"
-
-
-def stamp(time: int, site: int, agents: Any) -> Any:
-    return (time << _TIME_SHIFT | site) + agents
-
-
-def made_at(stamp: int, site: int) -> bool:
-    return stamp & _SITE == site
-
-
-@functools.cache
-def unit_type(size: int) -> np.dtype[Any]:
-    """A NumPy type that moves `size` bytes unchanged."""
-    return np.dtype(f"u{size}" if size <= 8 else f"V{size}")
-
-
-@dataclass(slots=True)
-class Access:
-    """One operation's reads or writes of aligned units of `size` bytes."""
-
-    warp: "Warp"
-    clock: Array
-    site: int
-    size: int
-    units: Array  # the addresses, divided by the size
-    threads: Array | None  # the agent that asks for each unit; None if the whole warp does
-    agent: int | None  # who carries it out; None if those threads do
-    time: int
-    data: Array | None = None  # what is written
-
-    @property
-    def stamps(self) -> Array:
-        """A column with the stamp of each unit, or one for all."""
-        agents = np.array([self.agent]) if self.agent is not None or self.threads is None else self.threads
-        return stamp(self.time, self.site, agents)[:, None]
+    def of_each_lane(self, access: Access, granule: int) -> Array:
+        """For each unit of `access`, the stamp of each granule for each lane."""
+        if self._lanes is None:
+            self._lanes = np.zeros((self.stamps.size, LANES), np.int64)
+        for read in self._unsorted:
+            assert read.threads is not None
+            by_unit = self._lanes.reshape(-1, read.size // granule, LANES)
+            by_unit[read.units, :, read.threads - read.place.agent] = read.stamps
+        self._unsorted.clear()
+        return self._lanes.reshape(-1, access.size // granule * LANES).take(access.units, 0)
 
 
 class Shadow:
@@ -96,34 +53,30 @@ class Shadow:
         self, size: int, granule: int, agents: Agents, sites: Sites, fenced: int, name: Callable[[int], str]
     ) -> None:
         self.granule, self.agents, self.sites = granule, agents, sites
-        self.fenced = fenced  # the clocks' row that reads through the async proxy go by
+        self.fenced = fenced  # the clocks' row that the async proxy goes by
         self.name = name  # of an offset
         self.bytes = np.full(-(-size // 16) * 16, POISON, np.uint8)
         self.written = np.zeros(self.bytes.size // granule, np.int64)
-        self.reads: dict[int, Array] = {}
-        self.last_read: dict[int, int] = {}
+        self.reads: dict[tuple[int, bool], _Reads] = {}
         # Where several threads wrote one value in no order: a bit for each warp, over one for each lane.
         self.authors: Array | None = None
 
     def read(self, access: Access) -> Array:
         self.check_read(access)
-        reader = access.agent or access.warp.agent + Role.READS
-        if reader not in self.reads:
-            self.reads[reader] = np.zeros_like(self.written)
-        self._by_unit(self.reads[reader], access)[access.units] = stamp(access.time, access.site, reader)
-        self.last_read[reader] = max(self.last_read.get(reader, 0), access.time)
+        agent = access.agent or access.place.agent + Role.WARP
+        by_lanes = access.agent is None and access.threads is not None
+        if (reads := self.reads.get((agent, by_lanes))) is None:
+            reads = _Reads(self.written.size, agent, by_lanes, bool(access.site & Trait.ASYNC))
+            self.reads[agent, by_lanes] = reads
+        reads.add(access, access.size // self.granule)
         return self.bytes.view(unit_type(access.size)).take(access.units)
 
     def check_read(self, access: Access) -> None:
         stamps = self._at(self.written, access)
         racing = self._unordered(stamps, access)
         if racing is not None:
-            self._forbid(racing & ~self._coauthored(stamps, access), access, Verb.READ, stamps, Verb.WRITE)
-        if access.site & Trait.ASYNC and not np.bitwise_and.reduce(stamps, None) & Trait.ASYNC:
-            unfenced = stamps >> _TIME_SHIFT > access.clock[self.fenced].take(stamps & _AGENT)
-            if (unfenced := unfenced & (stamps & Trait.ASYNC == 0)).any():
-                place, other = self._first(unfenced, access, stamps, Verb.WRITE)
-                raise Fault(f"missing proxy fence: no fence.proxy.async lies between {other} and this read of {place}")
+            self._forbid(racing & ~self._coauthored(stamps, access), access, stamps, "write")
+        self._check_proxy(stamps, access, "write")
 
     def write(self, access: Access) -> bool:
         """Returns whether any byte changed."""
@@ -132,8 +85,9 @@ class Shadow:
         before, stamps = memory.take(access.units), self._at(self.written, access)
         repeats = self._unordered(stamps, access)
         if repeats is not None:
-            self._forbid(repeats & ~self._agrees(before, stamps, access), access, Verb.WRITE, stamps, Verb.WRITE)
+            self._forbid(repeats & ~self._agrees(before, stamps, access), access, stamps, "write")
         self._check_readers(access, repeats)
+        self._check_proxy(stamps, access, "write")
 
         memory[access.units] = access.data
         self.restamp(access)
@@ -152,26 +106,57 @@ class Shadow:
     def _at(self, table: Array, access: Access) -> Array:
         return self._by_unit(table, access).take(access.units, 0)
 
+    # ---- Order
+
+    def _ordering_row(self, access: Access) -> Callable[[Clock], Array]:
+        """A copy into shared memory may also rely on a signal: see `Clock.as_signal`."""
+        is_copy_in = access.time == NEVER and access.data is not None
+        return Clock.signalled if is_copy_in else Clock.seen
+
+    def _fenced_row(self, clock: Clock) -> Array:
+        return clock.times[self.fenced]
+
     def _unordered(self, stamps: Array, access: Access) -> Array | None:
         """Which stamps are not known to come before the access; None if all are."""
-        agents = stamps & _AGENT
-        racing = stamps >> _TIME_SHIFT > access.clock[SEEN].take(agents)
+        racing = access.unknown(stamps, self._ordering_row(access))
         if not np.count_nonzero(racing):
             return None
-        if access.threads is not None:
-            racing &= agents != access.threads[:, None]
+        if access.threads is not None:  # Program order, which includes what the warp did as one, such as ldmatrix.
+            agents = stamps & AGENT
+            racing &= (agents != access.threads[:, None]) & (agents != access.place.agent + Role.WARP)
         if access.site & Trait.ATOMIC:
             racing &= stamps & Trait.ATOMIC == 0
         return racing if np.count_nonzero(racing) else None
 
+    def _check_proxy(self, stamps: Array, access: Access, other_verb: str) -> None:
+        """The async proxy needs a fence after an ordinary access. The other way, its completion implies one."""
+        if not access.site & Trait.ASYNC or np.bitwise_and.reduce(stamps, None) & Trait.ASYNC:
+            return
+        unfenced = access.unknown(stamps, self._fenced_row) & (stamps & Trait.ASYNC == 0)
+        if np.count_nonzero(unfenced):
+            place, other = self._first(unfenced, access, stamps, other_verb)
+            raise Fault(
+                f"missing proxy fence: no fence.proxy.async lies between {other} and this {access.verb} of {place}"
+            )
+
     def _check_readers(self, access: Access, repeats: Array | None) -> None:
-        seen, own = access.clock[SEEN], access.warp.agent + Role.READS
-        for reader, time in self.last_read.items():
-            if reader != own and time > seen[reader]:
-                stamps = self._at(self.reads[reader], access)
-                if (racing := self._unordered(stamps, access)) is not None:
-                    racing = racing if repeats is None else racing & ~repeats
-                    self._forbid(racing, access, Verb.WRITE, stamps, Verb.READ)
+        clock, crosses = access.knowledge.common, bool(access.site & Trait.ASYNC)
+        ordered = self._ordering_row(access)(clock)
+        settled = np.minimum(ordered, self._fenced_row(clock)) if crosses else ordered
+        for reads in self.reads.values():
+            known = (ordered if reads.is_async else settled)[reads.agent]
+            if reads.latest <= known:
+                continue
+            stamps = self._at(reads.stamps, access)
+            if stamps.max() >> TIME_SHIFT <= known:
+                continue
+            if reads.by_lanes:
+                stamps = reads.of_each_lane(access, self.granule)
+            if (racing := self._unordered(stamps, access)) is not None:
+                if repeats is not None:
+                    racing &= ~repeats.repeat(racing.shape[1] // repeats.shape[1], 1)
+                self._forbid(racing, access, stamps, "read")
+            self._check_proxy(stamps, access, "read")
 
     # ---- Several threads may write one value
 
@@ -182,7 +167,7 @@ class Shadow:
             return np.zeros(stamps.shape, bool)
         granules = unit_type(self.granule)
         same = (others.view(granules) == access.data.view(granules)).reshape(stamps.shape)
-        return same | (stamps & _SITE == access.site) if access.site & Trait.SCATTER else same
+        return same | (stamps & SITE == access.site) if access.site & Trait.SCATTER else same
 
     def _check_duplicates(self, access: Access, memory: Array) -> None:
         """Looks for lanes of this one access that wrote the same unit."""
@@ -198,7 +183,7 @@ class Shadow:
         stamps = np.broadcast_to(stamp(access.time, access.site, winners[inverse])[:, None], shape)
         if not access.site & Trait.ATOMIC:
             lost = rivals & ~self._agrees(memory.take(access.units), stamps, access)
-            self._forbid(lost, access, Verb.WRITE, stamps, Verb.WRITE)
+            self._forbid(lost, access, stamps, "write")
         shared = counts[inverse] > 1
         bits = self._author_bits(access.threads[shared])[:, None]
         np.bitwise_or.at(self._by_unit(self._authors(), access), access.units[shared], bits)
@@ -217,7 +202,7 @@ class Shadow:
         if repeats is None or access.threads is None:
             authors[access.units] = 0
             return
-        both = self._author_bits(stamps & _AGENT) | self._author_bits(access.threads)[:, None]
+        both = self._author_bits(stamps & AGENT) | self._author_bits(access.threads)[:, None]
         authors[access.units] = np.where(repeats, authors.take(access.units, 0) | both, np.uint64(0))
 
     def _coauthored(self, stamps: Array, access: Access) -> Array:
@@ -225,26 +210,26 @@ class Shadow:
         if self.authors is None:
             return np.zeros(stamps.shape, bool)
         authors = self._at(self.authors, access)
-        writers, roles = self.agents.split(stamps & _AGENT)
-        wrote = writers != access.warp.index
+        writers, roles = self.agents.split(stamps & AGENT)
+        wrote = writers != access.place.warp
         if access.threads is not None:
-            wrote |= authors >> (access.threads[:, None] - access.warp.agent).view(np.uint64) & 1 == 1
-        return wrote & (roles < LANES) & (authors >> (LANES + access.warp.index) & 1 == 1)
+            wrote |= authors >> (access.threads[:, None] - access.place.agent).view(np.uint64) & 1 == 1
+        return wrote & (roles < LANES) & (authors >> (LANES + access.place.warp) & 1 == 1)
 
     # ---- Reports
 
-    def _first(self, wrong: Array, access: Access, stamps: Array, verb: Verb) -> tuple[str, str]:
+    def _first(self, wrong: Array, access: Access, stamps: Array, verb: str) -> tuple[str, str]:
         """Names the first place that is wrong, and the other access to it."""
-        unit, granule = np.argwhere(wrong)[0]
-        other = int(stamps[unit, granule])
+        unit, column = np.argwhere(wrong)[0]
+        other, granule = int(stamps[unit, column]), column * (access.size // self.granule) // stamps.shape[1]
         place = self.name(int(access.units[unit] * access.size + granule * self.granule))
         if access.threads is not None:
-            place += f" by lane {access.threads[unit] - access.warp.agent}"
-        state = "unfinished " if other >> _TIME_SHIFT == NEVER else ""
-        who = self.agents.describe(other & _AGENT)
-        return place, f"the {state}{verb.value} by {who} ({mention(self.sites[other])})"
+            place += f" by lane {access.threads[unit] - access.place.agent}"
+        state = "unfinished " if other >> TIME_SHIFT == NEVER else ""
+        who = self.agents.describe(other & AGENT)
+        return place, f"the {state}{verb} by {who} ({mention(self.sites[other])})"
 
-    def _forbid(self, racing: Array, access: Access, verb: Verb, stamps: Array, other_verb: Verb) -> None:
+    def _forbid(self, racing: Array, access: Access, stamps: Array, other_verb: str) -> None:
         if racing.any():
             place, other = self._first(racing, access, stamps, other_verb)
-            raise Fault(f"race: nothing orders this {verb.value} of {place} after {other}")
+            raise Fault(f"race: nothing orders this {access.verb} of {place} after {other}")

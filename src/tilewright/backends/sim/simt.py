@@ -2,20 +2,24 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tilewright.backends.sim import mbarriers
 from tilewright.backends.sim.clocks import LANES, NEVER
 from tilewright.backends.sim.faults import Fault, Wait
-from tilewright.backends.sim.machine import LANE_IDS, Block, Cluster, Coroutine, Meeting, Warp, spread
+from tilewright.backends.sim.machine import LANE_IDS, Block, Cluster, Coroutine, Meeting, Step, Warp, spread
+from tilewright.backends.sim.mbarriers import find
 from tilewright.backends.sim.memory import RANK_SHIFT
-from tilewright.backends.sim.program import Program, Step, rules
-from tilewright.backends.sim.shadow import POISON, Access, unit_type
+from tilewright.backends.sim.phases import MOST_COUNT, Mbarrier
+from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.records import unit_type
+from tilewright.backends.sim.releases import Reach
+from tilewright.backends.sim.shadow import POISON
+from tilewright.backends.sim.timeline import Signal
 from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
@@ -111,17 +115,25 @@ def lane_sync(program: Program, op: simt.LaneSync) -> Step:
     mask = program.slot(op.mask)
 
     def step(warp: Warp) -> None:
-        _members(warp, warp.values[mask])
-        warp.clock = warp.release()
+        for group in np.unique(_members(warp, warp.values[mask])[warp.mask], axis=0):
+            warp.timeline.synchronise(group)
 
     return step
 
 
 # ---- Blocks and clusters
 
+
+@dataclass
+class _ClusterPhase:
+    """One phase of a cluster's barrier: what has been released, and the agents of the warps that have come."""
+
+    signal: Signal
+    come: set[int] = field(default_factory=set)
+
+
 _tallies: WeakKeyDictionary[Meeting, int] = WeakKeyDictionary()
-_cluster_meetings: WeakKeyDictionary[Cluster, dict[int, tuple[Array, set[int]]]] = WeakKeyDictionary()
-"""For each phase of a cluster's barrier, what has been released, and the agents of the warps that have come."""
+_cluster_phases: WeakKeyDictionary[Cluster, dict[int, _ClusterPhase]] = WeakKeyDictionary()
 _cluster_halves: WeakKeyDictionary[Warp, int] = WeakKeyDictionary()
 """How many arrivals at the cluster's barrier, and waits for it, a warp has made."""
 
@@ -133,7 +145,8 @@ def barrier_count(program: Program, op: simt.BarrierCount) -> Step:
 
     def step(warp: Warp) -> Coroutine:
         number, predicate = operands(warp.values)
-        meeting = warp.block.barriers.setdefault(warp.uniform(number, "a barrier's id"), Meeting(barrier, warp.clock))
+        first = Meeting(barrier, warp.block.launch.beginning)
+        meeting = warp.block.barriers.setdefault(warp.uniform(number, "a barrier's id"), first)
         _tallies[meeting] = _tallies.get(meeting, 0) + sum(warp.each(predicate))
         yield from meet(warp) or ()
         warp.values[out] = np.array([[_tallies[meeting]]], np.int32)
@@ -148,28 +161,25 @@ def barrier_among(program: Program, op: simt.BarrierAmong) -> Step:
     return _by_number(program, op, op.threads, "the number of threads at a barrier", whole_warps, barrier)
 
 
-def _next_half(warp: Warp, waits: bool) -> tuple[Array, set[int]]:
+def _next_half(warp: Warp, waits: bool) -> _ClusterPhase:
     warp.require_converged()
     cluster, (phase, has_arrived) = warp.block.cluster, divmod(_cluster_halves.get(warp, 0), 2)
     if has_arrived != waits:
         raise Fault("arrivals at the cluster's barrier and waits for it must alternate, from an arrival")
     _cluster_halves[warp] = 2 * phase + has_arrived + 1
-    return _cluster_meetings.setdefault(cluster, defaultdict(functools.partial(_empty, cluster.beginning)))[phase]
-
-
-def _empty(beginning: Array) -> tuple[Array, set[int]]:
-    return beginning.copy(), set()
+    return _cluster_phases.setdefault(cluster, {}).setdefault(phase, _ClusterPhase(Signal(cluster.launch.beginning)))
 
 
 @rules(simt.ClusterArrive)
 def cluster_arrive(program: Program, op: simt.ClusterArrive) -> Step:
-    """A relaxed arrival counts as a release too: the fence that usually goes before it is not modelled."""
+    """A relaxed arrival publishes only what a fence before it has released."""
     program.require(program.target.has_hopper, op)
+    order = MemoryOrder.RELEASE if op.releases else MemoryOrder.RELAXED
 
     def step(warp: Warp) -> None:
-        released, come = _next_half(warp, waits=False)
-        come.add(warp.agent)
-        np.maximum(released, warp.release(), out=released)
+        phase = _next_half(warp, waits=False)
+        phase.come.add(warp.agent)
+        phase.signal |= warp.timeline.arrive(order, Reach.CLUSTER, warp.mask, remote=False)
 
     return step
 
@@ -180,14 +190,14 @@ def cluster_wait(program: Program, op: simt.ClusterWait) -> Step:
     program.require(program.target.has_hopper, op)
 
     def step(warp: Warp) -> Coroutine:
-        released, come = _next_half(warp, waits=True)
+        phase = _next_half(warp, waits=True)
         warps = [other for block in warp.block.cluster.blocks for other in block.warps]
 
         def missing() -> int:
-            return sum(not other.exited and other.agent not in come for other in warps)
+            return sum(not other.exited and other.agent not in phase.come for other in warps)
 
         yield Wait(op, lambda: not missing(), lambda: f"the cluster's barrier, which lacks {missing()} warps")
-        warp.acquire(released)
+        warp.timeline.depart(phase.signal, MemoryOrder.ACQUIRE, Reach.CLUSTER, warp.mask)
 
     return step
 
@@ -207,18 +217,15 @@ def map_shared(program: Program, op: simt.MapShared) -> Step:
 # ---- mbarriers
 
 
-def _mbarrier(warp: Warp, op: Op, address: int, remote: bool) -> mbarriers.Mbarrier:
-    if not remote:
-        return mbarriers.find(warp, address)
-    block = warp.block.cluster.peer(address >> RANK_SHIFT)
-    if block is not warp.block:
-        block.visits[warp] = (warp.now, op)
-    return mbarriers.find(warp, address - block.shared.base + warp.block.shared.base, block)
+def _mbarrier(warp: Warp, op: Op, address: int, remote: bool) -> tuple[Block, Mbarrier]:
+    block = warp.block.cluster.peer(address >> RANK_SHIFT) if remote else warp.block
+    warp.visit(block, op)
+    return block, find(warp, address - block.shared.base + warp.block.shared.base, block)
 
 
 @rules(simt.MbarrierSetup)
 def mbarrier_setup(program: Program, op: simt.MbarrierSetup) -> Step:
-    counts, initialise = range(1, mbarriers.MOST_COUNT + 1), functools.partial(ops.MbarrierInit, op.barrier)
+    counts, initialise = range(1, MOST_COUNT + 1), functools.partial(ops.MbarrierInit, op.barrier)
     return _by_number(program, op, op.count, "an mbarrier's count", counts, initialise)
 
 
@@ -235,13 +242,14 @@ def mbarrier_signal(program: Program, op: simt.MbarrierSignal) -> Step:
         targets = [_mbarrier(warp, op, address, op.remote) for address in warp.each(addresses)]
         arrivals = itertools.repeat(1) if counts is None else warp.each(counts)
         sizes = itertools.repeat(0) if expected is None else warp.each(expected)
-        clock, states = warp.release(), np.zeros((LANES, 1), np.uint64)
-        for lane, mbarrier, count, size in zip(lanes, targets, arrivals, sizes):
+        arrive = functools.cache(functools.partial(warp.timeline.arrive, op.order, Reach.of(op.scope), warp.mask))
+        states = np.zeros((LANES, 1), np.uint64)
+        for lane, (block, mbarrier), count, size in zip(lanes, targets, arrivals, sizes):
             if not 0 < count <= mbarrier.count:
                 raise Fault(f"{count} arrivals at once cannot count in {mbarrier.state()}")
             states[lane] = mbarrier.phase
             mbarrier.count -= count * op.drop
-            mbarrier.arrive(clock, count, size)
+            mbarrier.arrive(arrive(block is not warp.block), count, size)
         warp.block.launch.version += 1
         for slot in results:
             warp.values[slot] = states
@@ -256,7 +264,8 @@ def mbarrier_transact(program: Program, op: simt.MbarrierTransact) -> Step:
 
     def step(warp: Warp) -> None:
         for address, size in zip(*map(warp.each, operands(warp.values))):
-            _mbarrier(warp, op, address, op.remote).expect(-size if op.complete else size)
+            _, mbarrier = _mbarrier(warp, op, address, op.remote)
+            mbarrier.expect(-size if op.complete else size)
         warp.block.launch.version += 1
 
     return step
@@ -270,16 +279,17 @@ def mbarrier_test(program: Program, op: simt.MbarrierTest) -> Step:
     def is_over(warp: Warp, address: int, phase: int) -> bool:
         if op.phase.dtype is int32 and phase not in (0, 1):
             raise Fault(f"a parity is 0 or 1, not {phase}")
-        mbarrier = mbarriers.find(warp, address)
-        if (over := mbarrier.phase % 2 != phase % 2) and op.order is not MemoryOrder.RELAXED:
-            warp.acquire(mbarrier.completed)
-        return over
+        mbarrier = find(warp, address)
+        return mbarrier.phase % 2 != phase % 2
 
     def step(warp: Warp) -> None:
-        asked = list(zip(*map(warp.each, operands(warp.values))))
-        answers = {question: is_over(warp, *question) for question in dict.fromkeys(asked)}
+        addresses, phases = (spread(value)[:, 0] for value in operands(warp.values))
         warp.values[out] = result = np.zeros((LANES, 1), bool)
-        result[warp.mask, 0] = [answers[question] for question in asked]
+        for address, phase in dict.fromkeys(zip(addresses[warp.mask].tolist(), phases[warp.mask].tolist())):
+            if is_over(warp, address, phase):
+                askers = warp.mask & (addresses == address) & (phases == phase)
+                result[askers] = True
+                warp.timeline.depart(find(warp, address).completed, op.order, Reach.of(op.scope), askers)
 
     return step
 
@@ -305,10 +315,9 @@ def async_store(program: Program, op: simt.AsyncStore) -> Step:
     size = 4 * op.words.size
     operands, site = program.reader(op.address, op.words, op.barrier), program.site(op, shared_size=size)
 
-    def issue(warp: Warp, lane: int, address: int, data: Array, mbarrier: mbarriers.Mbarrier) -> None:
-        block: Block = mbarrier.block
+    def issue(warp: Warp, lane: int, address: int, data: Array, block: Block, mbarrier: Mbarrier) -> None:
         units, threads = block.shared.units(np.array([address]), size), np.array([warp.agent + lane])
-        write = Access(warp, warp.clock, site, size, units, threads, mbarrier.agent, NEVER, data)
+        write = warp.request(site, size, units, threads, mbarrier.agent, NEVER, data)
         block.shared.write(write)
 
         def land() -> None:
@@ -323,7 +332,7 @@ def async_store(program: Program, op: simt.AsyncStore) -> Step:
         addresses, words, barriers = operands(warp.values)
         data = spread(words, op.words.size).flatten().view(unit_type(size))
         for lane, address, barrier in zip(warp.each(LANE_IDS[:, None]), warp.each(addresses), warp.each(barriers)):
-            issue(warp, lane, address, data[lane : lane + 1], _mbarrier(warp, op, barrier, remote=True))
+            issue(warp, lane, address, data[lane : lane + 1], *_mbarrier(warp, op, barrier, remote=True))
 
     return step
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from tilewright.backends.sim import fragments
-from tilewright.backends.sim.clocks import advanced
+from tilewright.backends.sim.clocks import Role
 from tilewright.backends.sim.faults import Fault, Wait
 from tilewright.backends.sim.inflight import InFlight
-from tilewright.backends.sim.machine import Coroutine, Warp, spread
+from tilewright.backends.sim.machine import Coroutine, Step, Warp, spread
 from tilewright.backends.sim.memory import RANK_SHIFT
-from tilewright.backends.sim.program import Program, Step, rules
-from tilewright.backends.sim.shadow import Access, Trait
+from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.records import Trait
 from tilewright.backends.sim.tensor_maps import CHUNK
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
@@ -103,7 +103,7 @@ def _shared_operand(warp: Warp, site: int, bits: int, rows: range, dtype: DType,
     shared = warp.block.shared
     addresses = fragments.operand_addresses(bits, rows.start, len(rows), transposed)
     units = shared.units(addresses + (warp.block.rank << RANK_SHIFT), CHUNK)
-    chunks = shared.read(Access(warp, warp.clock, site, CHUNK, units, None, warp.warpgroup.agent, warp.wgmmas))
+    chunks = shared.read(warp.request(site, CHUNK, units, None, warp.warpgroup.agent, warp.wgmmas))
     elements = _exact(chunks.view(host_dtype(dtype)), dtype)
     return elements.reshape(-1, len(rows)).T if transposed else elements.reshape(len(rows), -1)
 
@@ -158,6 +158,7 @@ def wgmma(program: Program, op: ops.Wgmma) -> Step:
                 raise acc.misuse()
             acc.continued, acc = True, acc.value
         warp.wgmmas += 1
+        warp.wgmma_times.append(warp.timeline.tick())
 
         if in_registers:
             _require_fenced(warp, a, "A")
@@ -198,6 +199,15 @@ def wgmma_commit(program: Program, op: ops.WgmmaCommit) -> Step:
     return step
 
 
+def _retire(warp: Warp, count: int) -> None:
+    """The warp learns that so many wgmmas have read their operands, and so that all four warps came to the last."""
+    if count:
+        group = warp.warpgroup
+        agents = [group.agent, *(other.agent + Role.PROGRESS for other in group.warps)]
+        times = [count, *(other.wgmma_times[count - 1] for other in group.warps)]
+        warp.timeline.advance(np.array(agents), np.array(times), warp.mask)
+
+
 @rules(ops.WgmmaWait)
 def wgmma_wait(program: Program, op: ops.WgmmaWait) -> Step:
     """A wgmma is the work of four warps, so it retires for all at once, when all have issued it."""
@@ -214,7 +224,7 @@ def wgmma_wait(program: Program, op: ops.WgmmaWait) -> Step:
                 return [other.index for other in warp.warpgroup.warps if other.wgmmas < retired]
 
             yield Wait(op, lambda: not behind(), lambda: f"warps {behind()} to issue the same wgmma")
-            warp.clock = advanced(warp.clock, warp.warpgroup.agent, retired)
+            _retire(warp, retired)
         for source, out in pairs:
             value = warp.values[source]
             if isinstance(value, InFlight) and value.number <= warp.retired_wgmmas and not value.continued:

@@ -21,6 +21,13 @@ from tilewright.thread import ops, simt
 
 _SPACES = {"shared": ops.Space.SHARED, "shared::cta": ops.Space.SHARED, "shared::cluster": ops.Space.CLUSTER}
 _ORDERS = {**{order.value: order for order in MemoryOrder}, "volatile": MemoryOrder.RELAXED}
+_SCOPES = {
+    "cta": MemoryScope.BLOCK,
+    "cluster": MemoryScope.CLUSTER,
+    "gpu": MemoryScope.DEVICE,
+    "sys": MemoryScope.SYS,
+    "volatile": MemoryScope.SYS,
+}
 _ATOMICS = {"exch": "xchg", **{name: name for name in ("add", "min", "max", "and", "or", "xor", "inc", "dec", "cas")}}
 
 # ---- Memory
@@ -36,7 +43,8 @@ def _access(at: Instruction) -> tuple[DType, int]:
 
 def _ordering(at: Instruction, default: MemoryOrder) -> tuple[MemoryOrder, MemoryScope]:
     order = next((_ORDERS[modifier] for modifier in at.modifiers if modifier in _ORDERS), default)
-    return order, MemoryScope.NONE if order is MemoryOrder.WEAK else MemoryScope.DEVICE
+    scope = next((_SCOPES[modifier] for modifier in at.modifiers if modifier in _SCOPES), MemoryScope.DEVICE)
+    return order, MemoryScope.NONE if order is MemoryOrder.WEAK else scope
 
 
 def _wherever(
@@ -177,10 +185,16 @@ def _invalidate(b: Lifter, at: Instruction) -> None:
 @rule("fence membar")
 def _fence(b: Lifter, at: Instruction) -> None:
     """Memory has no aliases here, and descriptors no cache."""
-    if at.modifiers[0] != "proxy":
-        b.emit(ops.Fence("sc.sys"))
-    elif at.modifiers[1] == "async":
+    first, *rest = at.modifiers
+    if at.name == "membar" and first != "proxy":
+        b.emit(ops.Fence(f"sc.{'gpu' if first == 'gl' else first}"))
+    elif first == "mbarrier_init" or rest[:1] == ["async"]:
         b.emit(ops.Fence(".".join(at.modifiers)))
+    elif first != "proxy":  # Its scope and its semantics may come in either order.
+        b.emit(ops.Fence(".".join(sorted(at.modifiers, key=lambda modifier: modifier in _SCOPES))))
+    elif rest[0] == "async::generic":
+        space = "shared::cta" if "sync_restrict::shared::cta" in rest else "shared::cluster"
+        b.emit(ops.Fence(f"proxy.async.{space}"))
 
 
 # ---- Warps and blocks
