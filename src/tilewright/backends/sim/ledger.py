@@ -143,7 +143,10 @@ class _Table:
         yield _within(stretch, rows[self.writes & narrow], rows[~self.writes & ~narrow])
 
     def _conflict(self, earlier: Array, later: Array) -> Array:
-        """Which pairs race unless something orders them. As within a block, two may write the same value."""
+        """Which pairs race unless something orders them. As within a block, two may write the same value.
+
+        So may the blocks of a cluster with any values: the odd one out of a pair repeats its neighbour's stores.
+        """
         distance = np.where(self.cluster[earlier] == self.cluster[later], Reach.CLUSTER, Reach.DEVICE)
         morally_strong = np.minimum(self.reach[earlier], self.reach[later]) >= distance
         both_write = self.writes[earlier] & self.writes[later]
@@ -153,7 +156,7 @@ class _Table:
             & (self.block[earlier] != self.block[later])
             & (self.writes[earlier] | self.writes[later])
             & ~morally_strong
-            & ~(both_write & weak & (self.value[earlier] == self.value[later]))
+            & ~(both_write & weak & ((self.value[earlier] == self.value[later]) | (distance == Reach.CLUSTER)))
         )
 
     # ---- Whether they are ordered
