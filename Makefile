@@ -7,13 +7,17 @@ ifneq ($(shell uname),Darwin)
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q "CUDA Version: 12" && echo cu12 || echo cu13)
 endif
 
-.PHONY: demo test lint dist clean
+.PHONY: demo test test-windows test-arm lint dist clean
 
 demo: .venv/.run
 	$(BIN)/tilewright demo
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --timeout 600
+
+# Under Wine and QEMU. docs/platforms.md says what they need.
+test-windows test-arm: | $(BIN)/pip
+	$(BIN)/python tests/platforms/emulate.py $(@:test-%=%)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

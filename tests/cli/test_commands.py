@@ -104,3 +104,10 @@ def test_cache(tmp_path, monkeypatch, capsys):
     for action, text in (("log", "add_kernel: cpu"), ("clear", "Removed 1 entry"), ("size", "0 entries")):
         assert main(["cache", action]) == 0
         assert text in capsys.readouterr().out
+
+
+def test_a_reader_that_leaves_early_ends_the_command_quietly():
+    command = [sys.executable, "-m", "tilewright", "cache", "log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

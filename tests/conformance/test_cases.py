@@ -1,139 +1,54 @@
 """Kernels with recorded results: all on the interpreter and a GPU, and a sample on the slower back ends."""
 
-import hashlib
-import itertools
-import json
-import lzma
-import math
 import os
 import random
-import sys
-from pathlib import Path
-from types import ModuleType
+from contextlib import ExitStack
 
-import ml_dtypes
-import numpy as np
 import pytest
 
 import tilewright as ct
+from tilewright.backends.cuda import driver
+from tilewright.cli.doctor import conformance
+from tilewright.runtime.buffers import Device
+from tilewright.tune.rig import GpuRig
 
-PRELUDE = """\
-import contextlib, dataclasses, enum, functools, math, operator, typing
-import numpy as np
-import tilewright as ct
-"""
-
-with lzma.open(Path(__file__).with_name("cases.jsonl.xz"), "rt") as lines:
-    HEADER, *CASES = map(json.loads, lines)
-assert HEADER == {"version": 1}
+CASES = conformance.cases()
 
 
 def sample(seed, per_family):
-    """Some valid cases of each family, or all of them if CONFORMANCE=all."""
-    valid = [case for case in CASES if "raises" not in case]
-    if os.environ.get("CONFORMANCE") == "all":
-        return valid
-    families = [list(cases) for _, cases in itertools.groupby(valid, lambda case: case["name"].split("/")[0])]
+    """Some valid cases of each family. CONFORMANCE, a number or `all`, overrides how many."""
+    asked = os.environ.get("CONFORMANCE") or per_family
+    count = len(CASES) if asked == "all" else int(asked)
     choose = random.Random(seed).sample
-    return [case for family in families for case in choose(family, min(per_family, len(family)))]
+    return [case for family in conformance.families() for case in choose(family, min(count, len(family)))]
 
 
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=[case["name"] for case in cases])
 
 
-def scrambled(count, seed, low, high):
-    """Integers that depend on no library's generator."""
-    mixed = (np.arange(count, dtype=np.uint64) + (seed * 7919 + 1)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ mixed >> 31) * np.uint64(0xBF58476D1CE4E5B9)
-    return ((mixed >> 33) % (high - low + 1)).astype(np.int64) + low
-
-
-def is_float(dtype):
-    return "float" in dtype.name
-
-
-def new_buffer(spec):
-    """Aligned as PyTorch's are, since the code that is compiled depends on it."""
-    dtype, count = np.dtype(getattr(ml_dtypes, spec["dtype"], spec["dtype"])), math.prod(spec["shape"])
-    values = scrambled(count, *spec["scrambled"]) if "scrambled" in spec else spec["values"]
-    room = np.empty(count * dtype.itemsize + 64, np.uint8)
-    buffer = room[-room.ctypes.data % 64 :][: count * dtype.itemsize].view(dtype)
-    with np.errstate(over="ignore"):
-        buffer[:] = np.resize(np.array(values, np.float64 if is_float(dtype) else dtype), count)
-    return buffer
-
-
-class Host:
-    """Where a case's arrays live."""
-
-    def __init__(self):
-        self.buffers = []
-
-    def argument(self, spec):
-        if not isinstance(spec, dict):
-            return spec
-        for kind in (list, tuple):
-            if kind.__name__ in spec:
-                return kind(map(self.argument, spec[kind.__name__]))
-        buffer = new_buffer(spec)
-        return self.place(buffer, eval(spec.get("view", "x"), {"np": np, "x": buffer.reshape(spec["shape"])}))
-
-    def place(self, buffer, view):
-        self.buffers.append(buffer)
-        return view
-
-    def results(self):
-        return self.buffers
-
-
-class Gpu(Host):
-    def place(self, buffer, view):
-        torch = pytest.importorskip("torch")
-        copy = torch.from_numpy(buffer.view(np.uint8)).cuda()
-        self.buffers.append((copy, buffer.dtype))
-        *strides, offset = (n // view.itemsize for n in (*view.strides, view.ctypes.data - buffer.ctypes.data))
-        return copy.view(getattr(torch, buffer.dtype.name)).as_strided(view.shape, strides, offset)
-
-    def results(self):
-        return [copy.cpu().numpy().view(dtype) for copy, dtype in self.buffers]
-
-
-def compare(got, expected, case):
-    got = got.astype(np.float64) if is_float(got.dtype) else got
-    head = np.array(expected["values"], got.dtype)
-    if is_float(got.dtype):
-        np.testing.assert_allclose(got[: head.size], head, case.get("rtol", 0), case.get("atol", 0))
-    else:
-        np.testing.assert_array_equal(got[: head.size], head)
-    if "digest" in expected:
-        digest = hashlib.sha256((got.astype(np.float64) + 0.0).tobytes()).hexdigest()
-        assert digest.startswith(expected["digest"]), f"the array differs after its first {head.size} elements"
+def check(case, backend):
+    print(case["source"])
+    with ExitStack() as stack:
+        home = conformance.Host()
+        if backend in ("cuda", "tileir"):
+            stack.enter_context(driver.using(0))
+            home = stack.enter_context(conformance.OnDevice(Device("cuda", 0), GpuRig(0)))
+        if "raises" in case:
+            stack.enter_context(pytest.raises(getattr(ct, case["raises"])))
+        with ct.backend(backend):
+            conformance.launch(case, home)
+        if "raises" not in case:
+            conformance.compare(home.results(), case)
 
 
 @pytest.fixture
-def replay(case, tmp_path_factory, monkeypatch):
-    def launch(backend, home):
-        module, path = ModuleType("case"), tmp_path_factory.getbasetemp() / f"case_{id(case)}.py"
-        path.write_text(PRELUDE + case["source"])
-        monkeypatch.setitem(sys.modules, "case", module)
-        exec(compile(path.read_text(), path, "exec"), vars(module))
-        with ct.backend(backend):
-            ct.launch(None, tuple(case["grid"]), module.kernel, tuple(map(home.argument, case["args"])))
-
-    def check(backend, arch=""):
+def replay(case, monkeypatch):
+    def on(backend, arch=""):
         monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
-        home = Gpu() if backend == "cuda" else Host()
-        print(case["source"])
-        if "raises" in case:
-            with pytest.raises(getattr(ct, case["raises"])):
-                launch(backend, home)
-            return
-        launch(backend, home)
-        for got, expected in zip(home.results(), case["after"], strict=True):
-            compare(got, expected, case)
+        check(case, backend)
 
-    return check
+    return on
 
 
 @each(CASES)

@@ -241,3 +241,28 @@ def test_a_forked_child_starts_its_own_threads():
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+def test_a_load_is_over_before_a_later_release():
+    """The host overwrites the array as soon as the flag allows it, while the kernel is kept waiting."""
+
+    @ct.kernel
+    def take(data, flags, out):
+        tile = ct.load(data, 0, 16)
+        gathered = ct.gather(data, ct.arange(16, dtype=ct.int32))
+        ct.store(flags, 0, 1, memory_order=ct.MemoryOrder.RELEASE, memory_scope=ct.MemoryScope.SYS)
+        while ct.load(flags, 1, (), memory_order=ct.MemoryOrder.ACQUIRE, memory_scope=ct.MemoryScope.SYS) == 0:
+            pass
+        ct.store(out, 0, tile + gathered)
+
+    def overwrite():
+        while not flags[0]:
+            time.sleep(0.001)
+        data[:] = 100
+        flags[1] = 1
+
+    data, flags, out = np.ones(16, np.int32), np.zeros(2, np.int32), np.zeros(16, np.int32)
+    threading.Thread(target=overwrite, daemon=True).start()
+    with ct.backend("cpu"):
+        ct.launch(None, (1,), take, (data, flags, out))
+    assert (out == 2).all()

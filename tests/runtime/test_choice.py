@@ -1,3 +1,5 @@
+import time
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +10,8 @@ from tilewright.backends import cuda, tileir
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.target import Target
-from tilewright.runtime import choice, probes
+from tilewright.runtime import choice, pipeline, probes
+from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Device
 
 GPU = Device("cuda", 0)
@@ -39,7 +42,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(driver, "available", lambda: bool(cuda_version))
         monkeypatch.setattr(driver, "version", lambda: (cuda_version, 0))
         monkeypatch.setattr(driver, "api", lambda: SimpleNamespace(CUDA_VERSION=13000))
-        monkeypatch.setattr("tilewright.backends.cuda.nvrtc.capabilities", lambda: {75, 80, 90, 100, 120})
+        monkeypatch.setattr("tilewright.backends.cuda.nvrtc.capabilities", lambda: {75, 80, 90, 100, 103, 120})
         monkeypatch.setattr(cuda, "fingerprint", fingerprint_of("nvrtc"))
         monkeypatch.setattr(tileir, "fingerprint", fingerprint_of("tileiras"))
         monkeypatch.setattr(probes, "_is_installed", installed.__contains__)
@@ -47,7 +50,8 @@ def machine(monkeypatch):
 
     def forget():
         probes.obstacle.cache_clear()
-        choice.best_for.cache_clear()
+        for cached in choice.best_for, choice._for_code_path, choice._warn_once:
+            cached.cache_clear()
 
     for name in ("TILEWRIGHT_BACKEND", "TILEWRIGHT_ARCH", "TRITON_INTERPRET"):
         monkeypatch.delenv(name, raising=False)
@@ -79,6 +83,57 @@ def test_falling_back_says_why_and_only_once(machine, facts, expected, reason):
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         assert choose() == choose() == expected
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("capability", [100, 103])
+def test_data_centre_blackwell_prefers_tileir_unless_told_otherwise(machine, capability, monkeypatch):
+    choose = machine(capability)
+    assert choose() == ("tileir", f"sm_{capability}")
+    assert choice.choose(GPU, True, settings.current()).backend.fallback.name == "cuda"
+    with ct.backend("tileir"):
+        assert choice.choose(GPU, True, settings.current()).backend.fallback is None
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_80")
+    assert choose() == ("cuda", "sm_80")
+
+
+def test_data_centre_blackwell_without_tileiras_says_once_what_is_lost(machine):
+    choose = machine(100, installed=("nvrtc",))
+    with ct.backend("cuda"), warnings.catch_warnings(action="error"):
+        assert choose() == ("cuda", "sm_100")
+    with pytest.warns(RuntimeWarning, match="a third of this GPU's speed.*pip install tileiras") as caught:
+        assert choose() == choose() == choose(Device("cuda", 1)) == ("cuda", "sm_100")
+    assert len(caught) == 1
+
+
+def refuse(*args):
+    raise ct.TileUnsupportedFeatureError("it has no such operation")
+
+
+def crash(*args):
+    raise ct.TileCompilerExecutionError("tileiras failed with status -11")
+
+
+def hang(*args):
+    while True:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(refuse, "no such"), (crash, "status -11"), (hang, "not finished")])
+def test_a_kernel_that_tileir_cannot_take_falls_back_to_ours(fault, reason, monkeypatch):
+    @ct.kernel
+    def square(x):
+        tile = ct.load(x, (0, 0), (16, 16))
+        ct.store(x, (0, 0), tile @ tile)
+
+    monkeypatch.setattr(tileir, "fingerprint", lambda: "tileiras")
+    monkeypatch.setattr(tileir, "build", fault)
+    monkeypatch.setattr(pipeline, "_FALLBACK_SECONDS", 0.2 if fault is hang else 60)
+    specs = bind(square, (np.ones((16, 16), np.float16),)).specs
+    with pytest.warns(RuntimeWarning, match=f"square runs on the cuda back end, not on tileir: .*{reason}"):
+        compiled = pipeline.compiled(square, specs, choice.TILEIR_OR_OURS, Target(100), settings.current())
+    assert type(compiled.executable) is cuda.Executable
+    assert b"mma.sync" in compiled.executable.binary.ptx
 
 
 def test_work_for_a_gpu_never_falls_back_to_the_cpu(machine):

@@ -1,14 +1,11 @@
 """The conformance cases, run from bytecode instead of from Python."""
 
-import linecache
 import os
-import sys
-from types import ModuleType
 
-import pytest
-from conformance.test_cases import CASES, PRELUDE, Host, compare
+from conformance.test_cases import CASES
 
 import tilewright as ct
+from tilewright.cli.doctor.conformance import Host, compare, kernel_of
 from tilewright.core.signature import ConstantSpec, TupleSpec
 from tilewright.core.target import Target
 from tilewright.runtime import pipeline
@@ -21,16 +18,6 @@ HOPPER = Target(90)
 
 def sample(cases, step):
     return cases if os.environ.get("CONFORMANCE") == "all" else cases[::step]
-
-
-def kernel_of(case, package="tilewright"):
-    module, file = ModuleType("case"), f"{package}/{case['name']}.py"
-    text = PRELUDE.replace("tilewright", package) + case["source"]
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "case", module)
-        exec(compile(text, file, "exec"), vars(module))
-    return module.kernel
 
 
 def arguments_of(case, home=None):
@@ -55,8 +42,7 @@ def check(case, bytecode, backend="interp"):
     (kernel,) = ct.compilation.load_kernels(bytecode).values()
     with ct.backend(backend):
         ct.launch(None, tuple(case["grid"]), kernel, tuple(passed))
-    for got, expected in zip(home.results(), case["after"], strict=True):
-        compare(got, expected, case)
+    compare(home.results(), case)
 
 
 EARLY_RETURNS = {

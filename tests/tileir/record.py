@@ -12,8 +12,9 @@ import lzma
 from pathlib import Path
 
 import cuda.tile
-from tileir.cases import VALID, arguments_of, kernel_of
+from tileir.cases import VALID, arguments_of
 
+from tilewright.cli.doctor.conformance import kernel_of
 from tilewright.compilation import CallingConvention, KernelSignature
 
 

@@ -1,8 +1,8 @@
 """Launches through `tileiras`."""
 
 import pytest
-from conformance.test_cases import Gpu, compare, each
-from tileir.cases import VALID, arguments_of, kernel_of, sample
+from conformance.test_cases import check, each
+from tileir.cases import VALID, sample
 
 import tilewright as ct
 from tilewright.backends.tileir import assembler
@@ -12,11 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not assembler.find(), reason="
 
 @each(sample([case for case in VALID if "cutile_fails" not in case and not case["name"].startswith("program/")], 60))
 def test_conformance(case):
-    home = Gpu()
-    with ct.backend("tileir"):
-        ct.launch(None, tuple(case["grid"]), kernel_of(case), arguments_of(case, home))
-    for got, expected in zip(home.results(), case["after"], strict=True):
-        compare(got, expected, case)
+    check(case, "tileir")
 
 
 @ct.kernel

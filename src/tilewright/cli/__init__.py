@@ -6,10 +6,12 @@ its options, and `run(options)` does the work and gives the exit status.
 
 import argparse
 import importlib
+import io
+import os
 import sys
 from collections.abc import Sequence
 
-from tilewright.core import VERSION
+from tilewright.core import VERSION, system
 from tilewright.core.errors import TileError
 
 COMMANDS = [
@@ -23,6 +25,8 @@ COMMANDS = [
     "doctor",
     "cache",
 ]
+_KILLED_BY_SIGPIPE = 141
+"""What a shell reports of a program whose reader, such as `head`, has left."""
 
 
 class UsageError(Exception):
@@ -48,8 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "module" not in options:
         parser.print_help()
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a legacy code page
     try:
-        return options.module.run(options)
+        status = options.module.run(options)
+        sys.stdout.flush()
+        return status
+    except OSError as error:
+        if not system.is_broken_pipe(error):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return _KILLED_BY_SIGPIPE
     except (UsageError, TileError) as error:
         print(f"tilewright: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -1,6 +1,7 @@
 """What differs between Linux, macOS and Windows. No other module asks which of them it runs on."""
 
 import ctypes
+import errno
 import functools
 import os
 import signal
@@ -40,6 +41,12 @@ def _quota(path: Path) -> int | None:
 
 
 # ---- Processes
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because its reader had left. Windows may call that an invalid argument."""
+    is_invalid_write = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or is_invalid_write
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -23,6 +23,8 @@ class Backend:
     package: str
     on_host: bool
     """Whether it runs on the CPU. If so, it takes device arrays by copying them."""
+    fallback: "Backend | None" = None
+    """The back end for the kernels that this one cannot take."""
 
     @property
     def module(self) -> Any:
@@ -42,8 +44,12 @@ BACKENDS = {
     )
 }
 TRITON_INTERPRETER = Backend("triton", "triton.interpreted", on_host=True)
+TILEIR_OR_OURS = Backend("tileir", "tileir", on_host=False, fallback=BACKENDS["cuda"])
 PREFERENCES = {"cpu": ("cpu", "interp"), "cuda": ("cuda", "tileir", "triton"), "rocm": ("triton",), "xpu": ("triton",)}
 """The back ends for arrays on each kind of device, the best first. None takes a GPU's work to the CPU."""
+
+_DATA_CENTRE_BLACKWELL = (100, 103)
+"""Their tensor cores reach full speed only through tcgen05 instructions, which of the back ends only `tileir` emits."""
 
 HOST_ARCH = "sm_90"
 _OTHER_GPUS = Target(80)  # what `ByTarget` hints are resolved for on a GPU that only Triton knows
@@ -89,6 +95,8 @@ def choose(device: Device | None, has_stream: bool, settings: Settings) -> Choic
     if device.kind not in PREFERENCES:
         raise TileUnsupportedFeatureError(f"no back end takes arrays on {device}")
     chosen = _named(name) if name else best_for(device)
+    if not name and chosen.name == "cuda":
+        chosen = _for_code_path(device, settings.arch)
     if chosen.name == "triton" and (device == HOST or settings.triton_interprets):
         chosen = TRITON_INTERPRETER
     if device.kind not in ("cpu", "cuda") and chosen is not BACKENDS["triton"]:
@@ -113,6 +121,28 @@ def best_for(device: Device) -> Backend:
             return BACKENDS[name]
         reasons += f"\n  not {name}: {reason}"
     raise TileUnsupportedFeatureError(f"no back end can run on {device}{reasons}")
+
+
+@functools.cache
+def _for_code_path(device: Device, arch: str | None) -> Backend:
+    """Ours, except on a GPU where NVIDIA's compiler is much the faster."""
+    gpu = driver.device(device.ordinal)
+    target = gpu.code_path(arch)
+    if target != gpu.target or target.capability not in _DATA_CENTRE_BLACKWELL:
+        return BACKENDS["cuda"]
+    if (reason := obstacle("tileir", device)) is None:
+        return TILEIR_OR_OURS
+    _warn_once(
+        f"on {target.name} the cuda back end multiplies matrices with older instructions, which may reach only about "
+        f"a third of this GPU's speed. The tileir back end has the newer ones, and is the default once it can run, "
+        f"but {reason}. TILEWRIGHT_BACKEND=cuda silences this."
+    )
+    return BACKENDS["cuda"]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _is_ours_to_drive(device: Device) -> bool:

@@ -1,6 +1,7 @@
 """From a kernel and its specs to an executable: from memory, from the disk, or by compiling it."""
 
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -15,11 +16,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from tilewright.backends import cuda
 from tilewright.backends.base import Executable
 from tilewright.core import VERSION, system
-from tilewright.core.errors import TileInternalError, TileUnsupportedFeatureError
+from tilewright.core.errors import TileCompilerExecutionError, TileInternalError, TileUnsupportedFeatureError
 from tilewright.core.settings import Settings, current
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
-from tilewright.jobs import forking, workers
+from tilewright.jobs import forking, tasks, workers
 from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import residency
 from tilewright.runtime.cache import Cache, key_of
@@ -29,12 +30,15 @@ from tilewright.runtime.usage import Usage, usage_of
 from tilewright.tile.foreign import first_foreign
 from tilewright.tile.function import Function
 from tilewright.tile.notes import has_breakpoint
+from tilewright.tile.ops import Mma
 from tilewright.tile.text import format_function, parse_function
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.compiler import Stages
 
 T = TypeVar("T")
+
+_FALLBACK_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,8 @@ def optimized(ir: Function, settings: Settings) -> Function:
 
 def build(ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline) -> Executable:
     """An executable for tile IR that is not yet optimised."""
+    if backend.fallback:
+        return _built_or_fallen_back(ir, backend, target, settings, deadline)
     if backend.name not in ("cuda", "sim") and (foreign := first_foreign(ir)):
         raise TileUnsupportedFeatureError(
             f"the {backend.name} back end cannot run per-thread or foreign code; use a GPU's `cuda`, "
@@ -157,6 +163,27 @@ def build(ir: Function, backend: Backend, target: Target, settings: Settings, de
         if settings.crash_dump:
             _dump(ir, f"the {backend.name} back end for {target.name}", error, settings)
         raise
+
+
+def _built_or_fallen_back(
+    ir: Function, backend: Backend, target: Target, settings: Settings, deadline: Deadline
+) -> Executable:
+    """Falls back for a kernel that the back end refuses, crashes on, or seems never to finish."""
+    assert backend.fallback is not None
+    attempt = tasks.Task(build, ir, BACKENDS[backend.name], target, settings, deadline)
+    try:
+        return attempt.result(tasks.after(_FALLBACK_SECONDS))
+    except (TileUnsupportedFeatureError, TileCompilerExecutionError) as error:
+        reason = error.message
+    except tasks.Late:
+        reason = f"it had not finished after {_FALLBACK_SECONDS} s"
+    executable = build(ir, backend.fallback, target, settings, deadline)
+    message = f"kernel {ir.name} runs on the {backend.fallback.name} back end, not on {backend.name}: {reason}"
+    if any(isinstance(op, Mma) for op in ir.body.walk()):  # no other kernel has much to lose
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    else:
+        logging.getLogger("tilewright").info(message)
+    return executable
 
 
 def _check_names(disabled: frozenset[str]) -> None:

@@ -17,7 +17,7 @@ from tilewright.jobs import forking
 from tilewright.runtime.kernel import kernel
 
 CAPACITY = 4096
-"""A kernel for the CPU takes three mappings, of the 65,530 that Linux gives a process by default."""
+"""A kernel for the CPU takes two mappings, of the 65,530 that Linux gives a process by default."""
 
 
 @dataclass(slots=True)

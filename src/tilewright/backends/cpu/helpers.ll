@@ -90,3 +90,10 @@ spin:
 done:
   ret i64 %state
 }
+
+; An acquiring load, which Python lacks.
+define i64 @observe(ptr %word) nounwind {
+entry:
+  %value = load atomic i64, ptr %word acquire, align 8
+  ret i64 %value
+}

@@ -4,7 +4,8 @@
 
 The arguments are the grid's three sides, a number of shares, and then the slots. A thread claims one
 share of the remaining blocks at a time: long runs of neighbours at first, and single blocks at the end.
-The two counters hold the next block to claim, and how many threads are in the kernel.
+The two counters hold the next block to claim, and how many threads are in the kernel. A claim is a release,
+so whoever sees that no block is left also sees every thread that has one.
 """
 
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ def translate(function: Function, machine: Machine) -> Kernel:
     def claim() -> list[Vec]:
         claimed = code.emit(int64, 1, f"load atomic i64, {low.counters} monotonic, align 8")
         batch = (total - claimed).at_least(0) / shares + 1
-        first = code.emit(int64, 1, f"atomicrmw add {low.counters}, {batch} monotonic")
+        first = code.emit(int64, 1, f"atomicrmw add {low.counters}, {batch} release")
         code.if_(first < total, lambda: code.repeat(batch.at_most(total - first), lambda k: block(first + k)))
         return [first + batch < total]
 

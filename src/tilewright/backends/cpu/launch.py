@@ -76,6 +76,11 @@ class Launch:
     def unclaimed(self) -> int:
         return max(math.prod(self.grid) - self.counters.next_block, 0)
 
+    def is_deadlocked(self) -> bool:
+        """Whether all blocks that have not ended are at the barrier. The counters must be read in this order."""
+        next_block = threads.observe(ctypes.addressof(self.counters))
+        return next_block >= math.prod(self.grid) and self.arrived == self.counters.running
+
     def run(self) -> None:
         caller = Worker(self)
         try:
@@ -216,6 +221,6 @@ class Worker:
                 launch.changed.notify_all()
             while launch.barriers_passed == number:
                 self.tick()
-                if not launch.unclaimed and launch.arrived == launch.counters.running:
+                if launch.is_deadlocked():
                     raise TileCheckError(f"Deadlock: {self} waits at a barrier that another block has skipped", loc)
                 launch.changed.wait(_TICK + _NAP * blocks)

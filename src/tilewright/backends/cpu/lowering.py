@@ -38,6 +38,7 @@ class Lowering:
         self.grid: list[Vec] = []
         self.tiles: dict[Value, Tile] = {}
         self._aliasing = Aliasing(function)
+        self._releases = any(isinstance(op, ops.Access) and op.order.releases for op in function.body.walk())
         gathers = (op for op in function.body.walk() if isinstance(op, ops.Gather))
         self.plan = Plan(function.body, pinned={op for op in gathers if not self.is_steady(op)})
         self.prefetcher = Prefetcher(self.code, function.body, self.plan)
@@ -49,8 +50,11 @@ class Lowering:
         return [self[value].read(()) for value in values]
 
     def is_steady(self, op: ops.Access) -> bool:
-        """Whether a read gives the same whenever it is done."""
-        return op.order is MemoryOrder.WEAK and self._aliasing.is_read_only(op)
+        """Whether a read gives the same whenever it is done.
+
+        A release may tell another kernel, or the host, that it is free to overwrite what this one only reads.
+        """
+        return op.order is MemoryOrder.WEAK and not self._releases and self._aliasing.is_read_only(op)
 
     def run(self, block: Block) -> None:
         """Translates a block, up to its Yield."""

@@ -43,6 +43,14 @@ class Machine:
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def links_in_one_piece(self) -> bool:
+        """Whether LLVM's JITLink serves this system. It keeps a kernel's constants near its code.
+
+        The older linker maps each section wherever there is room, so its code must reach any address.
+        """
+        return "windows" not in self.triple
+
     @functools.cached_property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
@@ -95,12 +103,13 @@ def _generator(machine: Machine, optimises: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
+    reloc, model = ("pic", "small") if machine.links_in_one_piece else ("static", "large")
     level = 2 if optimises else 0
-    return target.create_target_machine(machine.cpu, machine.features, opt=level, reloc="pic", codemodel="small")
+    return target.create_target_machine(machine.cpu, machine.features, opt=level, reloc=reloc, codemodel=model)
 
 
 @functools.cache
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=host().links_in_one_piece)

@@ -68,16 +68,22 @@ class _Native:
         relax = f"call void {pause}" if host.is_arm or host.triple.startswith("x86") else ""
         assembly = Path(__file__).with_name("helpers.ll").read_text().replace("RELAX", relax)
         assembly += f"declare void {pause.replace(' 1', '')}" if relax else ""
-        self._library = machine.link(host.compile(assembly), "serve", "tell", "settle")
+        self._library = machine.link(host.compile(assembly), "serve", "tell", "settle", "observe")
         self.serve = ctypes.CFUNCTYPE(None, pointer)(self._library["serve"])
         self.tell = ctypes.PYFUNCTYPE(None, pointer, ctypes.c_int64)(self._library["tell"])
         self.settle = ctypes.CFUNCTYPE(ctypes.c_int64, pointer)(self._library["settle"])
+        self.observe = ctypes.PYFUNCTYPE(ctypes.c_int64, pointer)(self._library["observe"])
         self.allocate_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", ctypes.pythonapi))
         self.acquire_lock = ctypes.PYFUNCTYPE(None, pointer, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
         self.free_lock = ctypes.PYFUNCTYPE(None, pointer)(("PyThread_free_lock", ctypes.pythonapi))
 
 
 _native = functools.cache(_Native)
+
+
+def observe(address: int) -> int:
+    """Reads an int64 that other threads write. On Arm, a plain read could be overtaken by the caller's next."""
+    return _native().observe(address)
 
 
 class Pool:

@@ -1,6 +1,5 @@
-"""Show what is installed, which back ends would run, and how to mend what is missing."""
+"""What is installed, and which back ends would run."""
 
-import argparse
 import importlib.metadata
 import os
 import platform
@@ -32,16 +31,9 @@ class Finding(NamedTuple):
     text: str
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
-
-
-def run(options: argparse.Namespace) -> int:
-    findings = [*_installation(), *_gpus(), *_compiler(), *_packages(), *_cache(), *_choices()]
-    width = max(len(finding.subject) for finding in findings)
-    for finding in findings:
-        print(f"{finding.state:5}  {finding.subject:{width}}  {finding.text}")
-    return int(any(finding.state == "FAULT" for finding in findings))
+def examine() -> Iterator[Finding]:
+    for part in _installation, _gpus, _compiler, _packages, _cache, _choices:
+        yield from part()
 
 
 def _installation() -> Iterator[Finding]:
@@ -126,8 +118,10 @@ def _choices() -> Iterator[Finding]:
         except (TileError, ValueError) as error:
             yield Finding("FAULT", f"arrays on {device}", str(error).partition("\n")[0])
         else:
+            fallback = choice.backend.fallback
+            otherwise = f", or on {fallback.name} if that cannot take a kernel" if fallback else ""
             path = "" if choice.backend.on_host else f" for {choice.target.name}"
-            yield Finding("ok", f"arrays on {device}", f"run on the {choice.backend.name} back end{path}")
+            yield Finding("ok", f"arrays on {device}", f"run on the {choice.backend.name} back end{path}{otherwise}")
         for name in PREFERENCES[device.kind]:
             reason = obstacle(name, device)
             yield Finding("-" if reason else "ok", f"  {name}", reason or "can run")

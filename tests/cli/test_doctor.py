@@ -1,0 +1,48 @@
+import os
+import re
+import time
+
+import pytest
+
+from tilewright.cli import main
+from tilewright.cli.doctor import conformance, trial
+
+
+@pytest.fixture(autouse=True)
+def one_worker_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_BACKEND", "cpu")
+    monkeypatch.setattr(trial, "_MOST_WORKERS", 1)
+
+
+def test_a_sound_machine_passes(capsys):
+    assert main(["doctor", "--test", "--seconds", "0", "--seed", "5"]) == 0
+    assert re.search(r"ok +conformance +1 of 1 cases are right, drawn from \d+ with --seed 5", capsys.readouterr().out)
+
+
+def test_a_wrong_result_is_reported_by_name(monkeypatch, capsys):
+    right = next(case for case in conformance.shuffled(0) if case["name"].startswith("binary/"))
+    *inputs, output = right["after"]
+    wrong = right | {"name": "planted", "after": [*inputs, {"values": [not value for value in output["values"]]}]}
+    monkeypatch.setattr(conformance, "shuffled", lambda seed: [wrong, right])
+    assert main(["doctor", "--test"]) == 1
+    report = capsys.readouterr().out
+    assert re.search(r"FAULT +conformance +1 of 2 cases", report)
+    assert re.search(r"FAULT +planted +wrong result", report)
+
+
+def test_a_crash_and_a_hang_cost_one_result_each(monkeypatch):
+    tally = trial._run_all([("crash", os._exit, (3,)), ("fine", os.getpid, ())], seconds=600, width=1)
+    assert (tally.passed, tally.faults) == (1, {"crash": "crashed: the process ended with status 3"})
+    monkeypatch.setattr(trial, "_HANG_SECONDS", 0.2)
+    assert trial._run_all([("hang", time.sleep, (99,))], 0, 1).faults == {"hang": "no answer within 0.2 s"}
+
+
+def test_every_family_is_tried_before_any_is_tried_again():
+    first = conformance.shuffled(1)[: len(conformance.families())]
+    assert len({case["name"].split("/")[0] for case in first}) == len(first)
+
+
+@pytest.mark.parametrize("options", [["--seed", "1"], ["--test", "--seconds", "-1"], ["--test", "--seconds", "nan"]])
+def test_bad_options(options, capsys):
+    assert main(["doctor", *options]) == 2
+    assert "--se" in capsys.readouterr().err

@@ -1,0 +1,94 @@
+"""Runs a sample of the tests as Windows, under Wine, or as 64-bit Arm, under QEMU.
+
+    python tests/platforms/emulate.py windows|arm [arguments for pytest]
+
+The first run puts that system's Python and packages into .venv, with micromamba or conda, and pip.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+PACKAGES = [*PROJECT["dependencies"], "pytest", "pytest-timeout", "hypothesis"]
+SAMPLE = [
+    "tests/conformance/test_cases.py::test_cpu",
+    "tests/cpu/test_launch.py",
+    "tests/platforms",
+    *(f"tests/runtime/test_{name}.py" for name in ("arguments", "cache", "deadline", "forking", "launch")),
+]
+
+
+def tool(*names, package):
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    sys.exit(f"This needs {names[0]}: install {package}.")
+
+
+def install(home, conda_platform, python, conda_packages, site, wheel_platforms, packages):
+    """A Python for another system. Neither installer runs what it installs."""
+    stamp, wanted = home / "installed", repr((python, conda_packages, packages))
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    shutil.rmtree(home, ignore_errors=True)
+    conda = tool("micromamba", "mamba", "conda", package="it from https://mamba.readthedocs.io")
+    create = [conda, "create", "-qy", "-p", home, "--override-channels", "-c", "conda-forge"]
+    environment = os.environ | {"CONDA_SUBDIR": conda_platform, "CONDA_OVERRIDE_GLIBC": "2.36"}
+    subprocess.run([*create, f"python={python}", *conda_packages], env=environment, check=True)
+    options = ["--only-binary=:all:", "--no-compile", "--upgrade", "--python-version", python, "--target", home / site]
+    platforms = [f"--platform={name}" for name in wheel_platforms]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *platforms, *packages], check=True)
+    stamp.write_text(wanted)
+
+
+def windows(home):
+    """Python 3.11, since later ones call functions that Wine 8 lacks."""
+    wine = tool("wine", "wine64", package="Debian's wine and wine64")
+    packages = [*PACKAGES, "colorama", *PROJECT["optional-dependencies"]["cu13"]]
+    install(home, "win-64", "3.11", [], "Lib/site-packages", ["win_amd64"], packages)
+    prefix = home / "wine"
+    os.environ.update(WINEPREFIX=str(prefix), WINEDEBUG="-all", WINEDLLOVERRIDES="mscoree=;mshtml=")
+    if not prefix.exists():
+        subprocess.run([wine, "winecfg", "-v", "win10"], check=True)
+    os.environ["WINEDLLOVERRIDES"] += ";ucrtbase=n"  # Wine's own C runtime lacks what NumPy calls
+    os.environ["PYTHONPATH"] = f"Z:{ROOT / 'src'}"
+    more = ["tests/cli/test_commands.py", "tests/runtime/test_explain.py", "tests/tune"]
+    return [wine, home / "python.exe"], [*SAMPLE, *more, "tests/conformance/test_cases.py::test_sim_sm_90"]
+
+
+def arm(home):
+    """A script stands in for Python, so that the processes which the tests start are emulated too."""
+    qemu = tool("qemu-aarch64", package="Debian's qemu-user and libc6-arm64-cross")
+    wheels = [f"manylinux{release}_aarch64" for release in ("_2_28", "_2_27", "2014")]
+    install(home, "linux-aarch64", "3.12", ["libstdcxx"], "lib/python3.12/site-packages", wheels, PACKAGES)
+    libraries = os.environ.get("QEMU_LD_PREFIX", "/usr/aarch64-linux-gnu")
+    command = shlex.join([qemu, "-cpu", "neoverse-n1", "-L", libraries])
+    script = home / "bin" / "emulated-python"
+    script.write_text(f'#!/bin/sh\nexec {command} -0 "$0" {shlex.quote(str(home / "bin" / "python3.12"))} "$@"\n')
+    script.chmod(0o755)
+    os.environ["PYTHONPATH"] = str(ROOT / "src")
+    return [script], SAMPLE
+
+
+def main(system="", *arguments):
+    if system not in ("windows", "arm"):
+        sys.exit(__doc__)
+    python, sample = {"windows": windows, "arm": arm}[system](ROOT / ".venv" / system)
+    os.environ.setdefault("CONFORMANCE", "3")
+    command = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=600", *(arguments or sample)]
+    # Python under Wine needs its standard streams to be pipes.
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=ROOT, **streams) as tests:
+        while output := tests.stdout.read1():
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+    return tests.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
