@@ -27,7 +27,7 @@ from tilegym_cases import CASES
 from tilegym_session import Job
 from tilegym_workers import Workers
 
-from tilewright.cli.bench.report import CALLS, CUTILE, OURS, Report, title
+from tilewright.bench.report import CALLS, CUTILE, OURS, Report, title
 from tilewright.core import VERSION
 
 

@@ -9,8 +9,8 @@ from tilewright.cli import main
 
 torch = pytest.importorskip("torch")
 
-from tilewright.cli.bench import cpu_rows  # noqa: E402
-from tilewright.cli.bench.row import Config, Row  # noqa: E402
+from tilewright.bench import cpu_rows  # noqa: E402
+from tilewright.bench.row import Config, Row  # noqa: E402
 
 
 def row(unit, rates, faults=None):

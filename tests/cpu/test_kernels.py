@@ -8,7 +8,7 @@ import tilewright as ct
 from tilewright.backends.cpu import kernel as translator
 from tilewright.backends.cpu import machine
 from tilewright.backends.cpu.lowering import rules
-from tilewright.cli.bench import kernels
+from tilewright.bench.kernels import classic as kernels
 from tilewright.ir.nodes import OPERATIONS
 from tilewright.runtime.launch import prepare
 from tilewright.tile.passes import optimize

@@ -10,7 +10,7 @@ from gpu.running import bf16, empty
 
 import tilewright as ct
 from tilewright.backends.cuda import nvrtc
-from tilewright.cli.bench import kernels
+from tilewright.bench.kernels import classic as kernels
 from tilewright.core.target import Target
 
 pytest.importorskip("cuda.bindings.nvrtc")

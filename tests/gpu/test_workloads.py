@@ -8,7 +8,7 @@ import pytest
 from gpu.running import HOPPER, PLACES, bf16, distance, empty, normal, run
 
 from tilewright import cdiv
-from tilewright.cli.bench import kernels
+from tilewright.bench.kernels import classic as kernels
 from tilewright.gpu.lower import OPTIMISATIONS
 
 f32, f64 = np.float32, np.float64

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import tilewright as ct
 from tilewright.backends.triton.executable import compile_for
-from tilewright.cli.bench import kernels
+from tilewright.bench.kernels import classic as kernels
 
 HOPPER, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
 

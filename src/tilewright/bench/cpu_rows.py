@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.backends.cpu import machine, threads
-from tilewright.cli.bench import blas
-from tilewright.cli.bench.row import Config, Row, moved
+from tilewright.bench import blas
+from tilewright.bench.row import Config, Row, moved
 
 
 def matmul() -> Row:

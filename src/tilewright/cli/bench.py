@@ -22,7 +22,14 @@ from tilewright.cli import UsageError
 from tilewright.core import VERSION
 
 if TYPE_CHECKING:
-    from tilewright.cli.bench.report import Report
+    from tilewright.bench.report import Report
+
+
+def __getattr__(name: str) -> object:
+    """`kernels` is the classic suite's."""
+    if name == "kernels":
+        return importlib.import_module("tilewright.bench.kernels.classic")
+    raise AttributeError(name)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from tilewright.cli.bench.report import OURS, Report
+    from tilewright.bench.report import OURS, Report
 
     for path in filter(None, (options.json, options.markdown, options.svg)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -78,14 +85,14 @@ def _measure(options: argparse.Namespace) -> "Report":
     from rich.console import Console
     from rich.progress import Progress
 
-    from tilewright.cli.bench import measure
-    from tilewright.cli.bench.report import Report
+    from tilewright.bench import measure
+    from tilewright.bench.report import Report
 
     suite = options.suite or ("gpu" if torch.cuda.is_available() else "cpu")
     on_gpu = suite != "cpu"
     if on_gpu and not torch.cuda.is_available():
         raise UsageError(f"the {suite} suite needs an NVIDIA GPU and a PyTorch that can use it; try --suite cpu")
-    rows = importlib.import_module(f"{__name__}.{suite}_rows").ROWS
+    rows = importlib.import_module(f"tilewright.bench.{suite}_rows").ROWS
     names = _chosen(options.rows, [*["host"] * (suite == "gpu"), *rows])
 
     if not on_gpu:

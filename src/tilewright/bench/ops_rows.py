@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import ops
-from tilewright.cli.bench.gpu_rows import random
-from tilewright.cli.bench.row import Row
+from tilewright.bench.gpu_rows import random
+from tilewright.bench.row import Row
 
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 

@@ -1,18 +1,8 @@
-"""The benchmark's kernels: plain cuTile, as a user would write it.
+"""The workloads that every compiler is tuned for."""
 
-This file is loaded once for each implementation, with `ct` already set, so all compile the same source.
-"""
-# mypy: ignore-errors
-
-import importlib
 import math
 
-ct = globals().get("ct") or importlib.import_module("tilewright")
-
-Int = ct.Constant[int]
-Flag = ct.Constant[bool]
-ZERO = ct.PaddingMode.ZERO
-LOG2_E = math.log2(math.e)
+from . import LOG2_E, ZERO, Flag, Int, ct
 
 
 @ct.kernel

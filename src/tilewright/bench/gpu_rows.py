@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewright.cli.bench.row import Candidates, Config, Row, cdiv, moved
+from tilewright.bench.row import Candidates, Config, Row, cdiv, moved
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -19,7 +19,7 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 def in_triton(name: str, *args: Any) -> Candidates:
     """Nothing, unless Triton is installed and the GPU has the TMA that its kernels here use."""
     if importlib.util.find_spec("triton") and torch.cuda.get_device_capability() >= (9, 0):
-        yield from getattr(importlib.import_module("tilewright.cli.bench.triton_kernels"), name)(*args)
+        yield from getattr(importlib.import_module("tilewright.bench.triton_kernels"), name)(*args)
 
 
 def multiprocessors() -> int:

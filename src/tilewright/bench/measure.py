@@ -18,18 +18,20 @@ from typing import Any
 
 import torch
 
-from tilewright.cli.bench.row import Candidates, Config, Row
+from tilewright.bench.row import Candidates, Config, Row
+
+_copies = itertools.count()
 
 
-def load_kernels(implementation: str) -> ModuleType:
-    """`kernels.py`, with the module of this name as its `ct`."""
-    name = f"{__package__}.kernels_for_{implementation.replace('.', '_')}"
-    spec = importlib.util.spec_from_file_location(name, Path(__file__).with_name("kernels.py"))
+def load_kernels(implementation: str, module: str = "classic") -> ModuleType:
+    """A fresh copy of a module of `kernels`, with the module named `implementation` as its `ct`."""
+    name = f"{__package__}.kernels_{next(_copies)}"
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).with_name("kernels") / "__init__.py")
     assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    vars(module)["ct"] = importlib.import_module(implementation)
-    spec.loader.exec_module(module)
-    return module
+    sys.modules[name] = package = importlib.util.module_from_spec(spec)
+    vars(package)["ct"] = importlib.import_module(implementation)
+    spec.loader.exec_module(package)
+    return importlib.import_module(f"{name}.{module}")
 
 
 def measure(row: Row, implementations: dict[str, ModuleType], on_gpu: bool) -> dict:
