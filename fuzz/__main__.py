@@ -30,9 +30,9 @@ class Campaign:
         self.failed: dict[str, list[int]] = {}
 
     def work(self) -> None:
-        worker = Worker(self.options.backend, self.options.patience)
+        worker = Worker(self.options.backend, self.options.patience, self.options.runs)
         while time.monotonic() < self.deadline and (seed := next(self.seeds, None)) is not None:
-            program = generate(seed)
+            program = generate(seed, self.options.full, self.options.messages)
             failure = worker.examine(str(program))
             with self.lock:
                 if failure is None:
@@ -79,7 +79,7 @@ class Campaign:
 
 
 def replay(options: argparse.Namespace) -> bool:
-    worker, outcomes = Worker(options.backend, options.patience), Counter[bool]()
+    worker, outcomes = Worker(options.backend, options.patience, options.runs), Counter[bool]()
     for path in options.files:
         if failure := worker.examine(path.read_text()):
             print(f"{path}: {failure.kind}\n{failure.detail}")
@@ -97,6 +97,9 @@ def main() -> int:
     add("--arch", help="the GPU code path, such as sm_80")
     add("--seed", type=int, default=0, help="the first seed; each kernel has its own")
     add("--count", type=int, default=200, help="how many kernels (default: 200)")
+    add("--full", action="store_true", help="grids that fill a GPU, and longer loops")
+    add("--messages", action="store_true", help="kernels that pass data between blocks and between launches")
+    add("--runs", type=int, default=1, help="of each kernel; on a GPU, every other one beside a noisy neighbour")
     add("--jobs", type=int, default=1, help="how many processes")
     add("--seconds", type=float, default=math.inf, help="start no kernel after this long")
     add("--patience", type=float, default=60, metavar="SECONDS", help="when a kernel counts as hung")
@@ -106,7 +109,7 @@ def main() -> int:
     add("--show", action="store_true", help="print the first seed's kernel instead")
     options = parser.parse_args()
     if options.show:
-        print(generate(options.seed), end="")
+        print(generate(options.seed, options.full, options.messages), end="")
         return 0
     if options.arch:
         os.environ["TILEWRIGHT_ARCH"] = options.arch

@@ -2,6 +2,8 @@
 
 import zlib
 from dataclasses import MISSING, dataclass, fields
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,10 @@ from tilewright.ir import numerics
 
 GUARD = 256
 """Elements on either side of an array, which show a stray write. It also keeps a buffer's alignment."""
+PERIOD = 100_003
+"""A buffer's contents repeat after so many elements, which no tile's side divides."""
+
+Buffers = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,17 +40,33 @@ class Array:
         start = (GUARD + self.offset) * buffer.itemsize
         return np.ndarray(self.shape, buffer.dtype, buffer.view(np.uint8), start, strides)
 
+    def device_view(self, address: int, like: np.ndarray) -> Any:
+        """The same view of a copy of the buffer `like`. The CUDA Array Interface lets it have negative strides."""
+        host = self.view(like)
+        start = address + (GUARD + self.offset) * host.itemsize
+        interface = {"shape": host.shape, "strides": host.strides, "typestr": host.dtype.name}
+        return SimpleNamespace(__cuda_array_interface__={**interface, "data": (start, False), "version": 3})
+
     def __repr__(self) -> str:
         pairs = [(field, getattr(self, field.name)) for field in fields(self)]
         shown = [repr(v) if f.default is MISSING else f"{f.name}={v}" for f, v in pairs if v != f.default]
         return f"Array({', '.join(shown)})"
 
 
-def allocate(arrays: list[Array]) -> dict[str, np.ndarray]:
+@dataclass(frozen=True)
+class Alternating:
+    """An argument that is one array in the even launches of a case, and another in the odd ones."""
+
+    even: Array
+    odd: Array
+
+
+def allocate(arrays: list[Array]) -> Buffers:
     """Fresh buffers, the same on every call, aligned as a GPU's are."""
     buffers = {}
     for array in sorted(arrays, key=lambda array: array.end):
-        contents = _contents(array, array.end + 2 * GUARD)
+        count = array.end + 2 * GUARD
+        contents = np.resize(_contents(array, min(count, PERIOD)), count)
         room = np.empty(contents.nbytes + 256, np.uint8)
         buffers[array.buffer] = room[-room.ctypes.data % 256 :][: contents.nbytes].view(contents.dtype)
         buffers[array.buffer][:] = contents

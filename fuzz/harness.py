@@ -1,6 +1,7 @@
 """Running one case on a back end and on the interpreter, and comparing every buffer."""
 
 import linecache
+import math
 import re
 import traceback
 import warnings
@@ -8,13 +9,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import tilewright as ct
-from fuzz.arrays import GUARD, Array, allocate
+from fuzz.arrays import GUARD, Alternating, Array, Buffers, allocate
 from tilewright.backends import interp
 from tilewright.backends.cuda import driver, memory
 from tilewright.core import dtypes
@@ -28,8 +28,8 @@ from tilewright.tile.verifier import verify
 SUBJECTS = ["passes", "nvrtc", *(name for name in BACKENDS if name != "interp")]
 """Back ends; the interpreter after each pass; and compiling for a GPU, with nothing to compare."""
 INVALID = "the interpreter refuses it"
-
-Buffers = dict[str, np.ndarray]
+MOST_INTERPRETED = 32
+"""A case with more blocks is first compared with the `cpu` back end, and only on a failure with the interpreter."""
 
 
 @dataclass(frozen=True)
@@ -47,48 +47,62 @@ class Case:
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
         exec(compile(text, file, "exec"), names)
         self.kernel, self.grid, self.args = names["kernel"], names["GRID"], names["ARGS"]
-        flat = [item for arg in self.args for item in (arg if isinstance(arg, list) else [arg])]
-        self.arrays = [item for item in flat if isinstance(item, Array)]
+        self.launches, self.dependent = names.get("LAUNCHES", 1), names.get("DEPENDENT", False)
+        self.arrays = [array for arg in self.args for array in _arrays_of(arg)]
 
-    def bound(self, view: Callable[[Array], Any]) -> tuple[Any, ...]:
+    def bound(self, view: Callable[[Array], Any], launch: int = 0) -> tuple[Any, ...]:
         def bind(arg: Any) -> Any:
+            if isinstance(arg, Alternating):
+                arg = arg.odd if launch % 2 else arg.even
             return list(map(view, arg)) if isinstance(arg, list) else view(arg) if isinstance(arg, Array) else arg
 
         return tuple(map(bind, self.args))
 
+    def launch(self, view: Callable[[Array], Any]) -> None:
+        for args in [self.bound(view, number) for number in range(self.launches)]:
+            ct.launch(None, self.grid, self.kernel, args, programmatic_dependent_launch=self.dependent)
+
     def run(self, backend: str) -> Buffers:
         buffers = allocate(self.arrays)
-        on_host = BACKENDS[backend].on_host or (backend == "triton" and not driver.available())
-        with ct.backend(backend), (_on_host if on_host else _on_device)(buffers) as view:
-            ct.launch(None, self.grid, self.kernel, self.bound(view))
+        with ct.backend(backend), (_on_host if _runs_on_host(backend) else _on_device)(buffers) as view:
+            self.launch(view)
         return buffers
 
-    def results(self, subject: str) -> Iterator[tuple[str, Buffers]]:
+    def results(self, subject: str, runs: int = 1) -> Iterator[tuple[str, Buffers]]:
         if subject == "passes":
             yield from self._after_each_pass()
         elif subject == "nvrtc":
             with _on_host(allocate(self.arrays)) as view:
                 ct.explain(self.kernel, self.bound(view))
+        elif runs > 1:
+            from fuzz.repeating import outcomes
+
+            with ct.backend(subject):
+                for run, buffers in outcomes(self.launch, allocate(self.arrays), runs, not _runs_on_host(subject)):
+                    yield f"{subject}, in a later run" if run else subject, buffers
         else:
             yield subject, self.run(subject)
 
     def _after_each_pass(self) -> Iterator[tuple[str, Buffers]]:
         fresh, buffers = allocate(self.arrays), allocate(self.arrays)
         with ct.backend("interp"), _on_host(buffers) as view:
-            launch = prepare(None, self.grid, self.kernel, self.bound(view))
-        function = launch.compiled.ir.clone()
+            launches = [prepare(None, self.grid, self.kernel, self.bound(view, n)) for n in range(self.launches)]
+        function = launches[0].compiled.ir.clone()
         for name, run_pass in PASSES:
             run_pass(function.body)
             verify(function)
             for buffer, contents in fresh.items():
                 buffers[buffer][:] = contents
-            executable = interp.build(function, launch.choice.target)
-            replace(launch, compiled=replace(launch.compiled, executable=executable)).run()
+            executable = interp.build(function, launches[0].choice.target)
+            for launch in launches:
+                replace(launch, compiled=replace(launch.compiled, executable=executable)).run()
             yield name, buffers
 
     def difference(self, got: Buffers, expected: Buffers) -> str | None:
         for array in self.arrays:
             ours, theirs, dtype = got[array.buffer], expected[array.buffer], dtypes.named(array.dtype)
+            if np.array_equal(ours.view(np.uint8), theirs.view(np.uint8)):
+                continue
             if dtype.is_float:
                 ours, theirs = (numerics.cast(values, dtype, dtypes.float64) for values in (ours, theirs))
                 wrong = ~np.isclose(ours, theirs, array.tolerance, array.tolerance, equal_nan=True)
@@ -104,6 +118,16 @@ class Case:
         return None
 
 
+def _arrays_of(arg: Any) -> list[Array]:
+    if isinstance(arg, Alternating):
+        return [arg.even, arg.odd]
+    return arg if isinstance(arg, list) else [arg] if isinstance(arg, Array) else []
+
+
+def _runs_on_host(backend: str) -> bool:
+    return BACKENDS[backend].on_host or (backend == "triton" and not driver.available())
+
+
 @contextmanager
 def _on_host(buffers: Buffers) -> Iterator[Callable[[Array], Any]]:
     yield lambda array: array.view(buffers[array.buffer])
@@ -111,36 +135,31 @@ def _on_host(buffers: Buffers) -> Iterator[Callable[[Array], Any]]:
 
 @contextmanager
 def _on_device(buffers: Buffers) -> Iterator[Callable[[Array], Any]]:
-    """Copies the buffers there and back. The CUDA Array Interface lets a view have negative strides."""
-
-    def view(array: Array) -> Any:
-        host = array.view(buffers[array.buffer])
-        address = addresses[array.buffer] + (GUARD + array.offset) * host.itemsize
-        interface = {"shape": host.shape, "strides": host.strides, "typestr": host.dtype.name}
-        return SimpleNamespace(__cuda_array_interface__={**interface, "data": (address, False), "version": 3})
-
+    """Copies the buffers there and back."""
     with driver.using(0):
         addresses = {name: int(driver.call("cuMemAlloc", buffer.nbytes)) for name, buffer in buffers.items()}
         for name, buffer in buffers.items():
             memory.copy_to_device(addresses[name], buffer.ctypes.data, buffer.nbytes)
-        yield view
+        yield lambda array: array.device_view(addresses[array.buffer], buffers[array.buffer])
         for name, buffer in buffers.items():
             memory.copy_to_host(buffer.ctypes.data, addresses[name], buffer.nbytes)
             driver.call("cuMemFree", addresses[name])
 
 
-def examine(text: str, subject: str) -> Failure | None:
-    """What is wrong with one of SUBJECTS on this case, if anything."""
+def examine(text: str, subject: str, runs: int = 1) -> Failure | None:
+    """What is wrong with one of SUBJECTS on this case, in any of so many runs, if anything."""
     try:
         case = Case(text)
-        expected = case.run("interp")
+        reference = "cpu" if math.prod(case.grid) > MOST_INTERPRETED and subject != "cpu" else "interp"
+        expected = case.run(reference)
     except Exception as error:
         return Failure(INVALID, _raised(error).detail)
     try:
         with warnings.catch_warnings(action="ignore", category=TileCheckWarning):
-            for name, got in case.results(subject):
+            for name, got in case.results(subject, runs):
                 if found := case.difference(got, expected):
-                    return Failure(f"wrong result from {name}", found)
+                    at_fault = name if reference == "interp" or case.difference(got, case.run("interp")) else reference
+                    return Failure(f"wrong result from {at_fault}", found)
     except Exception as error:
         return _raised(error)
     return None

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fuzz.arrays import Array
+from fuzz.arrays import Alternating, Array
 
-Argument = Array | list[Array] | int
+Argument = Array | Alternating | list[Array] | int
 Body = tuple["Statement", ...]
 
 
@@ -58,6 +58,9 @@ class Program:
     """It runs once for each value of `b`, the number of a block."""
     blocks: int | None = None
     """If given, `b` counts this far, and the grid's blocks take its values in turn."""
+    launches: int = 1
+    dependent: bool = False
+    """Whether each launch may start before the last has finished. The kernel then begins by waiting for it."""
 
     def statements(self) -> list[Statement]:
         return [inner for statement in self.body for inner in statement.walk()]
@@ -67,13 +70,20 @@ class Program:
         return {name: argument for name, argument in self.arguments.items() if name in named}
 
     def __str__(self) -> str:
-        """A case: Python that defines `kernel`, GRID and ARGS."""
+        """A case: Python that defines `kernel`, GRID and ARGS, and may define LAUNCHES and DEPENDENT."""
         arguments = self.used_arguments()
         annotated = [f"{name}: {self.annotations[name]}" if name in self.annotations else name for name in arguments]
-        lines = ["import tilewright as ct", "from fuzz.arrays import Array", "", f"GRID = {self.grid}", "ARGS = ["]
-        lines += [f"    {argument!r},  # {name}" for name, argument in arguments.items()]
+        alternates = any(isinstance(argument, Alternating) for argument in arguments.values())
+        lines = ["import tilewright as ct", f"from fuzz.arrays import {'Alternating, ' * alternates}Array", ""]
+        lines += [f"GRID = {self.grid}"]
+        if self.launches > 1:
+            lines += [f"LAUNCHES = {self.launches}", f"DEPENDENT = {self.dependent}"]
+        lines += ["ARGS = [", *(f"    {argument!r},  # {name}" for name, argument in arguments.items())]
         lines += ["]", "", "", "@ct.kernel" + (self.hints and f"({self.hints})")]
-        return "\n".join([*lines, f"def kernel({', '.join(annotated)}):", *suite(self._numbered(), "    "), ""])
+        lines += [f"def kernel({', '.join(annotated)}):"]
+        if self.dependent:
+            lines += ["    ct.grid_dependency_control_wait()"]
+        return "\n".join([*lines, *suite(self._numbered(), "    "), ""])
 
     def _numbered(self) -> Body:
         terms = [f"{math.prod(self.grid[:axis])} * ct.bid({axis})" for axis in range(1, len(self.grid))]

@@ -8,18 +8,21 @@ from multiprocessing.connection import Connection
 
 from fuzz.harness import Failure, examine
 
+_GPU_FAULTS = "DriverError", "AcceleratorError", "RuntimeError"  # which spoil the process's context
 
-def _serve(connection: Connection, subject: str) -> None:
+
+def _serve(connection: Connection, subject: str, runs: int) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, BrokenPipeError):
         while True:
-            connection.send(examine(connection.recv(), subject))
+            connection.send(examine(connection.recv(), subject, runs))
 
 
 class Worker:
-    def __init__(self, subject: str, patience: float) -> None:
+    def __init__(self, subject: str, patience: float, runs: int = 1) -> None:
         self.subject = subject
+        self.runs = runs
         self.patience = patience
         self.process: multiprocessing.process.BaseProcess | None = None
 
@@ -27,7 +30,7 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
-            self.process = context.Process(target=_serve, args=(theirs, self.subject), daemon=True)
+            self.process = context.Process(target=_serve, args=(theirs, self.subject, self.runs), daemon=True)
             self.process.start()
             theirs.close()
         try:
@@ -38,7 +41,7 @@ class Worker:
             failure = self.connection.recv()
         except (EOFError, ConnectionError):
             return Failure("crash", f"the process ended with status {self.stop()}")
-        if failure and failure.kind.startswith("DriverError"):  # a fault spoils the process's context
+        if failure and failure.kind.startswith(_GPU_FAULTS):
             self.stop()
         return failure
 

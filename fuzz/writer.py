@@ -17,6 +17,8 @@ from tilewright.core.dtypes import DType
 T = TypeVar("T")
 Move = Callable[["Writer"], Tile | None]
 
+FULL_GRIDS = [(133,), (264,), (397,), (529,), (23, 17), (9, 5, 7)]
+
 MOVES: dict[Move, float] = {}
 """Each way to go on, with its weight. A move writes statements, and may return a tile to be named."""
 
@@ -44,12 +46,18 @@ class Memory:
 
 
 class Writer(random.Random):
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, full: bool = False) -> None:
+        """A `full` kernel has more blocks than a GPU has multiprocessors, and loops that go round a pipeline."""
         super().__init__(seed)
         self.grid = self.choice([(1,), (1,), (2,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2), (7,)])
         self.strides_the_grid = self.chance(0.12)  # each block of the grid then does the work of several
         self.blocks = self.randint(1, 6) if self.strides_the_grid else math.prod(self.grid)
         self.largest = self.choice([16, 64, 256, 256, 1024, 1024, 4096, 1 << 14])
+        self.is_full = full
+        if full:
+            self.grid = self.choice(FULL_GRIDS)
+            self.blocks = math.prod(self.grid) + self.strides_the_grid * self.randrange(200)
+            self.largest = min(self.largest, 4096)
         self.is_tidy = self.chance(0.4)  # its arrays are aligned, as the fastest paths need
         self.favourite = self.choice([dt.float32, dt.float32, dt.float16, dt.bfloat16, dt.int32, *INTEGERS[::3]])
         # Each kernel leaves some moves out, so that the others meet each other more often.
@@ -59,6 +67,7 @@ class Writer(random.Random):
         self.statements: list[Statement] = []
         self.visible = [Tile("b", dt.int32, (), 0, self.blocks - 1)]
         self.scratches: list[list[Memory]] = []  # groups of arrays that alias, private to a block
+        self.launches = 1
         self.depth = 0
         self.repeats = 1  # the most times that a statement here runs in one block
         self._numbers = itertools.count(1)

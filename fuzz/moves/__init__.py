@@ -1,6 +1,7 @@
 """The ways in which a generated kernel goes on."""
 
 from fuzz.moves import arithmetic, control, indexing, memory, products, shapes
+from fuzz.moves.messages import pass_messages
 from fuzz.program import Program
 from fuzz.writer import Writer
 
@@ -14,16 +15,23 @@ _HINTS = {
 }
 
 
-def generate(seed: int) -> Program:
-    """A kernel that is free of races and of undefined behaviour."""
-    w = Writer(seed)
-    if w.chance(0.25):  # little but products, since most other things keep a kernel off the fastest paths
+def generate(seed: int, full: bool = False, messages: bool = False) -> Program:
+    """A kernel that is free of races and of undefined behaviour.
+
+    A `full` one has a grid that fills a GPU. With `messages`, its blocks or its launches pass data to each other.
+    """
+    w = Writer(seed, full)
+    if messages:
+        w.is_tidy = w.chance(0.7)
+        pass_messages(w)
+    elif w.chance(0.6 if full else 0.25):
+        # Little but matmuls, since most other things keep a kernel off the fastest paths.
         w.is_tidy = w.chance(0.8)
         for _ in range(w.mostly(1, 2)):
             w.go_on(w.mostly(0, 1))
             w.choice([products.product_loop, products.chained_products])(w)
         w.go_on(w.mostly(0, 1, 2))
-    elif w.chance(0.04):  # a tile that overflows the registers
+    elif w.chance(0.04) and not full:  # a tile that overflows the registers
         w.largest = w.choice([1 << 15, 1 << 16, 1 << 17])
         w.define(w.mostly(w.fresh(shape := w.shape(w.largest), w.dtype()), shapes.counted(shape)))
         w.go_on(w.randint(1, 3))
@@ -32,4 +40,5 @@ def generate(seed: int) -> Program:
     w.store_unused()
     hints = ", ".join(f"{name}={w.choice(values)}" for name, values in _HINTS.items() if w.chance(0.15))
     blocks = w.blocks if w.strides_the_grid else None
-    return Program(w.grid, hints, w.arguments, w.annotations, tuple(w.statements), blocks)
+    dependent = w.launches > 1 and w.chance(0.7)
+    return Program(w.grid, hints, w.arguments, w.annotations, tuple(w.statements), blocks, w.launches, dependent)

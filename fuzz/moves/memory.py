@@ -249,8 +249,9 @@ def critical_section(w: Writer) -> None:
 
 @move(0.4)
 def from_the_next_block(w: Writer) -> Tile | None:
-    """Only where every block is sure to arrive."""
-    if w.depth or w.strides_the_grid or any("return" in statement.text for statement in w.statements):
+    """Only where every block is sure to arrive, and all are resident at once."""
+    returns = any("return" in statement.text for statement in w.statements)
+    if w.depth or w.strides_the_grid or returns or w.is_full or w.launches > 1:
         return None
     tile = w.tile().numeric()
     tile = tile.within(*small_range(tile.dtype))

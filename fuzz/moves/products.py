@@ -102,6 +102,8 @@ def product_loop(w: Writer) -> None:
     operand, result = w.choice(_TYPES)
     rows, columns = (w.choice([w.side(32), 16, 32, 64, 64, 64, 128, w.mostly(128, 256)]) for _ in "mn")
     step, trips, k = w.choice([w.side(16), 16, 32, 32, 64, 64]), w.choice([1, 2, 3, 4, 5, 7]), w.name("k")
+    if w.is_full and result is not dt.float16 and operand not in FP8:
+        step, trips = w.mostly(step, 128), trips * w.choice([1, 3, 5])
     depth, reach = w.extent(step, trips), _operand_reach(operand, result, 2 * step * trips)
     bound, shape = _START + 2 * step * trips * reach**2, (rows, columns)
     totals = []

@@ -47,6 +47,38 @@ def test_random_kernel(subject, arch, seed, monkeypatch):
     agree(str(generate(seed)), subject, arch, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    ("subject", "arch", "seed"),
+    [
+        *(("check", "", seed) for seed in range(6)),
+        *(("sim", "sm_90", seed) for seed in range(6, 18)),
+        *(("sim", "sm_80", seed) for seed in range(18, 21)),
+    ],
+)
+def test_random_messages(subject, arch, seed, monkeypatch):
+    agree(str(generate(seed, messages=True)), subject, arch, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_full_grids_many_times_on_a_busy_gpu(seed):
+    assert examine(str(generate(seed, full=True, messages=seed % 2)), "cuda", runs=100) is None
+
+
+def test_a_result_that_is_wrong_in_one_run_of_many_is_found(monkeypatch):
+    pytest.importorskip("torch")
+    launch, launches = harness.Case.launch, iter(range(100))
+
+    def flaky(case, view):
+        launch(case, view)
+        if next(launches) == 4:
+            view(case.arrays[0])[...] += 1
+
+    text = str(generate(5, messages=True))
+    monkeypatch.setattr(harness.Case, "launch", flaky)
+    assert examine(text, "cpu", runs=5).kind == "wrong result from cpu, in a later run"
+
+
 @pytest.mark.parametrize(("subject", "arch"), [*SEEDS, GPU])
 @pytest.mark.parametrize("path", sorted(ROOT.glob("fuzz/regressions/*.py")), ids=lambda path: path.stem)
 def test_regression(path, subject, arch, monkeypatch):

@@ -168,7 +168,9 @@ def test_a_release_and_an_acquire_pass_a_message(write, read, scope, width, plac
 
 @pytest.mark.parametrize("width", [1, LINE])
 @pytest.mark.parametrize(
-    ("write", "read"), [(("store", RELAXED), READS[0]), (WRITES[0], ("load", RELAXED)), (READS[1], WRITES[1])], ids=label
+    ("write", "read"),
+    [(("store", RELAXED), READS[0]), (WRITES[0], ("load", RELAXED)), (READS[1], WRITES[1])],
+    ids=label,
 )
 def test_the_simulator_reports_a_message_that_lacks_either(write, read, width):
     with pytest.raises(TileCheckError, match="race"):
