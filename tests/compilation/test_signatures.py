@@ -1,6 +1,8 @@
 """Constraints, and their symbols. Each symbol here is the one that cuTile 1.9.0 gave."""
 
 import contextlib
+import dataclasses
+import io
 import re
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as ct
+from tilewright import compilation
 from tilewright.compilation import (
     ArrayConstraint,
     CallingConvention,
@@ -171,3 +174,30 @@ def test_annotations_shape_the_signature():
     signature = KernelSignature.from_kernel_args(annotated, (MATRIX, 4), V2, symbol="mine")
     assert signature.symbol == "mine" and signature.parameters[0].shape_constant == (64, None)
     assert signature.parameters[1] == ConstantConstraint(4)
+
+
+def test_a_signature_takes_unsigned_indices_and_an_instance_of_a_dataclass():
+    @dataclasses.dataclass(frozen=True)
+    class Source:
+        array: object
+        side: int
+
+    @ct.kernel
+    def shift(source):
+        ct.static_assert(source.array.shape[0].dtype == ct.uint32)
+        ct.store(source.array, 0, ct.load(source.array, ct.num_tiles(source.array, 0, source.side) - 1, source.side))
+
+    unknown = {"stride_lower_bound_incl": 0, "alias_groups": (), "may_alias_internally": False}
+    array = compilation.ArrayConstraint(ct.float32, 1, index_dtype=ct.uint32, **unknown)
+    convention = compilation.CallingConvention.cutile_python_v3()
+    symbol = compilation.mangle_kernel_name("k", compilation.KernelSignature([array], convention))
+    assert symbol == "k_Kt3_A1f32_1l0_u" and compilation.demangle_kernel_name(symbol)[1].parameters == (array,)
+
+    signature = compilation.KernelSignature([Source(array, 4)], convention, "shift")
+    assert signature.parameters == (compilation.DataclassConstraint(Source, [array, 4]),)
+    compilation.export_kernel(shift, [signature], io.BytesIO(), gpu_code="sm_90", output_format="cubin")
+    compilation.export_kernel(shift, [signature], file := io.BytesIO(), output_format="tileir_bytecode")
+    x = np.arange(12, dtype=np.float32)
+    with ct.backend("interp"):
+        ct.launch(None, (1,), compilation.load_kernels(file.getvalue())["shift"], (x, 12, 1))
+    assert x[:4].tolist() == [8, 9, 10, 11]

@@ -1,7 +1,7 @@
 """Constants, promotion and printing, where the recorded cases do not reach."""
 
 import pytest
-from frontend.snippets import kernel_of, printed
+from frontend.snippets import define, kernel_of, printed
 
 START = "z = ct.bid(0)\nt = ct.arange(4, dtype=ct.int32)\nhalf = ct.float16(z)\n"
 SHOWN = {
@@ -15,6 +15,8 @@ SHOWN = {
     "True, z == 0, 0.5, z + 0.5, f'{0.5}', ct.float16(0.1)": "True 1 0.5 0.500000 0.500000 0.0999755859375",
     "(t[:2], 'a', 1.5), ct.float32, ct.uint32(z - 1)": "([0, 1], 'a', 1.5) float32 4294967295",
     "ct.reduce(t, 0, lambda a, b: (a + b) % (ct.num_blocks(0) + ct.max(t)), 0)": "2",
+    "7 in (7, t), 7 not in (z, 7, t), 0 in (1, z)": "True False 1",
+    "(ct.float32, f\"it's\\n{z}\", f'{z}')": """(<DType 'float32'>, "it's\\n0", '0')""",
     "ct.scan(t ^ 1, 0, lambda a, b: a if a > b else b, 0)": "[1, 1, 3, 3]",
 }
 
@@ -22,3 +24,14 @@ SHOWN = {
 @pytest.mark.parametrize("arguments", SHOWN)
 def test_print_shows(arguments):
     assert printed(kernel_of(f"{START}print({arguments})")) == SHOWN[arguments] + "\n"
+
+
+def test_enums_print_as_in_python():
+    shown = "Mode.A, Level.A, Name.A, (Mode.A, Level.A, Name.A), f'{Mode.A} {Level.A:3} {Name.A} {Mode.A!r}'"
+    classes = "class Mode(enum.Enum): A = 1\nclass Level(enum.IntEnum): A = 1\nclass Name(str, enum.Enum): A = 'a'\n"
+    expected = " ".join(map(str, eval(shown, vars(define(classes)))))
+    assert printed(kernel_of(f"{classes}---\nprint({shown})")) == expected + "\n"
+
+
+def test_keyword_only_parameters_are_passed_in_order():
+    assert printed(kernel_of("print(a, b, C)", "a, /, *, b, C: ct.Constant[str]"), 1, 2, "c") == "1 2 c\n"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.dtypes import DType, int32, int64
+from tilewright.core.dtypes import DType, int32, int64, uint32
 from tilewright.core.signature import ConstantSpec
 
 ConstantValue = bool | int | float | str | None | enum.Enum | DType
@@ -30,8 +30,8 @@ class ArrayConstraint:
 
     An argument that is per axis may also be one value for all axes; None in it says nothing.
 
-    - `index_dtype`: int32 or int64, the type of the extents and strides. With int32, the offset of
-      every element must fit in one too.
+    - `index_dtype`: int32, uint32 or int64, the type of the extents and strides. With int32, the
+      offset of every element must fit in one too.
     - `stride_lower_bound_incl`: per axis, the least stride. Give 0 unless the array may run backwards.
     - `alias_groups`: names. Two parameters may overlap only if they have one in common.
     - `may_alias_internally`: whether two elements may share memory, as under a stride of 0.
@@ -67,8 +67,8 @@ class ArrayConstraint:
         shape_divisible_by: Sequence[int] | int = 1,
         base_addr_divisible_by: int = 1,
     ) -> None:
-        if index_dtype not in (int32, int64):
-            raise ValueError(f"index_dtype must be int32 or int64, not {index_dtype}")
+        if index_dtype not in (int32, uint32, int64):
+            raise ValueError(f"index_dtype must be int32, uint32 or int64, not {index_dtype}")
         ndim = _at_least(0, ndim, "ndim")
         strides = _per_axis(stride_constant, ndim, "stride_constant")
         extents = _per_axis(shape_constant, ndim, "shape_constant", least=0)
@@ -185,11 +185,13 @@ ParameterConstraint = (
 
 
 def constraints_of(items: Iterable[Any]) -> tuple[ParameterConstraint, ...]:
-    """A plain value stands for a ConstantConstraint, and a plain tuple for a TupleConstraint."""
+    """A plain value stands for a ConstantConstraint, and a tuple or a dataclass for the constraint of its items."""
 
     def convert(item: Any) -> ParameterConstraint:
         if isinstance(item, ParameterConstraint):
             return item
+        if dataclasses.is_dataclass(item) and not isinstance(item, type | ConstantValue):
+            return DataclassConstraint(type(item), [getattr(item, field.name) for field in dataclasses.fields(item)])
         return TupleConstraint(item) if isinstance(item, tuple) else ConstantConstraint(item)
 
     return tuple(map(convert, items))

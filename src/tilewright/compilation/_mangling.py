@@ -131,7 +131,7 @@ class _Mangler:
                 facts[sum(1 << axis for axis, each in enumerate(values) if each == value)] += letter + _integer(value)
         whole = f"p{array.base_addr_divisible_by}" if array.base_addr_divisible_by > 1 else ""
         whole += self.groups(array.alias_groups) + "i" * array.may_alias_internally
-        whole += "w" * (array.index_dtype is dtypes.int64)
+        whole += {dtypes.int64: "w", dtypes.uint32: "u"}.get(array.index_dtype, "")
         parts = [f"{array.ndim}{_CODES[array.dtype]}", *(f"{mask:x}{facts[mask]}" for mask in sorted(facts)), whole]
         return "_".join(filter(None, parts))
 
@@ -221,13 +221,13 @@ class _Demangler:
                 value = self.integer()
                 for axis in axes:
                     facts[_AXIS_FACTS[letter][0]][axis] = value
-        self.accept("_(?=[pgiw])")
+        self.accept("_(?=[pgiwu])")
         return ArrayConstraint(
             dtype,
             ndim,
             base_addr_divisible_by=self.integer() if self.accept("p") else 1,
             alias_groups=self.groups(),
             may_alias_internally=bool(self.accept("i")),
-            index_dtype=dtypes.int64 if self.accept("w") else dtypes.int32,
+            index_dtype=dtypes.int64 if self.accept("w") else dtypes.uint32 if self.accept("u") else dtypes.int32,
             **facts,
         )

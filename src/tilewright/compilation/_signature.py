@@ -72,7 +72,8 @@ class CallingConvention:
 class KernelSignature:
     """A constraint for each argument of a kernel, and the `symbol` to export it under: by default, a mangled name.
 
-    A plain value stands for a `ConstantConstraint`, and a plain tuple for a `TupleConstraint`.
+    A plain value stands for a `ConstantConstraint`, a plain tuple for a `TupleConstraint`, and an
+    instance of a frozen dataclass for a `DataclassConstraint`.
 
     >>> from tilewright.compilation import CallingConvention, KernelSignature, ScalarConstraint
     >>> signature = KernelSignature([ScalarConstraint(ct.float32), 128], CallingConvention.cutile_python_v1())

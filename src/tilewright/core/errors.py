@@ -55,11 +55,15 @@ class TileInternalError(TileError):
     """A fault in the compiler."""
 
 
-class TileCompilerExecutionError(TileInternalError):
+class TileCompilerError(TileInternalError):
+    """A compilation did not come to an end."""
+
+
+class TileCompilerExecutionError(TileCompilerError):
     """An external compiler refused the generated code."""
 
 
-class TileCompilerTimeoutError(TileInternalError):
+class TileCompilerTimeoutError(TileCompilerError):
     """A compilation ran past `compiler_timeout`."""
 
 
@@ -73,6 +77,29 @@ class TileCheckError(TileError):
 
 class TileCheckWarning(UserWarning):
     """The sanitizer saw something that is well defined, but seldom meant."""
+
+
+# Programs catch each of these by either base: the first is what cuTile raises, and the second fits the fault too.
+
+
+class TileAssignmentError(TileSyntaxError, TileTypeError):
+    """A variable is read before it is assigned, or an attribute is assigned to."""
+
+
+class TileStepError(TileTypeError, TileValueError):
+    """A range or a tiled view has a step that it cannot take."""
+
+
+class TileStaticSyntaxError(TileSyntaxError, TileStaticEvalError):
+    """A static expression assigns to a variable."""
+
+
+class TileStaticTypeError(TileTypeError, StaticException):
+    """`static_iter` got something that cannot be iterated over."""
+
+
+class TileCallError(TileTypeError):
+    """Kernels cannot call this function or class. cuTile's name for it is `UnsupportedCallError`."""
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from tilewright.core.errors import TileRecursionError, TileTypeError
+from tilewright.core.errors import TileCallError, TileRecursionError, TileTypeError
 from tilewright.frontend import protocols, statements
 from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import RESULT, Frame
@@ -188,14 +188,14 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
             reads().contents((callee.__self__, *args))
         result = callee(*args, **kwargs)
         return tuple(result) if isinstance(result, (ItemsView, KeysView, ValuesView)) else result
-    raise TileTypeError(f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()")
+    raise TileCallError(f"{describe(callee)}() cannot be called in a kernel; for constants, use static_eval()")
 
 
 def _call_function(function: FunctionType, args: tuple[Any, ...], kwargs: Variables) -> Any:
     module = function.__globals__.get("__name__", "")
     if module == __name__ and "_in_kernel" in vars(function):  # a user's wrapper has the attribute too, as a copy
         if (inner := _decorated(function, "_in_kernel")) is None:
-            raise TileTypeError(f"{function.__name__}() is declared as a host function")
+            raise TileCallError(f"{function.__name__}() is declared as a host function")
         return call(inner, *args, **kwargs)
     is_library = module.startswith((f"{session().language.package}.", f"{__package__}."))
     if is_library or module == "collections" or vars(function).get("_emits_ir"):
@@ -233,7 +233,7 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: Variables) -> Any:
         reads().anything_in(cls)
         return cls(*args, **kwargs)
     if cls.__module__ in ("builtins", "itertools"):
-        raise TileTypeError(f"{cls.__name__}() cannot be called in a kernel; for constants, use static_eval()")
+        raise TileCallError(f"{cls.__name__}() cannot be called in a kernel; for constants, use static_eval()")
     if not (hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.frozen):
         raise TileTypeError(f"A kernel cannot make an instance of {cls.__name__}; use a frozen dataclass or a tuple")
     if reads().member(cls, "__new__") is not object.__new__ or type(cls).__call__ is not type.__call__:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.core.errors import (
+    TileAssignmentError,
     TileError,
     TileRecursionError,
     TileSyntaxError,
@@ -63,7 +64,7 @@ def change(frame: Frame, target: ast.expr, verb: str, *value: Any) -> None:
         if isinstance(target, ast.Subscript):
             protocols.change(evaluate(frame, target.value), verb, evaluate(frame, target.slice), *value)
         elif isinstance(target, ast.Attribute):
-            raise protocols.immutable(evaluate(frame, target.value))
+            raise TileAssignmentError(protocols.immutable(evaluate(frame, target.value)).message)
         else:
             raise TileSyntaxError("Kernels do not support this kind of target")
     except FAULTS as fault:

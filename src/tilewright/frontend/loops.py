@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.core import dtypes
-from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.core.errors import TileStepError, TileTypeError
 from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import AGAIN, RESULT, RETURNED, Frame, Looping
 from tilewright.frontend.values import (
     MAYBE_UNBOUND,
+    NOT_YET_BOUND,
     UNBOUND,
     Range,
     Symbol,
@@ -83,7 +84,7 @@ def _typed_bounds(frame: Frame, bounds: Range) -> tuple[Symbol, ...]:
         if not is_numeric(bound) or type_of(lift(bound)).shape or not type_of(lift(bound)).dtype.is_integer:
             raise TileTypeError(f"range() takes integer scalars, not {describe(bound)}")
     if known(bounds.step) == 0:
-        raise TileValueError("The step of a range cannot be zero")
+        raise TileStepError("The step of a range cannot be zero")
     return frame.session.language.unify(bounds.start, bounds.stop, bounds.step)
 
 
@@ -151,7 +152,7 @@ class _Body:
         frame, builder = self.frame, self.session.builder
         usable = {name: value for name, value in self.entry.items() if not isinstance(value, Unusable)}
         self.inside = {name: self._abstract(name, value) for name, value in usable.items()}
-        earlier = {name: MAYBE_UNBOUND if value is UNBOUND else value for name, value in self.entry.items()}
+        earlier = {name: NOT_YET_BOUND if value is UNBOUND else value for name, value in self.entry.items()}
         frame.variables, frame.left = self.before | earlier | self.inside, None
         outer = frame.loop, frame.unrolling
         frame.loop = self.looping = Looping(tuple(name for name in assigned if name in usable), assigned)

@@ -196,7 +196,12 @@ def contains(container: Any, item: Any) -> Any:
         return boolean(calls.call(found, container, item))
     if isinstance(container, (tuple, list)) or (isinstance(container, (set, frozenset)) and computed(item)):
         reads().contents(container)
-        return _any([binary("eq", item, member) for member in container])
+        matches = []
+        for member in container:
+            matches.append(boolean(binary("eq", item, member)))
+            if matches[-1] is True:  # as in Python, the rest is not compared
+                break
+        return _any(matches)
     if computed(item):
         raise TileTypeError(f"A run-time value can be looked for only in a tuple, not in {describe(container)}")
     key = known(item) if isinstance(item, Symbol) else item

@@ -13,6 +13,8 @@ from tilewright.core.errors import (
     TileError,
     TileStaticAssertionError,
     TileStaticEvalError,
+    TileStaticSyntaxError,
+    TileStaticTypeError,
     TileSyntaxError,
     TileTypeError,
     TileValueError,
@@ -95,7 +97,12 @@ def evaluate(frame: Frame, node: ast.expr) -> Any:
 
 def iterate(frame: Frame, node: ast.expr) -> list[Any]:
     with _in_python(frame):
-        items = list(itertools.islice(_run(frame, node), MAX_UNROLLED + 1))
+        iterable = _run(frame, node)
+        try:
+            iterator = iter(iterable)
+        except TypeError as error:
+            raise TileStaticTypeError(f"static_iter() cannot iterate over {describe(iterable)}") from error
+        items = list(itertools.islice(iterator, MAX_UNROLLED + 1))
     check_unrolling(len(items))
     return [_adopted(frame, item) for item in items]
 
@@ -173,6 +180,6 @@ def _run(frame: Frame, node: ast.expr) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _compile(node: ast.expr, file: str) -> tuple[CodeType, set[str]]:
     if any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node)):
-        raise TileStaticEvalError("An expression that is evaluated statically cannot assign to variables")
+        raise TileStaticSyntaxError("An expression that is evaluated statically cannot assign to variables")
     names = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
     return compile(ast.Expression(node), file, "eval"), names

@@ -1,7 +1,8 @@
 """Text with run-time values in it: f-strings, `str`, `repr` and what `print` shows."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import enum
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilewright.core.errors import TileTypeError
@@ -20,6 +21,8 @@ def join(texts: Iterable[Text]) -> Text:
 
 def field(value: Any, spec: str = "") -> Text:
     """A replacement field. A number in one is formatted as at run time, even if it is a constant."""
+    if isinstance(value, enum.Enum):
+        return format(value, spec)
     if is_numeric(value):
         return Formatted((Field(value, spec),))
     text = as_str(value, spec)
@@ -27,13 +30,16 @@ def field(value: Any, spec: str = "") -> Text:
 
 
 def as_str(value: Any = "", spec: str = "") -> Text:
+    if isinstance(value, enum.Enum):
+        reads().anything_in(value)
+        return str(value)
     if isinstance(value, (str, Formatted)):
         return value
-    return _by_method(value, "str") or join(_texts(value, spec))
+    return _by_method(value, "str") or join(_texts(value, spec, str))
 
 
 def as_repr(value: Any, spec: str = "") -> Text:
-    return repr(value) if isinstance(value, str) else join(_texts(value, spec))
+    return repr(value) if isinstance(value, str | enum.Enum) else join(_texts(value, spec, repr))
 
 
 def _by_method(value: Any, name: str) -> Text | None:
@@ -44,9 +50,23 @@ def _by_method(value: Any, name: str) -> Text | None:
     return text
 
 
-def _texts(value: Any, spec: str) -> Iterator[Text]:
+def _quoted(text: Formatted) -> Iterator[Text]:
+    """As `repr` would quote and escape it. Its fields are numbers, which need neither."""
+    written = "".join(piece for piece in text.pieces if isinstance(piece, str))
+    quote = repr(written)[0]
+    yield quote
+    for piece in text.pieces:
+        if isinstance(piece, str):
+            yield "".join("\\" + quote if letter == quote else repr(letter)[1:-1] for letter in piece)
+        else:
+            yield Formatted((piece,))
+    yield quote
+
+
+def _texts(value: Any, spec: str, show: Callable[[Any], str]) -> Iterator[Text]:
+    """`show` is `str` or `repr`, for a constant without parts."""
     if isinstance(value, Formatted):
-        yield from ("'", value, "'")
+        yield from _quoted(value)
     elif isinstance(value, Symbol) and (known(value) is None or type_of(value).shape):
         yield field(value, spec)
     elif is_numeric(value):
@@ -62,7 +82,7 @@ def _texts(value: Any, spec: str) -> Iterator[Text]:
         )
     else:
         reads().anything_in(value)
-        yield str(value)
+        yield show(value)
 
 
 def _listed(opening: str, items: list[tuple[str, Any]], closing: str, spec: str) -> Iterator[Text]:

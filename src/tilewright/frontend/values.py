@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
-from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.core.errors import TileAssignmentError, TileTypeError, TileValueError
 from tilewright.frontend.reads import reads
 from tilewright.frontend.session import builder, session
 from tilewright.ir.builder import Number
@@ -127,19 +127,22 @@ class Formatted:
 class Unusable:
     """Stands in a variable that must not be read, and says why. `reason` has a {} for the name."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, kind: type[TileTypeError] = TileTypeError) -> None:
         self.reason = reason
+        self.kind = kind
 
     def error(self, name: str) -> TileTypeError:
-        return TileTypeError(self.reason.replace("{}", name, 1))
+        return self.kind(self.reason.replace("{}", name, 1))
 
     @staticmethod
     def conflict(first: Any, second: Any, paths: str) -> "Unusable":
         return Unusable(f"The type of {{}} differs {paths}: {describe(first)} and {describe(second)}")
 
 
-UNBOUND = Unusable("{} is used before it is assigned")
+UNBOUND = Unusable("{} is used before it is assigned", TileAssignmentError)
 MAYBE_UNBOUND = Unusable("{} is not assigned on every path that leads here")
+NOT_YET_BOUND = Unusable("{} is not assigned on every path that leads here", TileAssignmentError)
+"""In a loop, a variable that only an earlier iteration could have assigned."""
 
 
 # ---- Values with parts

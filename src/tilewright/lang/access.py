@@ -161,7 +161,7 @@ class Elements:
         if function == "add":
             supported = is_word or (dtype.is_float and dtype.bitwidth == 16)
         else:
-            supported = is_word and (dtype.is_integer or function in ("xchg", "cas"))
+            supported = is_word and (dtype.is_integer or function in ("xchg", "cas", "min", "max"))
         if not supported:
             raise TileTypeError(f"There is no atomic {function} on {dtype}")
         if function in ("and", "or", "xor") and isinstance(value, Tile) and value.dtype is not dtype:

@@ -6,7 +6,7 @@ The operands of each function are broadcast to one shape and promoted to one typ
 import builtins
 import math
 import operator
-from typing import Any
+from typing import Any, overload
 
 from tilewright.core.dtypes import bool_, float32
 from tilewright.core.errors import TileTypeError
@@ -73,6 +73,18 @@ def mul(x: Any, y: Any, /, *, rounding_mode: Rounding = None, flush_to_zero: boo
     return _rounded("mul", x, y, rounding_mode, flush_to_zero)
 
 
+def fma(x: Any, y: Any, z: Any, /, *, rounding_mode: Rounding = None, flush_to_zero: bool = False) -> Tile:
+    """`x * y + z` with one rounding, and the options of `add`. 16-bit floats go through float32. An extension.
+
+    >>> ct.fma(ct.arange(2, dtype=ct.float32), 3, 0.5)
+    [0.500000, 3.500000]
+    """
+    x, y, z = unify(x, y, z)
+    require("fma", x.dtype, "iuf")
+    options = modes("fma", x.dtype, rounding_mode, flush_to_zero)
+    return apply("fma", x, y, z, **options) if x.dtype.is_float else x * y + z
+
+
 def truediv(x: Any, y: Any, /, *, rounding_mode: Rounding = None, flush_to_zero: bool = False) -> Tile:
     """`x / y`. Integers are divided as float32, which also has the faster modes APPROX and FULL.
 
@@ -100,6 +112,14 @@ def floordiv(x: Any, y: Any, /) -> Tile:
     return apply("floor", apply("div", x, y)) if x.dtype.is_float else apply("floordiv", x, y)
 
 
+@overload
+def cdiv(x: int, y: int, /) -> int: ...
+@overload
+def cdiv(x: Tile, y: Tile | float, /) -> Tile: ...
+@overload
+def cdiv(x: float, y: Tile, /) -> Tile: ...
+@overload
+def cdiv(x: Any, y: Any, /) -> Any: ...
 def cdiv(x: Any, y: Any, /) -> Any:
     """The quotient, rounded up: how many tiles of length `y` cover `x`. It also works on the host.
 
@@ -110,6 +130,25 @@ def cdiv(x: Any, y: Any, /) -> Any:
         return -(-x // y)
     x, y = _operands("cdiv", "iuf", x, y)
     return apply("ceil", apply("div", x, y)) if x.dtype.is_float else apply("cdiv", x, y)
+
+
+@overload
+def next_power_of_2(n: int, /) -> int: ...
+@overload
+def next_power_of_2(n: Tile, /) -> Tile: ...
+def next_power_of_2(n: Any, /) -> Any:
+    """The least power of two that is not below an integer. It also works on the host. An extension.
+
+    >>> ct.next_power_of_2(80), ct.next_power_of_2(ct.arange(4, dtype=ct.int32) * 4)
+    (128, [1, 4, 8, 16])
+    """
+    if not isinstance(n, Tile):
+        return 1 << builtins.max(operator.index(n) - 1, 0).bit_length()
+    require("next_power_of_2", n.dtype, "iu")
+    below = maximum(n, 1) - 1
+    for step in range(n.dtype.bitwidth.bit_length() - 1):  # fills all the bits under the highest
+        below |= below >> (1 << step)
+    return below + 1
 
 
 def mod(x: Any, y: Any, /) -> Tile:
@@ -196,6 +235,18 @@ def maximum(x: Any, y: Any, /, *, flush_to_zero: bool = False, propagate_nan: bo
     [1, 1, 2, 3]
     """
     return _extremum("max", x, y, flush_to_zero, propagate_nan)
+
+
+def clamp(x: Any, /, min: Any = None, max: Any = None) -> Tile:
+    """`x`, but at least `min` and at most `max`, of which either may be None. A NaN stays one. An extension.
+
+    >>> ct.clamp(ct.arange(4, dtype=ct.int32), 1, 2)
+    [1, 1, 2, 2]
+    """
+    x = operand(x)
+    if min is not None:
+        x = maximum(x, min, propagate_nan=True)
+    return x if max is None else minimum(x, max, propagate_nan=True)
 
 
 def _wrapping(name: str, x: Any, y: Any) -> Tile:

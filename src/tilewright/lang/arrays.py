@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.core.dtypes import DType, int32, int64
-from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.core.errors import TileStepError, TileTypeError
 from tilewright.core.modes import PaddingMode
 from tilewright.core.signature import ArraySpec, Size
 from tilewright.frontend.session import builder, session
@@ -124,7 +124,7 @@ class Array:
         if traversal_steps is not None:
             steps = constant_ints(self._memory.per_axis(traversal_steps, "`traversal_steps`"), "`traversal_steps`")
             if any(step < 1 for step in steps):
-                raise TileValueError(f"`traversal_steps` must be positive, not {steps}")
+                raise TileStepError(f"`traversal_steps` must be positive, not {steps}")
         return TiledView(self._memory, Fixed(shape), Fixed(steps), padding_for(padding_mode, self.dtype))
 
     def get_raw_memory(self) -> RawArrayMemory:
@@ -163,7 +163,7 @@ def from_slots(spec: ArraySpec, slots: Values, name: str) -> Array:
     slots[0].name = name
     extents = tuple(size(each, 1 + axis, "shape", axis) for axis, each in enumerate(spec.extents))
     strides = tuple(size(each, 1 + spec.ndim + axis, "stride", axis) for axis, each in enumerate(spec.strides))
-    return Array(Strided(wrap(slots[0]), extents, strides, spec.index_dtype))
+    return Array(Strided(wrap(slots[0]), extents, strides, int32 if spec.index_dtype is int32 else int64))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

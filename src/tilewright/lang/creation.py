@@ -9,9 +9,12 @@ from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import RoundingMode
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import default_dtype, ir, known
-from tilewright.lang.elementwise import DIRECTED
+from tilewright.lang.arithmetic import where
+from tilewright.lang.elementwise import APPROXIMATE, DIRECTED
 from tilewright.lang.operands import (
     as_dtype,
+    as_index,
+    as_integer,
     as_member,
     as_scalar,
     as_shape,
@@ -25,7 +28,8 @@ from tilewright.lang.operands import (
     reshaped,
     wrap,
 )
-from tilewright.lang.shapes import cat
+from tilewright.lang.rounding import whole
+from tilewright.lang.shapes import cat, positions
 from tilewright.lang.tiles import Tile
 from tilewright.tile.ops import Iota
 
@@ -65,6 +69,49 @@ def ones(shape: Any, dtype: Any) -> Tile:
     [1, 1]
     """
     return full(shape, 1, dtype)
+
+
+def full_like(x: Any, /, fill_value: Any, dtype: Any = None) -> Tile:
+    """`full`, in the shape of a tile and by default in its type. An extension.
+
+    >>> ct.full_like(ct.load(vector, 0, 2), 7)
+    [7, 7]
+    """
+    x = as_tile(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Any, /, dtype: Any = None) -> Tile:
+    """Zeros, in the shape of a tile and by default in its type. An extension.
+
+    >>> ct.zeros_like(ct.load(vector, 0, 2), ct.float32)
+    [0.000000, 0.000000]
+    """
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, /, dtype: Any = None) -> Tile:
+    """Ones, in the shape of a tile and by default in its type. An extension.
+
+    >>> ct.ones_like(ct.load(vector, 0, 2))
+    [1, 1]
+    """
+    return full_like(x, 1, dtype)
+
+
+def eye(shape: Any, dtype: Any = float32, *, k: Any = 0) -> Tile:
+    """A matrix with ones on the diagonal that lies `k` above the main one, and zeros elsewhere. An extension.
+
+    `shape` is the side of a square, or a pair. `k` may be known only at run time.
+
+    >>> ct.eye((2, 4), ct.int32, k=1)
+    [[0, 1, 0, 0], [0, 0, 1, 0]]
+    """
+    sides = as_shape(shape if isinstance(shape, (tuple, list)) else (shape, shape))
+    if len(sides) != 2:
+        raise expected("The shape of eye()", "one side or two", shape)
+    on_diagonal = positions(sides, 1) - positions(sides, 0) == as_index(as_integer(k, "`k`"))
+    return where(on_diagonal, ones((), dtype), zeros((), dtype))
 
 
 def arange(size: Any, /, *, dtype: Any, start: Any = 0, step: Any = 1) -> Tile:
@@ -118,7 +165,8 @@ def astype(x: Any, dtype: Any, /, *, rounding_mode: RoundingMode | None = None) 
 
     Between floats the default is to round to nearest. A float is truncated to an integer, and an
     integer wraps into a narrower one. A Python number that is converted to its default type, such
-    as 2.5 to float32, stays loosely typed.
+    as 2.5 to float32, stays loosely typed. As an extension, a `rounding_mode` also applies from a
+    float to an integer: RN rounds to nearest, with ties to even.
 
     >>> ct.astype(ct.astile((-1.75, 2.5), dtype=ct.float32), ct.int32)
     [-1, 2]
@@ -130,8 +178,10 @@ def astype(x: Any, dtype: Any, /, *, rounding_mode: RoundingMode | None = None) 
         stays_loose = not isinstance(x, Tile) and default_dtype(x) is dtype
         return known(result) if stays_loose else result  # type: ignore[return-value]
     x, mode = as_tile(x), as_member(rounding_mode, RoundingMode, "`rounding_mode`")
+    if x.dtype.is_float and dtype.is_integer:
+        return _rounded_to_integer(x, dtype, mode)
     if not (x.dtype.is_float and dtype.is_float):
-        raise TileTypeError(f"`rounding_mode` applies between floats, not from {x.dtype} to {dtype}")
+        raise TileTypeError(f"`rounding_mode` applies from a float to a number, not from {x.dtype} to {dtype}")
     is_exact = x.dtype is dtype or (dtype.bitwidth > x.dtype.bitwidth and dtype is not dtypes.float8_e8m0fnu)
     is_exact = is_exact or (x.dtype, dtype) == (dtypes.tfloat32, float32)
     allowed = (*DIRECTED, _RA) if is_exact else _NARROWING.get(dtype, (_RN,))
@@ -139,6 +189,12 @@ def astype(x: Any, dtype: Any, /, *, rounding_mode: RoundingMode | None = None) 
         choices = ", ".join(choice.name for choice in allowed)
         raise TileTypeError(f"From {x.dtype} to {dtype} the rounding modes are {choices}, not {mode.name}")
     return convert(x, dtype, None if is_exact or mode is _RN else mode)
+
+
+def _rounded_to_integer(x: Tile, dtype: DType, mode: RoundingMode) -> Tile:
+    if mode in APPROXIMATE:
+        raise TileTypeError(f"To an integer the rounding modes are RN, RA, RZ, RZI, RM and RP, not {mode.name}")
+    return convert(x if mode in (_RZ, RoundingMode.RZI) else whole(x, mode), dtype)
 
 
 def _reinterpreted(x: Tile, dtype: DType) -> Tile:

@@ -1,5 +1,6 @@
 """Mathematical functions of floats. Integers and bools are taken as float32, unless a function says not."""
 
+import builtins
 import math
 from collections.abc import Collection
 from typing import Any
@@ -9,6 +10,7 @@ from tilewright.core.modes import RoundingMode
 from tilewright.lang.arithmetic import Rounding, not_equal
 from tilewright.lang.elementwise import APPROXIMATE, DIRECTED, apply, is_loose, modes, require
 from tilewright.lang.operands import as_tile, convert, expected, operand, unify
+from tilewright.lang.rounding import whole
 from tilewright.lang.tiles import Tile
 
 
@@ -210,6 +212,24 @@ def ceil(x: Any, /) -> Tile:
     -1.000000
     """
     return _to_whole("ceil", x)
+
+
+def round(x: Any, /, ndigits: int | None = None) -> Tile:
+    """The nearest whole numbers, with ties to even, in the same type; the built-in does the same. An extension.
+
+    Anything but a tile is rounded as Python does it, and only then may there be `ndigits`.
+
+    >>> ct.round(ct.astile((0.5, 1.5, -2.5, 2.6), dtype=ct.float32))
+    [0.000000, 2.000000, -2.000000, 3.000000]
+    """
+    if not isinstance(x, Tile):
+        return builtins.round(x, ndigits)
+    if ndigits is not None:
+        raise expected("For a tile, `ndigits`", "None", ndigits)
+    if not x.dtype.is_float:
+        require("round", x.dtype, "iuf")
+        return x
+    return convert(whole(x, RoundingMode.RN), x.dtype)
 
 
 def isnan(x: Any, /) -> Tile:

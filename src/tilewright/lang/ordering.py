@@ -22,6 +22,7 @@ from tilewright.lang.operands import (
     constant_flag,
     constant_int,
     convert,
+    counted,
     expected,
     reshaped,
     wrap,
@@ -137,10 +138,11 @@ def topk(x: Any, /, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Ti
     return values, order
 
 
-def histogram(x: Any, /, bins: Any, *, mask: Any = None) -> Tile:
+def histogram(x: Any, /, bins: Any, *, mask: Any = None, weights: Any = None) -> Tile:
     """How often each of 0 to `bins - 1` occurs in a tile of integers, where the mask is true. An extension.
 
     `bins` is a constant power of two, and the counts are int32. Other values are not counted.
+    With `weights`, which are broadcast to the tile, each bin is their sum, in their type.
 
     >>> ct.histogram(ct.astile((3, 0, 3, 7), dtype=ct.int32), 4)
     [1, 0, 0, 2]
@@ -148,13 +150,18 @@ def histogram(x: Any, /, bins: Any, *, mask: Any = None) -> Tile:
 
     def count(group: Value, counts: Value) -> list[Value]:
         hits = row == (arange(width, dtype=int32) + wrap(group) * width)[:, None]
-        return [ir(insert(wrap(counts), wrap(group), reshaped(fold("add", convert(hits, int32), 1), (width,))))]
+        terms = convert(hits, int32) if weights is None else where(hits, weights, 0)
+        return [ir(insert(wrap(counts), wrap(group), reshaped(fold("add", terms, 1), (width,))))]
 
     x, shape = as_tile(x), as_shape(constant_int(bins, "`bins`"))
     if not x.dtype.is_integer:
         raise expected("The operand of histogram()", "a tile of integers", x)
     x = as_index(x) if mask is None else where(broadcast(as_tile(mask, "The mask"), x.shape), as_index(x), -1)
     row = reshaped(x, (1, math.prod(x.shape)))
+    if weights is not None:
+        weights = reshaped(broadcast(counted(as_tile(weights, "The weights")), x.shape), row.shape)
+        require("histogram", weights.dtype, "iuf")
     width = min(shape[0], max(_COMPARISONS_AT_ONCE // row.shape[1], 1))
+    empty = constant(0, int32 if weights is None else weights.dtype, shape)
     start, stop, step = (builder().constant(bound, int32) for bound in (0, shape[0] // width, 1))
-    return wrap(builder().for_(start, stop, step, [ir(constant(0, int32, shape))], count)[0])
+    return wrap(builder().for_(start, stop, step, [ir(empty)], count)[0])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 from tilewright.core.dtypes import DType
 from tilewright.core.errors import TileTypeError
@@ -37,6 +37,7 @@ from tilewright.tile.notes import Statement
 from tilewright.tile.ops import Reduce, Scan
 
 Combine = Callable[..., Sequence[Tile]]
+Tiles = tuple[Tile, ...]
 
 
 def fold_with(
@@ -308,6 +309,10 @@ def _custom(x: Any, axis: Any, func: Any, identity: Any, reverse: bool | None) -
     return fold_with([broadcast(t, shape) for t in tiles], as_axis(axis, len(shape)), identities, combine, reverse)
 
 
+@overload
+def reduce(x: Tile, /, axis: Any, func: Callable[..., Any], identity: Any, *, keepdims: bool = False) -> Tile: ...
+@overload
+def reduce(x: Tiles, /, axis: Any, func: Callable[..., Any], identity: Any, *, keepdims: bool = False) -> Tiles: ...
 def reduce(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, keepdims: bool = False) -> Any:
     """Reduces along an axis by an associative function of scalars, whose constant identity is given.
 
@@ -323,6 +328,10 @@ def reduce(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, kee
     return results if isinstance(x, tuple) else results[0]
 
 
+@overload
+def scan(x: Tile, /, axis: Any, func: Callable[..., Any], identity: Any, *, reverse: bool = False) -> Tile: ...
+@overload
+def scan(x: Tiles, /, axis: Any, func: Callable[..., Any], identity: Any, *, reverse: bool = False) -> Tiles: ...
 def scan(x: Any, /, axis: Any, func: Callable[..., Any], identity: Any, *, reverse: bool = False) -> Any:
     """The running form of `reduce`: each element is combined with all those before it.
 

@@ -17,7 +17,10 @@ MAX_ELEMENTS = 1 << 24
 MAX_RANK = 32
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["Tile", Any], Any]:
+_Operator = Callable[["Tile", "Tile | float"], "Tile"]
+
+
+def _operator(name: str, reflected: bool = False) -> _Operator:
     def method(self: "Tile", other: Any) -> Any:
         if not is_numeric(other):
             return NotImplemented
@@ -26,7 +29,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[["Tile", Any], Any
     return method
 
 
-def _operators(name: str) -> tuple[Callable[["Tile", Any], Any], Callable[["Tile", Any], Any]]:
+def _operators(name: str) -> tuple[_Operator, _Operator]:
     return _operator(name), _operator(name, reflected=True)
 
 
@@ -66,6 +69,11 @@ class Tile(Symbol):
     def ndim(self) -> int:
         """The number of sides."""
         return len(self._type.shape)
+
+    @property
+    def T(self) -> "Tile":
+        """The tile with its axes reversed, as in NumPy. An extension."""
+        return lang.permute(self, tuple(reversed(range(self.ndim))))
 
     def astype(self, dtype: Any, *, rounding_mode: RoundingMode | None = None) -> "Tile":
         """The same as the function `astype`.
@@ -129,7 +137,6 @@ class Tile(Symbol):
     __truediv__, __rtruediv__ = _operators("truediv")
     __floordiv__, __rfloordiv__ = _operators("floordiv")
     __mod__, __rmod__ = _operators("mod")
-    __divmod__, __rdivmod__ = _operators("divmod")
     __pow__, __rpow__ = _operators("pow")
     __matmul__, __rmatmul__ = _operators("matmul")
     __and__, __rand__ = _operators("bitwise_and")
@@ -141,6 +148,12 @@ class Tile(Symbol):
     __le__, __ge__ = _operators("less_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
 
+    def __divmod__(self, other: "Tile | float") -> tuple["Tile", "Tile"]:
+        return lang.divmod(self, other) if is_numeric(other) else NotImplemented
+
+    def __rdivmod__(self, other: float) -> tuple["Tile", "Tile"]:
+        return lang.divmod(other, self) if is_numeric(other) else NotImplemented
+
     def __neg__(self) -> "Tile":
         return lang.negative(self)
 
@@ -149,6 +162,9 @@ class Tile(Symbol):
 
     def __abs__(self) -> "Tile":
         return lang.abs(self)
+
+    def __round__(self) -> "Tile":
+        return lang.round(self)
 
     def __invert__(self) -> "Tile":
         return lang.bitwise_not(self)

@@ -10,7 +10,7 @@ from tilewright.core import dtypes
 from tilewright.core.errors import TileTypeError, located
 from tilewright.core.signature import ArraySpec, ConstantSpec, Hints, ListSpec, Parameter, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
-from tilewright.frontend.calls import Closure
+from tilewright.frontend.entry import enter, parameter_names
 from tilewright.frontend.protocols import items_of
 from tilewright.frontend.session import CountingBuilder, Language, Session
 from tilewright.frontend.source import source_of
@@ -40,14 +40,12 @@ def to_ir(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Tar
 def _translate(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, checked: bool, stepped: bool) -> Function:
     source = source_of(pyfunc)
     function = Function(pyfunc.__name__, (), Block(), hints, source.locate(source.node, None))
-    builder, declared = CountingBuilder(function.body), source.node.args
-    names = [arg.arg for arg in (*declared.posonlyargs, *declared.args, declared.vararg) if arg]
+    builder, names = CountingBuilder(function.body), parameter_names(source)
     session = Session(TILE_LANGUAGE, builder, checked, notes.mark_statement if stepped else None)
     with session.active(), located(function.loc):
         if len(specs) != len(names):
             raise TileTypeError(f"{function.name}() takes {len(names)} arguments, not {len(specs)}")
-        args = [_argument(function, name, spec) for name, spec in zip(names, specs)]
-        Closure.of(pyfunc)(*(args[:-1] + list(args[-1]) if declared.vararg else args))
+        enter(pyfunc, [_argument(function, name, spec) for name, spec in zip(names, specs)])
         builder.emit(Yield())
     return function
 

@@ -1,10 +1,10 @@
 """The `kernel` decorator."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Self, cast, overload
 
 from tilewright.core.signature import HINT_VALUES, Hints, Spec
 from tilewright.core.target import Target
@@ -41,6 +41,10 @@ class kernel:
     __name__: str
     _origin: "kernel | None" = None
 
+    @overload
+    def __new__(cls, function: Callable[..., Any], /, **hints: Any) -> Self: ...
+    @overload
+    def __new__(cls, /, **hints: Any) -> Callable[[Callable[..., Any]], Self]: ...  # type: ignore[misc]
     def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
         if function is None:
             return functools.partial(cls, **_checked(hints))

@@ -54,8 +54,11 @@ def parameters_of(function: FunctionType) -> Parameters:
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     declarations, variadic = [], False
     for parameter in parameters:
-        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
-            raise TypeError(f"kernel {function.__name__} cannot take `{parameter.name}` by keyword only")
+        if parameter.kind is parameter.VAR_KEYWORD or variadic:
+            raise TypeError(
+                f"kernel {function.__name__} cannot take `{parameter.name}` by keyword only: "
+                "a launch passes its arguments in order, so there is no `**kwargs`, and nothing after `*args`"
+            )
         declaration = _declare(_evaluate(parameter, function), Declaration())
         variadic = parameter.kind is parameter.VAR_POSITIONAL
         declarations.append(Declaration(each=declaration) if variadic else declaration)

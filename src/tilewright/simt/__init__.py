@@ -3,6 +3,7 @@
 See docs/simt.md.
 """
 
+import importlib
 from typing import Any
 
 from tilewright.core.dtypes import (
@@ -272,6 +273,8 @@ _inline_ptx = inline_ptx
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compilation":
+        return importlib.import_module(f"{__name__}.{name}")
     if name.lower().startswith(("tcgen05", "cluster_launch_control", "clusterlaunchcontrol", "ctagroup")):
         return _BlackwellName(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

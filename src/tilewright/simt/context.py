@@ -24,6 +24,8 @@ class Context(Session):
     target: Target | None = None
     """None in a routine of tile code, which is translated once for every target."""
     slots: Values = ()
+    knows_unit_strides: bool = True
+    """Whether an argument's stride that is not a constant is sure not to be 1."""
     allocations: dict[Value, Allocation] = field(default_factory=dict)
     """By the constant that will be its offset. Code that is translated twice leaves some that nothing uses."""
     dynamic: tuple[Value, Value] | None = None

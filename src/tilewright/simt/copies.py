@@ -79,7 +79,8 @@ def tensor_map_tiled(
     """A tensor map for boxes of an argument. Loads give zeros outside the array, and stores are clipped.
 
     `order` is "C", "F" or a permutation, as for tile loads. `tile_shape` and coordinates list the
-    axes in that order, of which the first or the last must have a stride of 1.
+    axes in that order, of which the first or the last must have a stride of 1. Where a
+    signature does not say which, it is the one that comes later in the array.
     """
     require_hopper("A tensor map")
     as_member(l2_promotion, TensorMapL2Promotion, "`l2_promotion`")
@@ -90,6 +91,8 @@ def tensor_map_tiled(
     if len(box := operands.constant_ints(tile_shape, "`tile_shape`")) != array.ndim:
         raise TileTypeError(f"{array!r} needs a box of {array.ndim} sides, not {box}")
     ends = [end for end in (0, -1) if known(array.strides[axes[end]]) == 1]
+    if not ends and not context().knows_unit_strides:  # the caller of exported code promises it
+        ends = [end for end in (0, -1) if known(array.strides[axes[end]]) is None]
     if not ends:
         raise TileValueError("TMA needs an array whose first or last axis, in `order`, has a stride of 1")
     if is_reversed := max(ends, key=lambda end: axes[end]) == -1:

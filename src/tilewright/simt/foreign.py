@@ -1,6 +1,7 @@
 """Calling code that is not Python: inline PTX, and `__device__` functions in CUDA C++."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from tilewright.lang.operands import as_dtype, as_scalar, as_tile, constant_flag
 from tilewright.lang.tiles import Tile
 from tilewright.simt.context import context
 from tilewright.simt.copies import TensorMap
-from tilewright.simt.pointers import Array, Pointer, address_in, as_pointer
+from tilewright.simt.pointers import Array, Pointer, PointerType, address_in, as_pointer, from_bits, to_bits
 from tilewright.simt.values import Scalar, emit, integer, intrinsic, reinterpret, wrap
 from tilewright.thread import ops, simt
 
@@ -65,18 +66,21 @@ def _check_width(dtype: DType, letter: str) -> None:
 
 
 @intrinsic
-def inline_ptx(ptx_code: str, *constraint_pairs: tuple[str, Any], pure: bool = False) -> tuple[Scalar, ...]:
+def inline_ptx(ptx_code: str, *constraint_pairs: tuple[str, Any], pure: bool = False) -> tuple[Any, ...]:
     """Runs PTX, as `asm volatile` does in CUDA C++, and gives a tuple of its outputs.
 
     `%0`, `%1`... name the pairs in order. An output is `("=r", dtype)`, an input `("r", value)`, and
     `("+r", value)` is both. The letters are h, r and l for 16, 32 and 64 bits, f and d for floats,
-    and n for a constant integer. Code that is `pure` may be moved, merged or dropped.
+    n for a constant integer, and p for a pointer or, with a bool, a predicate. Code that is `pure`
+    may be moved, merged or dropped.
     """
     code, pairs = _text(ptx_code, "The PTX"), list(enumerate(constraint_pairs))
     _check_geometry(code)
     for _, pair in pairs:
-        if not (isinstance(pair, tuple) and len(pair) == 2 and re.fullmatch(r"[=+]?[hrlfd]|n", str(pair[0]))):
+        if not (isinstance(pair, tuple) and len(pair) == 2 and re.fullmatch(r"[=+]?[hrlfdp]|n", str(pair[0]))):
             raise expected("Each operand of inline PTX", 'a pair such as ("=r", int32) or ("f", x)', pair)
+    if any(constraint.endswith("p") for constraint, _ in constraint_pairs):
+        return _with_p_resolved(code, constraint_pairs, pure)
     updated, written, read = ([(n, *pair) for n, pair in pairs if pair[0][:-1] == mode] for mode in ("+", "=", ""))
     names = {n: str(constant_int(value, "An operand for `n`")) for n, constraint, value in read if constraint == "n"}
     read = [each for each in read if each[0] not in names]
@@ -95,6 +99,54 @@ def inline_ptx(ptx_code: str, *constraint_pairs: tuple[str, Any], pure: bool = F
     results = builder().emit(op, *(Type(_REGISTERS[constraint[-1]]) for _, constraint, _ in updated + written))
     outputs = dict(zip(wanted, results))
     return tuple(reinterpret(wrap(outputs[n]), wanted[n], ()) for n in sorted(outputs))
+
+
+def _with_p_resolved(code: str, pairs: Sequence[tuple[str, Any]], pure: bool) -> tuple[Any, ...]:
+    """Passes each pointer as its address, and each predicate through an integer, which is all that CUDA C++ has."""
+    plain: list[tuple[str, Any]] = []
+    restorers: list[Callable[[Any], Any]] = []
+    predicates: dict[int, str] = {}
+    for number, (constraint, given) in enumerate(pairs):
+        mode = constraint[:-1]
+        pair, restore = _resolved(mode, given) if constraint.endswith("p") else ((constraint, given), _unchanged)
+        plain.append(pair)
+        if mode:
+            restorers.append(restore)
+        if restore is _is_set:
+            predicates[number] = mode
+
+    def rename(match: re.Match[str]) -> str:
+        return f"operand{match[1]}" if match[1] and int(match[1]) in predicates else match[0]
+
+    before = "".join(f".reg .pred operand{n}; " for n in predicates)
+    before += "".join(f"setp.ne.u32 operand{n}, %{n}, 0; " for n, mode in predicates.items() if mode != "=")
+    after = "".join(f"selp.u32 %{n}, 1, 0, operand{n}; " for n, mode in predicates.items() if mode)
+    if predicates:
+        code = f"{{ {before}{_PLACEHOLDER.sub(rename, code)}\n{after}}}"
+    return tuple(restore(output) for restore, output in zip(restorers, inline_ptx(code, *plain, pure=pure)))
+
+
+def _resolved(mode: str, given: Any) -> tuple[tuple[str, Any], Callable[[Any], Any]]:
+    """The ordinary operand that stands for one with the letter p, and what turns its output back."""
+    dtype = as_dtype(given) if mode == "=" else given.dtype if isinstance(given, Pointer) else as_tile(given).dtype
+    if dtype is dtypes.bool_:
+        return (f"{mode}r", uint32 if mode == "=" else operands.convert(given, uint32)), _is_set
+    if not isinstance(dtype, PointerType):
+        raise TileTypeError(f"The constraint `p` is for pointers and bools, not {dtype}")
+    letter = "l" if dtype.bitwidth == 64 else "r"
+    if mode == "=":
+        given = _REGISTERS[letter]
+    elif not isinstance(given._home, TensorMap):
+        given = to_bits(given, _REGISTERS[letter])
+    return (mode + letter, given), lambda bits: from_bits(bits, dtype)
+
+
+def _unchanged(output: Any) -> Any:
+    return output
+
+
+def _is_set(output: Any) -> Any:
+    return output != 0
 
 
 @intrinsic

@@ -28,6 +28,7 @@ SHARED_WITH_TILES = {
         abs add assert_ astype atan2 bitwise_and bitwise_lshift bitwise_not bitwise_or bitwise_rshift bitwise_xor ceil
         cosh divmod equal erf exp2 expm1 floor floordiv greater greater_equal isnan less less_equal log1p maximum
         minimum mod mul negative not_equal print printf rsqrt sigmoid sinh sqrt sub tanh where
+        clamp fma next_power_of_2 round
         cdiv cos exp log log2 pow sin tan truediv wrapping_add wrapping_mul wrapping_sub
     """.split()  # noqa: SIM905 (a table)
 }

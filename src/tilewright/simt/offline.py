@@ -78,7 +78,8 @@ def compile_simt(
     start, target = time.perf_counter(), _target(gpu_name or arch, compute_capability)
     specs, symbol = _specs(function, signatures)
     deadline = Deadline(function.__name__)
-    translation = deadline.run(function._to_threads, specs, geometry, target, False)
+    is_example = isinstance(signatures[0], tuple | list)
+    translation = deadline.run(function._to_threads, specs, geometry, target, False, is_example)
     lowered = translation.kernel
     with located(translation.signature.loc):
         text = deadline.run(source.emit, lowered, settings.current().watchdog)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.core import modes
-from tilewright.core.dtypes import DType, Kind, int32, int64, uint64
+from tilewright.core.dtypes import DType, Kind, bool_, int32, int64, uint64, unsigned
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 from tilewright.core.modes import MemoryScope
-from tilewright.frontend.session import builder
+from tilewright.frontend.session import builder, session
 from tilewright.frontend.values import describe, ir, known
 from tilewright.ir.nodes import Value
 from tilewright.lang import operands
@@ -17,7 +17,7 @@ from tilewright.lang.operands import as_dtype, as_integer, as_member, constant_i
 from tilewright.lang.tiles import Tile
 from tilewright.simt.enums import MemoryOrder, MemorySpace
 from tilewright.simt.values import Vector, adopt, check_index, emit, join
-from tilewright.thread import ops
+from tilewright.thread import ops, simt
 
 WIDEST_ACCESS = 16  # bytes
 SCOPES = {MemoryScope.BLOCK: "cta", MemoryScope.CLUSTER: "cluster", MemoryScope.DEVICE: "gpu", MemoryScope.SYS: "sys"}
@@ -117,9 +117,10 @@ class Pointer:
         mmio: bool = False,
         alignment: Any = None,
     ) -> Any:
-        """Reads an element that other threads may be writing."""
-        self._check_ordered(mmio, alignment)
-        return self._read(1, *ordering(memory_order, memory_scope, "ACQUIRE"))
+        """Reads an element that other threads may be writing. With `mmio`, exactly once, as a device's register."""
+        is_mmio = self._check_ordered(mmio, alignment)
+        order, scope = ordering(memory_order, memory_scope, "ACQUIRE")
+        return self._read_mmio(order) if is_mmio else self._read(1, order, scope)
 
     def atomic_store(
         self,
@@ -130,10 +131,11 @@ class Pointer:
         mmio: bool = False,
         alignment: Any = None,
     ) -> None:
-        """Writes an element that other threads may be reading."""
-        self._check_ordered(mmio, alignment)
+        """Writes an element that other threads may be reading. With `mmio`, exactly once, and never merged."""
+        is_mmio = self._check_ordered(mmio, alignment)
         element = operands.fitted(operands.as_scalar(value, "The stored value"), self._element)
-        self._write(element, *ordering(memory_order, memory_scope, "RELEASE"))
+        order, scope = ordering(memory_order, memory_scope, "RELEASE")
+        return self._write_mmio(element, order) if is_mmio else self._write(element, order, scope)
 
     def __add__(self, count: Any) -> "Pointer":
         count = as_integer(count, "What is added to a pointer")
@@ -174,11 +176,28 @@ class Pointer:
         promised = max(as_alignment(alignment, 1) // self._element.bytes, 1)
         return 1 if isinstance(self._home, Local) else math.gcd(count, promised, WIDEST_ACCESS // self._element.bytes)
 
-    def _check_ordered(self, mmio: Any, alignment: Any) -> None:
+    def _check_ordered(self, mmio: Any, alignment: Any) -> bool:
+        """Gives whether the access is `mmio`."""
         as_alignment(alignment, 1)
-        address_in(self, "An atomic access's pointer", *ops.Space)
-        if operands.constant_flag(mmio, "`mmio`"):
-            raise TileUnsupportedFeatureError("`mmio` accesses are unsupported; write them with inline_ptx()")
+        is_mmio = operands.constant_flag(mmio, "`mmio`")
+        address_in(self, "An atomic access's pointer", *([ops.Space.GLOBAL] if is_mmio else ops.Space))
+        return is_mmio
+
+    def _read_mmio(self, order: modes.MemoryOrder) -> Any:
+        """PTX has `mmio` only as relaxed and over the system, so a fence makes it an acquire."""
+        word, register = _mmio_types(self._element)
+        load = simt.Ptx(f"ld.mmio.relaxed.sys.global.{word.short} $0, [$1];", (ir(self._address),))
+        bits = emit(load, register).astype(word)
+        if order.acquires:
+            builder().emit(ops.Fence("acq_rel.sys"))
+        return bits != 0 if self._element is bool_ else bits.bitcast(self._element)
+
+    def _write_mmio(self, value: Tile, order: modes.MemoryOrder) -> None:
+        word, register = _mmio_types(self._element)
+        bits = convert(value if value.dtype is bool_ else adopt(value).bitcast(word), register)
+        if order.releases:
+            builder().emit(ops.Fence("acq_rel.sys"))
+        builder().emit(simt.Ptx(f"st.mmio.relaxed.sys.global.{word.short} [$0], $1;", (ir(self._address), ir(bits))))
 
     def _read(self, width: int, *order: Any) -> Any:
         if isinstance(self._home, Local):
@@ -192,6 +211,11 @@ class Pointer:
         else:
             address, data = address_in(self, "The pointer", *ops.Space), ir(value)
             builder().emit(ops.Store(self._home, address, data, data.size, None, *order))
+
+
+def _mmio_types(element: DType) -> tuple[DType, DType]:
+    """The unsigned type of an element in memory, and that of the register which holds it."""
+    return unsigned(8 * element.bytes), unsigned(8 * max(element.bytes, 2))
 
 
 def pointer_at(address: Any, pointee: DType | None, space: MemorySpace) -> Pointer:
@@ -249,6 +273,22 @@ class Array:
     def get_element_pointer(self, indices: Any) -> Pointer:
         """The address of an element, by one index for each axis. It may lie outside the array."""
         return self._pointer(self._indices(indices))
+
+    def slice(self, axis: Any, start: Any, stop: Any) -> "Array":
+        """The part from `start` up to `stop` along an axis, in the same memory. It must lie inside."""
+        axis = operands.as_axis(axis, self.ndim)
+        start, stop = operands.unify(*(operands.as_index(as_integer(n, "A bound of a slice")) for n in (start, stop)))
+        extent = self.shape[axis]
+        constants = [n for bound in (0, start, stop, extent) if (n := known(bound)) is not None]
+        if constants != sorted(constants):
+            raise TileTypeError(f"A slice needs 0 <= start <= stop <= {extent}, but they are {start} and {stop}")
+        if session().is_checked:
+            check_index(stop, extent + 1, axis)
+            check_index(start, stop + 1, axis)
+        length = adopt(stop - start)
+        shape = (*self.shape[:axis], length if known(length) is None else int(length), *self.shape[axis + 1 :])
+        first = self.get_element_pointer(tuple(start if each == axis else 0 for each in range(self.ndim)))
+        return Array(first, shape, self.strides)
 
     def __len__(self) -> Any:
         return self.shape[0]

@@ -10,7 +10,7 @@ from tilewright.core.dtypes import int32, int64, uint64
 from tilewright.core.errors import TileUnsupportedFeatureError, located
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Parameter, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
-from tilewright.frontend.calls import Closure
+from tilewright.frontend.entry import enter, parameter_names
 from tilewright.frontend.session import CountingBuilder
 from tilewright.frontend.source import source_of
 from tilewright.frontend.values import Fixed, assemble, map_leaves
@@ -26,9 +26,10 @@ from tilewright.simt.enums import MemorySpace
 from tilewright.simt.finish import finish
 from tilewright.simt.geometry import Geometry
 from tilewright.simt.language import THREAD_LANGUAGE
-from tilewright.simt.pointers import Array, pointer_at
+from tilewright.simt.pointers import Array, Pointer, pointer_at, pointer_type
 from tilewright.simt.values import adopt, check_index, wrap
 from tilewright.thread.kernel import Kernel
+from tilewright.thread.ops import Space
 from tilewright.tile.function import Function
 
 _ARITHMETIC = (arith.Constant, arith.Elementwise, arith.Select, arith.Cast, arith.Bitcast)
@@ -64,18 +65,21 @@ class Translation:
 
 
 def translate(
-    pyfunc: FunctionType, specs: Sequence[Spec], geometry: Geometry, target: Target, checked: bool
+    pyfunc: FunctionType, specs: Sequence[Spec], geometry: Geometry, target: Target, checked: bool, exact: bool = True
 ) -> Translation:
-    """The kernel for arguments of these specs. If it is `checked`, it tells the simulator of every index."""
+    """The kernel for arguments of these specs. If it is `checked`, it tells the simulator of every index.
+
+    The specs of a launch are `exact`: they state each stride that is 1. A signature need not.
+    """
     source, body = source_of(pyfunc), Block()
     signature = Function(pyfunc.__name__, (), Block(ops=[Yield()]), loc=source.locate(source.node, None))
-    declared = source.node.args
-    names = [arg.arg for arg in (*declared.posonlyargs, *declared.args, declared.vararg) if arg]
+    names = parameter_names(source)
     context = Context(THREAD_LANGUAGE, CountingBuilder(body), checked, geometry=geometry, target=target)
+    context.knows_unit_strides = exact
     with context.active(), located(signature.loc):
         args = [_argument(signature, body, name, spec) for name, spec in zip(names, specs, strict=True)]
         context.slots = body.args
-        Closure.of(pyfunc)(*(args[:-1] + list(args[-1]) if declared.vararg else args))
+        enter(pyfunc, args)
         context.builder.emit(Yield())
     dynamic_bytes = context.dynamic and _formula(context.dynamic[1], body)
     shared_bytes = finish(body, context.allocations)
@@ -124,7 +128,8 @@ def _argument(signature: Function, body: Block, name: str, spec: Spec) -> Any:
 def _array(spec: ArraySpec, slots: Sequence[Any]) -> Array:
     facts = (*spec.extents, *spec.strides)
     sizes = tuple(slot if fact.constant is None else fact.constant for slot, fact in zip(slots[1:], facts))
-    return Array(pointer_at(slots[0], spec.dtype, MemorySpace.GLOBAL), sizes[: spec.ndim], sizes[spec.ndim :])
+    base = Pointer(slots[0], pointer_type(spec.dtype, MemorySpace.GENERIC), Space.GLOBAL)
+    return Array(base, sizes[: spec.ndim], sizes[spec.ndim :])
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,10 @@ def _absent(self: Register) -> NoReturn:
     raise AttributeError
 
 
-for _name in ("extract", "insert", "item", "permute", "reshape", "transpose"):
+for _name in ("T", "extract", "insert", "item", "permute", "reshape", "transpose"):
     setattr(Register, _name, property(_absent))
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "xor", "lshift", "rshift")
-_OTHERS = ("lt", "gt", "le", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+_OTHERS = ("lt", "gt", "le", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "round")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
     setattr(Register, f"__{_name}__", anywhere(getattr(Tile, f"__{_name}__")))
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tilewright.core.dtypes import bool_, int32, int64
+from tilewright.core.dtypes import bool_, int32, int64, uint32
 from tilewright.core.errors import TileTypeError, located
 from tilewright.core.signature import HINT_VALUES, ArraySpec, ListSpec, ScalarSpec
 from tilewright.ir import arith
@@ -42,8 +42,8 @@ def _fault_of(spec: ScalarSpec | ArraySpec | ListSpec) -> str | None:
         divisors = [spec.divisor]
     elif len(spec.extents) != len(spec.strides):
         return "must have as many strides as extents"
-    elif spec.index_dtype not in (int32, int64):
-        return "must have int32 or int64 as its index_dtype"
+    elif spec.index_dtype not in (int32, uint32, int64):
+        return "must have int32, uint32 or int64 as its index_dtype"
     else:
         divisors = [spec.alignment, *(size.divisor for size in spec.extents + spec.strides)]
     return "has a divisor that is not positive" if min(divisors) < 1 else None

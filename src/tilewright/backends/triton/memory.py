@@ -84,8 +84,6 @@ class _Elements:
         op, w, dtype = self.op, self.w, self.op.view.dtype
         if dtype.bitwidth < (16 if dtype.is_float and function == "add" else 32):
             raise refusal(f"this atomic or ordered access to {dtype}")
-        if dtype.is_float and function in ("min", "max"):
-            raise refusal(f"an atomic {function} of {dtype}")
         word = unsigned(dtype.bitwidth) if dtype.is_float and function != "add" else dtype
         pointers = self.pointers if word is dtype else cast(self.pointers, pointer_to(word))
         value, fill = (w.let("operand", x if word is dtype else bitcast(x, word)) for x in (value, fill))

@@ -16,6 +16,7 @@ from tilewright.core.target import Target
 from tilewright.ir.arith import Elementwise
 from tilewright.tile import ops
 from tilewright.tile.function import Function
+from tilewright.tile.passes.atomics import expand_float_extrema
 from tilewright.tile.passes.padding import remove_sides
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -47,7 +48,7 @@ class Source:
 
 
 def translate(function: Function, target: Target) -> Source:
-    function = remove_sides(function)
+    function = remove_sides(expand_float_extrema(function))
     w = Writer(function, target, reserved=list(_helpers()))
     name = w.fresh(function.name)
     groups = [

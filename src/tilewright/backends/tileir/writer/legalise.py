@@ -21,6 +21,7 @@ from tilewright.ir.types import Handle, Type
 from tilewright.tile import ops
 from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.function import Function
+from tilewright.tile.passes.atomics import expand_float_extrema
 from tilewright.tile.passes.padding import remove_sides
 from tilewright.tile.passes.shapes import simplify_shapes
 
@@ -30,7 +31,7 @@ _TO_WHOLE = {RoundingMode.RM: "floor", RoundingMode.RP: "ceil"}
 
 def legalise(function: Function, version: Version, backward: Collection[str]) -> Function:
     """A copy in which each Gather, Scatter and Atomic is unchecked, and its one index is an offset."""
-    function = remove_sides(function).clone()
+    function = remove_sides(expand_float_extrema(function)).clone()
     _Legaliser(function, version, backward).run()
     for tidy in (simplify_shapes, merge_common, remove_dead):
         tidy(function.body)

@@ -253,9 +253,7 @@ def _atomic(out: Translator, op: ops.Atomic) -> list[Ssa]:
     tile, dtype, mode = out[op.update], op.update.dtype, op.function
     if op.expected:
         return out.access(op, "atomic_cas_tko", [tile.type], tile=tile, expected=out[op.expected], **out.pointed(op))
-    if dtype.is_float and mode != "xchg":
-        if mode != "add":
-            raise TileUnsupportedFeatureError(f"Tile IR has no atomic {mode} of {dtype}")
+    if dtype.is_float and mode == "add":
         mode = "addf"
     elif mode in ("min", "max") and not dtype.is_signed:
         mode = "u" + mode
