@@ -27,7 +27,7 @@ class MulticastArray:
     turn. `multicast_array_from_torch_symmetric_memory` leaves that to the NVLink switch where it can.
 
     >>> vectors.dtype, vectors.shape
-    (int32, (8,))
+    (<DType 'int32'>, (8,))
     """
 
     _copies: tuple

@@ -146,7 +146,12 @@ class Tile(Symbol):
     __rshift__, __rrshift__ = _operators("bitwise_rshift")
     __lt__, __gt__ = _operators("less")
     __le__, __ge__ = _operators("less_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+
+    def __eq__(self, other: Any) -> "Tile":  # type: ignore[override]
+        return lang.equal(self, other) if is_numeric(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> "Tile":  # type: ignore[override]
+        return lang.not_equal(self, other) if is_numeric(other) else NotImplemented
 
     def __divmod__(self, other: "Tile | float") -> tuple["Tile", "Tile"]:
         return lang.divmod(self, other) if is_numeric(other) else NotImplemented
