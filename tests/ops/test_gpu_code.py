@@ -47,3 +47,17 @@ def test_linear_and_its_gradients():
 def test_layer_norm_and_its_gradients():
     ours, theirs = (lambda x, *rest, each=each: each.layer_norm(x, (200,), *rest) for each in (ops, F))
     assert_matches(ours, theirs, random(9, 200), random(200), random(200))
+
+
+def test_fused_epilogues():
+    target = torch.randint(136, (130,))
+
+    def ours(x, gate, up, down):
+        return ops.linear_cross_entropy(ops.gated_mlp(x, gate, up, down, residual=x), gate, target).to(x.dtype)
+
+    def theirs(x, gate, up, down):
+        hidden = x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+        return F.cross_entropy(F.linear(hidden, gate), target)
+
+    x, gate, up, down = (random(*shape, dtype=BF16) / 8 for shape in ((130, 72), (136, 72), (136, 72), (72, 136)))
+    assert_matches(ours, theirs, x, gate, up, down)

@@ -92,11 +92,11 @@ def exponentiate(x, weight, targets, shifts, repeats, out, peaks, sums, TF32: Fl
     exponents = ct.where(column == target - j * TN, LOWEST, exponents)
     if (j + 1) * TN > classes:
         exponents = ct.where(column < classes - j * TN, exponents, LOWEST)
+    write(peaks, (j, i), ct.max(exponents, axis=1)[None, :])
     exponentials = ct.exp2(exponents, flush_to_zero=True)
+    write(sums, (j, i), ct.sum(exponentials, axis=1)[None, :])
     if len(out):
         write(out[0], (i, j), exponentials)
-    write(peaks, (j, i), ct.max(exponents, axis=1)[None, :])
-    write(sums, (j, i), ct.sum(exponentials, axis=1)[None, :])
 
 
 def down_columns(matrix, reduction, combine, TILE):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._activations import activate, gate_and_slope
-from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, run, shaped, wrong_shapes
+from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, run, wrong_shapes
 from tilewright.ops._matmul import choose_tile, multiply, tile_count, uses_tf32, weight_gradient
-from tilewright.ops._tiles import Flag, Shape, matmul_tile, operand, own_output_tile, read, write
+from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read, strips, write
 from tilewright.ops._torch import autocast, first_order
 
 _NAME = "gated_mlp"
@@ -38,19 +38,27 @@ def gated_forward(x, gate_weight, up_weight, hidden, saved, TF32: Flag, TILE: Sh
 @ct.kernel
 def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32: Flag, TILE: Shape):
     """Takes the gradient back through the last matmul and SwiGLU. `hidden` is empty, or gets SwiGLU's result again."""
-    at = own_output_tile(*gates.shape, TILE)
-    d_hidden = matmul_tile(d_out, down_weight, *at, TF32, TILE)
-    gate, up = read(gates, at, TILE[:2]), read(ups, at, TILE[:2])
-    sigmoid, slope = gate_and_slope(gate, "silu")
-    silu = gate * sigmoid
-    write(d_gates, at, d_hidden * up * (sigmoid + gate * slope))
-    write(d_ups, at, d_hidden * silu)
-    if len(hidden):
-        write(hidden[0], at, silu * up)
+    i, j = own_output_tile(*gates.shape, TILE)
+    for column, d_hidden in strips(matmul_tile(d_out, down_weight, i, j, TF32, TILE), j, STRIP):
+        at = i, column
+        gate, up = read(gates, at, d_hidden.shape), read(ups, at, d_hidden.shape)
+        sigmoid, slope = gate_and_slope(gate, "silu")
+        silu = gate * sigmoid
+        write(d_gates, at, d_hidden * up * (sigmoid + gate * slope))
+        write(d_ups, at, d_hidden * silu)
+        if len(hidden):
+            write(hidden[0], at, silu * up)
+
+
+@ct.kernel
+def gated_backward_input(d_gates, gate_weight, d_ups, up_weight, d_x, TF32: Flag, TILE: Shape):
+    i, j = own_output_tile(*d_x.shape, TILE)
+    through_gate = matmul_tile(d_gates, gate_weight, i, j, TF32, TILE)
+    write(d_x, (i, j), matmul_tile(d_ups, up_weight, i, j, TF32, TILE, through_gate))
 
 
 def _tile(x: Tensor, width: int) -> tuple[int, int, int]:
-    """Half as wide as a plain matmul's tile, since two such tiles are live at once."""
+    """Half as wide as a plain matmul's tile, since there are two accumulators."""
     rows, columns, depth = choose_tile(1, x.shape[0], 2 * width, x.shape[1], x.itemsize, machine(x))
     return rows, max(columns // 2, 16), depth
 
@@ -82,11 +90,16 @@ class _GatedMLP(torch.autograd.Function):
         rows, d_rows = as_rows(x), as_rows(d_out.to(x.dtype).contiguous())
         d_gates, d_ups = blank(gates), blank(ups)
         hidden = (blank(gates),) if wants_down else ()
-        tile = _tile(d_rows, gates.shape[1])
+        tile = choose_tile(1, *gates.shape, d_rows.shape[1], x.itemsize, machine(x))
         grid = (tile_count(*gates.shape, tile),)
         run(gated_backward, grid, d_rows, down, gates, ups, d_gates, d_ups, hidden, uses_tf32(x), tile)
+        d_x = blank(x) if wants_x else None
+        if d_x is not None:
+            tile = choose_tile(1, *rows.shape, gates.shape[1], x.itemsize, machine(x))
+            arrays = d_gates, gate, d_ups, up, as_rows(d_x)
+            run(gated_backward_input, (tile_count(*rows.shape, tile),), *arrays, uses_tf32(x), tile)
         return (
-            shaped(multiply(d_ups, up, addend=multiply(d_gates, gate)), x.shape) if wants_x else None,
+            d_x,
             weight_gradient(d_gates, rows, gate) if wants_gate else None,
             weight_gradient(d_ups, rows, up) if wants_up else None,
             weight_gradient(d_rows, hidden[0], down) if wants_down else None,

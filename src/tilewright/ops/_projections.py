@@ -13,25 +13,24 @@ import tilewright as ct
 from tilewright.ops._host import as_rows, check, given, machine, needs_gradient, optional, run, shaped, side
 from tilewright.ops._matmul import choose_tile, multiply, project, tile_count, uses_tf32
 from tilewright.ops._rotary import rotate_into
-from tilewright.ops._tiles import Flag, Int, Shape, matmul_tile, own_output_tile, read, write
+from tilewright.ops._tiles import Flag, Int, Shape, matmul_tile, own_output_tile, read, read_matrix, write
 from tilewright.ops._torch import autocast, first_order
 
 
 @ct.kernel
 def rotated_product(x, weight, bias, cosines, sines, out, HEAD: Int, TF32: Flag, TILE: Shape):
     """A tile holds whole heads. The angles have a row for each token, and a column for each pair of features."""
-    TM, TN, _ = TILE
     i, j = own_output_tile(*out.shape, TILE)
+    half = TILE[0], HEAD // 2
     acc = matmul_tile(x, weight, i, j, TF32, TILE)
     if len(bias):
-        acc += read(bias[0], (j,), (TN,))
-    half = TM, TN // HEAD, 1, HEAD // 2
-    halves = acc.reshape((TM, TN // HEAD, 2, HEAD // 2))
-    first, second = ct.extract(halves, (0, 0, 0, 0), half), ct.extract(halves, (0, 0, 1, 0), half)
-    cos = read(cosines, (i, 0), (TM, HEAD // 2))[:, None, None, :]
-    sin = read(sines, (i, 0), (TM, HEAD // 2))[:, None, None, :]
-    turned = ct.cat((first * cos - second * sin, second * cos + first * sin), 2)
-    write(out, (i, j), turned.reshape((TM, TN)))
+        acc += read(bias[0], (j,), TILE[1:2])
+    cos, sin = read_matrix(cosines, (i, 0), half), read_matrix(sines, (i, 0), half)
+    for head in ct.static_iter(range(TILE[1] // HEAD)):
+        first, second = ct.extract(acc, (0, 2 * head), half), ct.extract(acc, (0, 2 * head + 1), half)
+        acc = ct.insert(acc, (0, 2 * head), first * cos - second * sin)
+        acc = ct.insert(acc, (0, 2 * head + 1), second * cos + first * sin)
+    write(out, (i, j), acc)
 
 
 def _heads(matrix: Tensor, tokens: torch.Size, head: int) -> Tensor:

@@ -12,6 +12,7 @@ Shape = ct.Constant[tuple]
 ZERO = ct.PaddingMode.ZERO
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # starts a running maximum: unlike -inf, it can be subtracted from -inf
+STRIP = 64  # columns: in 16-bit floats, one line of the cache
 GROUP = 8  # rows of a matmul's tiles that run side by side
 
 
@@ -64,13 +65,25 @@ def operand(array, index, shape, tf32):
     return read_matrix(array, index, shape).astype(ct.tfloat32 if tf32 else array.dtype)
 
 
-def matmul_tile(a, b, i, j, tf32, TILE):
-    """Tile (i, j) of the product of two matrices, in float32."""
+def matmul_tile(a, b, i, j, tf32, TILE, acc=None):
+    """Tile (i, j) of the matmul of two matrices, in float32, added to `acc` if there is one."""
     TM, TN, TK = TILE
-    acc = ct.zeros((TM, TN), ct.float32)
+    if acc is None:
+        acc = ct.zeros((TM, TN), ct.float32)
     for k in range(ct.cdiv(a.shape[1], TK)):
         acc = ct.mma(operand(a, (i, k), (TM, TK), tf32), operand(b, (k, j), (TK, TN), tf32), acc)
     return acc
+
+
+def strips(tile, j, width):
+    """Cuts the j-th tile along a row into narrower ones, each with its own number along that row.
+
+    An epilogue that works through them in turn needs few registers beside the accumulator's.
+    """
+    rows, columns = tile.shape
+    width = min(width, columns)
+    count = columns // width
+    return [(j * count + s, ct.extract(tile, (0, s), (rows, width))) for s in ct.static_iter(range(count))]
 
 
 def own_output_tile(rows, columns, TILE):
