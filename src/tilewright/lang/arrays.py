@@ -1,6 +1,6 @@
 """Arrays, as kernels see them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.dtypes import DType, int32, int64
@@ -22,14 +22,14 @@ from tilewright.lang.operands import (
     constant,
     constant_ints,
     convert,
-    emit,
     expected,
     wrap,
 )
+from tilewright.lang.shapes import per_axis_items
+from tilewright.lang.subscripts import index_along, narrowed, subscripted
 from tilewright.lang.tiles import Tile
 from tilewright.lang.views import RawArrayMemory, TiledView
-from tilewright.tile.notes import SliceBounds
-from tilewright.tile.ops import Advance, ListItem
+from tilewright.tile.ops import ListItem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +38,12 @@ class Array:
 
     >>> matrix.ndim, matrix.shape, matrix.strides
     (2, (4, 4), (4, 1))
+
+    As an extension, a subscript gives a view of the same memory, as in NumPy. A slice is clipped to the array,
+    and its step is a positive constant. An integer must be in range; one for every axis loads the element.
+
+    >>> ct.load(matrix[1:, -1], 0, 3), matrix[2, 1]
+    ([7, 11, 15], 9)
     """
 
     _memory: Strided
@@ -99,12 +105,7 @@ class Array:
         constants = [n for bound in (0, start, stop) if (n := known(bound)) is not None]
         if constants != sorted(constants):
             raise TileTypeError(f"A slice needs 0 <= start <= stop, but they are {start} and {stop}")
-        if session().is_checked:
-            builder().emit(SliceBounds(ir(start), ir(stop), ir(memory.extents[axis]), axis))
-        offset = convert(start, int64) * convert(memory.strides[axis], int64)
-        base = memory.base if known(start) == 0 else emit(Advance(ir(memory.base), ir(offset)), memory.base.dtype)
-        extents = (*memory.extents[:axis], stop - start, *memory.extents[axis + 1 :])
-        return Array(replace(memory, base=base, extents=extents))
+        return Array(narrowed(memory, axis, start, stop))
 
     def tiled_view(
         self,
@@ -136,7 +137,10 @@ class Array:
         return RawArrayMemory(self._memory.base, self._memory.index_dtype)
 
     def __getitem__(self, key: Any) -> Any:
-        raise TileTypeError("An array cannot be subscripted; use load(), gather() or its slice() method")
+        items = per_axis_items(key, self.ndim, f"an array of rank {self.ndim}")
+        if any(item is None or isinstance(item, slice) for item in items):
+            return Array(subscripted(self._memory, items))
+        return self.tiled_view(()).load(tuple(map(index_along, items, self._memory.extents)))
 
     def __repr__(self) -> str:
         sides = ", ".join("?" if known(extent) is None else f"{extent}" for extent in self._memory.extents)

@@ -223,6 +223,8 @@ def _repacked(x: Tile, dtype: DType) -> Tile:
     size = math.prod(x.shape)
     if size * x.dtype.bitwidth < dtype.bitwidth:
         raise TileTypeError(f"{x!r} has too few bits for one {dtype}")
+    if size * x.dtype.bitwidth % dtype.bitwidth:
+        raise TileTypeError(f"The {size * x.dtype.bitwidth} bits of {x!r} do not divide into elements of {dtype}")
     return _reinterpreted(reshaped(x, (size,)), dtype)
 
 

@@ -8,7 +8,7 @@ from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode
 from tilewright.frontend.session import session
 from tilewright.frontend.values import Fixed
-from tilewright.ir.types import Shape
+from tilewright.ir.types import Shape, with_side
 from tilewright.lang.access import LOAD_ORDERS, STORE_ORDERS, Elements, ordering, padding_for, tile_options
 from tilewright.lang.arrays import memory_of
 from tilewright.lang.operands import (
@@ -22,7 +22,7 @@ from tilewright.lang.operands import (
     implicitly,
     reshaped,
 )
-from tilewright.lang.shapes import positions, with_side
+from tilewright.lang.shapes import positions
 from tilewright.lang.tiles import Tile
 from tilewright.lang.views import TiledView
 from tilewright.tile.notes import Undetermined
@@ -144,7 +144,7 @@ def scatter(
 
 @dataclass(frozen=True, init=False)
 class Slice:
-    """For advanced indexing: `length` elements, a constant power of two, from any `start`.
+    """For advanced indexing: a constant `length` of elements, from any `start`.
 
     >>> ct.Slice(3, 8).length
     8

@@ -163,8 +163,8 @@ def constant_flag(value: Any, what: str) -> bool:
 
 def as_shape(value: Any) -> Shape:
     shape = constant_ints(value, "a tile's shape")
-    if any(side < 1 or side & (side - 1) for side in shape):
-        raise TileTypeError(f"Every side of a tile must be a power of two, but the shape is {shape}")
+    if any(side < 1 for side in shape):
+        raise TileTypeError(f"Every side of a tile must be positive, but the shape is {shape}")
     return shape
 
 

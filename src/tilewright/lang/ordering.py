@@ -9,6 +9,7 @@ from tilewright.core.errors import TileTypeError
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import ir
 from tilewright.ir.nodes import Value
+from tilewright.ir.types import next_power_of_two, with_side
 from tilewright.lang.arithmetic import where
 from tilewright.lang.creation import arange, bitcast
 from tilewright.lang.elementwise import require
@@ -28,7 +29,7 @@ from tilewright.lang.operands import (
     wrap,
 )
 from tilewright.lang.reductions import fold, fold_with
-from tilewright.lang.shapes import insert, positions, with_side
+from tilewright.lang.shapes import cat, insert, leading, positions
 from tilewright.lang.tiles import Tile
 
 _COMPARISONS_AT_ONCE = 8192
@@ -52,6 +53,14 @@ def _keys(x: Tile, descending: bool) -> Tile:
 def _values(keys: Tile, dtype: dtypes.DType, descending: bool) -> Tile:
     keys = ~keys if descending else keys
     return bitcast(_mirrored(keys), dtype) if dtype.is_float else keys
+
+
+def _filled(keys: Tile, axis: int) -> Tile:
+    """Lengthened to a power of two, as the network needs, with keys that sort last."""
+    missing = next_power_of_two(keys.shape[axis]) - keys.shape[axis]
+    if not missing:
+        return keys
+    return cat((keys, constant(keys.dtype.limits[1], keys.dtype, with_side(keys.shape, axis, missing))), axis)
 
 
 def _partner(x: Tile, axis: int, distance: int) -> Tile:
@@ -96,14 +105,15 @@ def _sorted(name: str, x: Any, axis: Any, descending: Any, with_order: bool, cou
     count = count or x.shape[axis]
     if count > x.shape[axis]:
         raise TileTypeError(f"`k` is {count}, but the axis has only {x.shape[axis]} elements")
-    tiles: Entries = (_keys(x, descending),)
-    if with_order:
-        tiles += (broadcast(positions(x.shape, axis), x.shape),)
-    stages = count.bit_length() - 1
+    keys = _filled(_keys(x, descending), axis)
+    tiles: Entries = (keys, broadcast(positions(keys.shape, axis), keys.shape)) if with_order else (keys,)
+    run = next_power_of_two(count)
+    stages = run.bit_length() - 1
     for stage in range(1, stages + 1):
         tiles = _merged(tiles, axis, stage)
-    while tiles[0].shape[axis] > count:
-        tiles = _merged(_halved(tiles, axis, count), axis, stages)
+    while tiles[0].shape[axis] > run:
+        tiles = _merged(_halved(tiles, axis, run), axis, stages)
+    tiles = tuple(leading(tile, axis, count) for tile in tiles)
     return _values(tiles[0], x.dtype, descending), *tiles[1:]
 
 
@@ -128,7 +138,7 @@ def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False) -> Tile:
 def topk(x: Any, /, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Tile, Tile]:
     """The `k` greatest (or least) elements along an axis, best first, and their positions. An extension.
 
-    `k` is a constant power of two. Of equal elements, the earlier wins.
+    `k` is a constant. Of equal elements, the earlier wins.
 
     >>> ct.topk(ct.astile((5, -1, 9, 5), dtype=ct.int32), 2)
     ([9, 5], [2, 0])
@@ -141,7 +151,7 @@ def topk(x: Any, /, k: Any, axis: Any = -1, *, largest: bool = True) -> tuple[Ti
 def histogram(x: Any, /, bins: Any, *, mask: Any = None, weights: Any = None) -> Tile:
     """How often each of 0 to `bins - 1` occurs in a tile of integers, where the mask is true. An extension.
 
-    `bins` is a constant power of two, and the counts are int32. Other values are not counted.
+    `bins` is a constant, and the counts are int32. Other values are not counted.
     With `weights`, which are broadcast to the tile, each bin is their sum, in their type.
 
     >>> ct.histogram(ct.astile((3, 0, 3, 7), dtype=ct.int32), 4)
@@ -153,7 +163,7 @@ def histogram(x: Any, /, bins: Any, *, mask: Any = None, weights: Any = None) ->
         terms = convert(hits, int32) if weights is None else where(hits, weights, 0)
         return [ir(insert(wrap(counts), wrap(group), reshaped(fold("add", terms, 1), (width,))))]
 
-    x, shape = as_tile(x), as_shape(constant_int(bins, "`bins`"))
+    x, (bins,) = as_tile(x), as_shape(constant_int(bins, "`bins`"))
     if not x.dtype.is_integer:
         raise expected("The operand of histogram()", "a tile of integers", x)
     x = as_index(x) if mask is None else where(broadcast(as_tile(mask, "The mask"), x.shape), as_index(x), -1)
@@ -161,7 +171,9 @@ def histogram(x: Any, /, bins: Any, *, mask: Any = None, weights: Any = None) ->
     if weights is not None:
         weights = reshaped(broadcast(counted(as_tile(weights, "The weights")), x.shape), row.shape)
         require("histogram", weights.dtype, "iuf")
-    width = min(shape[0], max(_COMPARISONS_AT_ONCE // row.shape[1], 1))
-    empty = constant(0, int32 if weights is None else weights.dtype, shape)
-    start, stop, step = (builder().constant(bound, int32) for bound in (0, shape[0] // width, 1))
-    return wrap(builder().for_(start, stop, step, [ir(empty)], count)[0])
+    width = min(next_power_of_two(bins), max(_COMPARISONS_AT_ONCE // next_power_of_two(row.shape[1]), 1))
+    groups = -(-bins // width)
+    empty = constant(0, int32 if weights is None else weights.dtype, (groups * width,))
+    start, stop, step = (builder().constant(bound, int32) for bound in (0, groups, 1))
+    (counts,) = builder().for_(start, stop, step, [ir(empty)], count)
+    return leading(wrap(counts), 0, bins)

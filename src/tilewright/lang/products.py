@@ -21,7 +21,7 @@ from tilewright.core.dtypes import (
 )
 from tilewright.core.errors import TileTypeError
 from tilewright.frontend.values import ir
-from tilewright.ir.types import Shape
+from tilewright.ir.types import Shape, with_side
 from tilewright.lang.operands import (
     as_tile,
     broadcast,
@@ -33,7 +33,6 @@ from tilewright.lang.operands import (
     promoted,
     reshaped,
 )
-from tilewright.lang.shapes import with_side
 from tilewright.lang.tiles import Tile
 from tilewright.tile.ops import Mma
 
@@ -117,7 +116,8 @@ def _scaled(x: Tile, scale: Tile, axis: int) -> Tile:
     if (x.dtype, scale.dtype) not in _SCALE_BLOCKS:
         raise TileTypeError(f"mma_scaled() does not take elements of {x.dtype} with scales of {scale.dtype}")
     blocks = _SCALE_BLOCKS[x.dtype, scale.dtype]
-    fitting = [n for n in blocks if scale.shape == with_side(x.shape, axis, x.shape[axis] // n)]
+    depth = x.shape[axis]
+    fitting = [n for n in blocks if depth % n == 0 and scale.shape == with_side(x.shape, axis, depth // n)]
     if not fitting:
         raise TileTypeError(
             f"Scales of shape {scale.shape} do not fit a tile of shape {x.shape}: "

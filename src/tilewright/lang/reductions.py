@@ -13,7 +13,7 @@ from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.builder import Number
 from tilewright.ir.control import If, Yield
 from tilewright.ir.nodes import Block, Effect, Op, Value
-from tilewright.ir.types import Type
+from tilewright.ir.types import Type, is_power_of_two, with_side
 from tilewright.lang.arithmetic import Rounding, where
 from tilewright.lang.elementwise import apply, modes, require
 from tilewright.lang.operands import (
@@ -31,7 +31,7 @@ from tilewright.lang.operands import (
     reshaped,
     wrap,
 )
-from tilewright.lang.shapes import positions, with_side
+from tilewright.lang.shapes import positions
 from tilewright.lang.tiles import Tile
 from tilewright.tile.notes import Statement
 from tilewright.tile.ops import Reduce, Scan
@@ -138,6 +138,8 @@ def _over(x: Tile, axis: Any, keepdims: Any, along: Callable[[Tile, int], Tile])
 def _reduction(name: str, function: str, x: Any, axis: Any, keepdims: Any, rounding: Any, flush: Any) -> Tile:
     x = _numbers(name, x)
     options = modes(name, x.dtype, rounding, flush)
+    if axis is None and not all(map(is_power_of_two, x.shape)):
+        axis = tuple(range(x.ndim))  # flattening such a tile would move its elements
     return _over(x, axis, keepdims, lambda tile, each: fold(function, tile, each, **options))
 
 
@@ -222,7 +224,8 @@ def _position(name: str, x: Any, axis: Any, keepdims: Any, propagate_nan: Any) -
         is_best, side = tile == fold(function, tile, each), tile.shape[each]
         if function != name:
             is_best |= tile != tile
-        return fold("min", where(is_best, positions(tile.shape, each), side), each) & (side - 1)
+        first = fold("min", where(is_best, positions(tile.shape, each), side), each)
+        return first & (side - 1) if is_power_of_two(side) else first % side  # among nothing but NaNs, it is 0
 
     if isinstance(axis, tuple):
         raise TileTypeError(f"arg{name}() takes one axis or None, not a tuple")

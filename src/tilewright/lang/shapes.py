@@ -7,7 +7,7 @@ from tilewright.core.dtypes import int32
 from tilewright.core.errors import TileTypeError
 from tilewright.frontend.values import describe, ir, known
 from tilewright.ir.nodes import Values
-from tilewright.ir.types import Shape
+from tilewright.ir.types import Shape, is_power_of_two, next_power_of_two, with_side
 from tilewright.lang.operands import (
     as_axis,
     as_integer,
@@ -27,11 +27,6 @@ from tilewright.lang.operands import (
 )
 from tilewright.lang.tiles import Tile
 from tilewright.tile.ops import Cat, Extract, Insert, Iota, Permute, Take
-
-
-def with_side(shape: Shape, axis: int, *sides: int) -> Shape:
-    """`shape` with these sides in place of one."""
-    return (*shape[:axis], *sides, *shape[axis + 1 :])
 
 
 def positions(shape: Shape, axis: int) -> Tile:
@@ -105,21 +100,24 @@ def transpose(x: Any, /, axis0: Any = None, axis1: Any = None) -> Tile:
 
 
 def cat(tiles: Any, /, axis: Any) -> Tile:
-    """Two tiles of one shape and type, joined along an axis. As an extension, any power of two of them.
+    """Two tiles of one shape and type, joined along an axis. As an extension, any number, of any lengths along it.
 
     >>> ct.cat((ct.load(vector, 3, 2), ct.load(vector, 0, 2)), 0)
     [6, 7, 0, 1]
     """
-    if not isinstance(tiles, (tuple, list)) or len(tiles).bit_count() != 1:
-        raise expected("The first argument of cat()", "a tuple of 1, 2, 4, ... tiles", tiles)
+    if not isinstance(tiles, (tuple, list)) or not tiles:
+        raise expected("The first argument of cat()", "a tuple of one or more tiles", tiles)
     if len(tiles) == 1:
         as_axis(axis, as_tile(tiles[0]).ndim)
         return as_tile(tiles[0])
-    first, second = cat(tiles[: len(tiles) // 2], axis), cat(tiles[len(tiles) // 2 :], axis)
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        raise TileTypeError(f"cat() needs tiles of one shape and dtype, not {describe(tiles)}")
+    half = next_power_of_two(len(tiles)) // 2
+    first, second = cat(tiles[:half], axis), cat(tiles[half:], axis)
     axis = as_axis(axis, first.ndim)
-    return emit(Cat(ir(first), ir(second), axis), first.dtype, with_side(first.shape, axis, 2 * first.shape[axis]))
+    alike = first.ndim == second.ndim and with_side(first.shape, axis) == with_side(second.shape, axis)
+    if first.dtype is not second.dtype or not alike:
+        raise TileTypeError(f"cat() needs tiles of one dtype that differ only along axis {axis}, not {describe(tiles)}")
+    shape = with_side(first.shape, axis, first.shape[axis] + second.shape[axis])
+    return emit(Cat(ir(first), ir(second), axis), first.dtype, shape)
 
 
 def _part(x: Tile, index: Any, shape: Shape) -> tuple[Values, Shape]:
@@ -138,6 +136,8 @@ def _part(x: Tile, index: Any, shape: Shape) -> tuple[Values, Shape]:
 
 def extract(x: Any, /, index: Any, shape: Any) -> Tile:
     """One of the parts of this shape that the tile divides into. The index counts parts, as in `load`.
+
+    Where a side of the part does not divide the tile's, what is left over belongs to no part.
 
     >>> ct.extract(ct.load(matrix, (0, 0), (4, 4)), (1, 1), (2, 2))
     [[10, 11], [14, 15]]
@@ -177,7 +177,17 @@ def take_along_axis(x: Any, indices: Any, /, axis: Any = -1) -> Tile:
     others = common_shape(with_side(x.shape, axis, 1), with_side(indices.shape, axis, 1))
     shape = with_side(others, axis, indices.shape[axis])
     source = broadcast(x, with_side(others, axis, x.shape[axis]))
-    return emit(Take(ir(source), ir(broadcast(convert(indices, int32), shape)), axis), x.dtype, shape)
+    if indices.dtype is not int32:
+        indices = _modulo(indices, x.shape[axis])
+    return emit(Take(ir(source), ir(broadcast(indices, shape)), axis), x.dtype, shape)
+
+
+def _modulo(number: Tile, side: int) -> Tile:
+    """An int32 with the same remainder by `side`, which it keeps when a position is added to it or taken from it."""
+    if is_power_of_two(side):  # wrapping changes no such remainder
+        return convert(number, int32)
+    wide = number if number.dtype.bitwidth >= 32 else convert(number, int32)
+    return convert(wide % side, int32)
 
 
 def flip(x: Any, /, axis: Any = None) -> Tile:
@@ -189,7 +199,8 @@ def flip(x: Any, /, axis: Any = None) -> Tile:
     x = as_tile(x)
     for each in range(x.ndim) if axis is None else as_tuple(axis):
         each = as_axis(each, x.ndim)
-        x = take_along_axis(x, positions(x.shape, each) ^ (x.shape[each] - 1), each)
+        at, side = positions(x.shape, each), x.shape[each]
+        x = take_along_axis(x, at ^ (side - 1) if is_power_of_two(side) else side - 1 - at, each)
     return x
 
 
@@ -201,21 +212,26 @@ def roll(x: Any, /, shift: Any, axis: Any = -1) -> Tile:
     """
     x = as_tile(x)
     axis = as_axis(axis, x.ndim)
-    return take_along_axis(x, positions(x.shape, axis) - convert(as_integer(shift, "`shift`"), int32), axis)
+    return take_along_axis(x, positions(x.shape, axis) - _modulo(as_integer(shift, "`shift`"), x.shape[axis]), axis)
+
+
+def per_axis_items(key: Any, ndim: int, subject: str) -> list[Any]:
+    """The items of a subscript, with whole slices for the axes that it leaves out or that `...` stands for."""
+    items = list(as_tuple(key))
+    if not any(item is ... for item in items):
+        items.append(...)
+    spare = ndim - sum(item is not None for item in items) + 1
+    at, *more = (at for at, item in enumerate(items) if item is ...)
+    if spare < 0 or more:
+        raise TileTypeError(f"There are too many indices for {subject}")
+    items[at : at + 1] = [slice(None)] * spare
+    return items
 
 
 def subscript(x: Tile, key: Any) -> Tile:
     """`x[key]`."""
-    items = list(as_tuple(key))
-    if not any(item is ... for item in items):
-        items.append(...)
-    spare = x.ndim - sum(item is not None for item in items) + 1
-    at, *more = (at for at, item in enumerate(items) if item is ...)
-    if spare < 0 or more:
-        raise TileTypeError(f"There are too many indices for a tile of shape {x.shape}")
-    items[at : at + 1] = [slice(None)] * spare
     axis, shape = 0, []
-    for item in items:
+    for item in per_axis_items(key, x.ndim, f"a tile of shape {x.shape}"):
         if item is None:
             shape.append(1)
             continue
@@ -230,6 +246,11 @@ def subscript(x: Tile, key: Any) -> Tile:
     return reshaped(x, tuple(shape))
 
 
+def leading(x: Tile, axis: int, length: int) -> Tile:
+    """The first `length` elements along an axis."""
+    return x if length == x.shape[axis] else _along(x, axis, 0, length)
+
+
 def _along(x: Tile, axis: int, index: Any, length: int) -> Tile:
     return extract(x, with_side((0,) * x.ndim, axis, index), with_side(x.shape, axis, length))
 
@@ -239,11 +260,11 @@ def _sliced(x: Tile, axis: int, item: slice) -> Tile:
     chosen = range(x.shape[axis])[slice(*bounds)]
     if chosen == range(x.shape[axis]):
         return x
-    if len(chosen).bit_count() != 1:
-        raise TileTypeError(f"The slice has {len(chosen)} elements, but a tile's sides are powers of two")
+    if not chosen:
+        raise TileTypeError(f"The slice has none of the {x.shape[axis]} elements, but a tile cannot be empty")
     if chosen.step == 1 and chosen.start % len(chosen) == 0:
         return _along(x, axis, chosen.start // len(chosen), len(chosen))
-    if chosen.step * len(chosen) == x.shape[axis]:  # one of the interleaved combs
+    if chosen.step * len(chosen) == x.shape[axis] and is_power_of_two(chosen.step):  # one of the interleaved combs
         combs = reshaped(x, with_side(x.shape, axis, len(chosen), chosen.step))
         return reshaped(_along(combs, axis + 1, chosen.start, 1), with_side(x.shape, axis, len(chosen)))
     indices = positions(with_side(x.shape, axis, len(chosen)), axis) * chosen.step + chosen.start

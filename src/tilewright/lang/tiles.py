@@ -1,5 +1,6 @@
 """The class of tiles. Its operators and methods are the package's functions."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -10,10 +11,10 @@ from tilewright.core.modes import RoundingMode
 from tilewright.frontend.values import Symbol, is_numeric
 from tilewright.ir.builder import Number
 from tilewright.ir.nodes import Value
-from tilewright.ir.types import Shape, Type
+from tilewright.ir.types import Shape, Type, padded
 
 MAX_ELEMENTS = 1 << 24
-"""The size of the largest tile."""
+"""The size of the largest tile, with each side rounded up to a power of two."""
 MAX_RANK = 32
 
 
@@ -34,11 +35,11 @@ def _operators(name: str) -> tuple[_Operator, _Operator]:
 
 
 class Tile(Symbol):
-    """An immutable block of elements, whose sides are constant powers of two. A scalar has no sides.
+    """An immutable block of elements, whose sides are constants. A scalar has no sides.
 
     Arithmetic, comparison and bitwise operators work element by element, with NumPy's
     broadcasting, and `@` is `matmul`. A subscript adds axes with None. As an extension, it also
-    takes integers, and constant slices whose length is a power of two.
+    takes integers, and constant slices.
 
     >>> t = ct.arange(4, dtype=ct.int32)
     >>> t[:2, None] * 10 + t[::-1]
@@ -49,8 +50,9 @@ class Tile(Symbol):
     __array_ufunc__ = None  # NumPy's scalars defer to the reflected operators
 
     def __init__(self, type: Type, computed: Value | None = None, constant: Number | None = None) -> None:
-        if type.shape and type.size > MAX_ELEMENTS:
-            raise TileValueError(f"A tile of shape {type.shape} is over the limit of {MAX_ELEMENTS:,} elements")
+        if type.shape and math.prod(held := padded(type.shape)) > MAX_ELEMENTS:
+            note = "" if held == type.shape else f", since it is held as {held}"
+            raise TileValueError(f"A tile of shape {type.shape} is over the limit of {MAX_ELEMENTS:,} elements{note}")
         if len(type.shape) > MAX_RANK:
             raise TileValueError(f"A tile of rank {len(type.shape)} is over the limit of {MAX_RANK} axes")
         super().__init__(type, computed, constant)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.core.dtypes import int32
+from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 from tilewright.frontend.calls import call
 from tilewright.frontend.session import CountingBuilder, builder, session
@@ -12,9 +12,9 @@ from tilewright.frontend.values import describe, ir, is_numeric, leaves, map_lea
 from tilewright.ir import arith
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, If, Loop, Yield
-from tilewright.ir.nodes import Block, Op, Value, Values
+from tilewright.ir.nodes import Block, Op, Value, Values, types_of
 from tilewright.ir.printer import format_block
-from tilewright.ir.types import Shape, Type
+from tilewright.ir.types import Shape, Type, padded
 from tilewright.lang import operands
 from tilewright.lang.tiles import Tile
 from tilewright.simt.context import Context
@@ -109,9 +109,21 @@ def per_element(function: Callable[..., Any], /, *args: Any) -> Any:
         results = iter(_on_tiles(body, dict(zip(body.args, tiles)), shape))
     else:
         speaks = any(isinstance(op, Loop | t.Printf | t.Fail) for op in body.walk())
+        if shape != padded(shape):
+            body, tiles = _guarded(body), (*tiles, builder().constant(True, bool_, shape))
         mapped = foreign.PerElement(format_block(body, locations=True), tiles, pure=not speaks)
         results = iter(builder().emit(mapped, *(Type(value.dtype, shape) for value in body.yielded)))
     return map_leaves(lambda leaf: operands.wrap(next(results)), returned)
+
+
+def _guarded(routine: Block) -> Block:
+    """The routine with one more argument, a bool. If that is False it does nothing, and gives zeros."""
+    guard = Value(Type(bool_), name="guard")
+    b = Builder(Block((*routine.args, guard)))
+    b.loc = builder().loc
+    zeros = b.region(lambda: [b.constant(0, value.dtype) for value in routine.yielded])
+    b.emit(Yield(b.emit(If(guard, Block((), routine.ops), zeros), *types_of(routine.yielded))))
+    return b.block
 
 
 def _is_scalar_arithmetic(op: Op) -> bool:
