@@ -45,6 +45,16 @@ class Memory:
         return self.text
 
 
+def _prime_factors(number: int) -> Iterator[int]:
+    factor = 2
+    while number > 1:
+        if number % factor:
+            factor += 1
+        else:
+            number //= factor
+            yield factor
+
+
 class Writer(random.Random):
     def __init__(self, seed: int, full: bool = False) -> None:
         """A `full` kernel has more blocks than a GPU has multiprocessors, and loops that go round a pipeline."""
@@ -58,6 +68,7 @@ class Writer(random.Random):
             self.grid = self.choice(FULL_GRIDS)
             self.blocks = math.prod(self.grid) + self.strides_the_grid * self.randrange(200)
             self.largest = min(self.largest, 4096)
+        self.has_any_sides = self.chance(0.5)  # or else only powers of two
         self.is_tidy = self.chance(0.4)  # its arrays are aligned, as the fastest paths need
         self.favourite = self.choice([dt.float32, dt.float32, dt.float16, dt.bfloat16, dt.int32, *INTEGERS[::3]])
         # Each kernel leaves some moves out, so that the others meet each other more often.
@@ -85,14 +96,24 @@ class Writer(random.Random):
         return self.favourite if self.chance(0.5) else self.choice([*INTEGERS, *FLOATS * 2, *FP8, dt.bool_])
 
     def side(self, largest: int) -> int:
+        return self.near(self.power_of_two(largest))
+
+    def power_of_two(self, largest: int) -> int:
         return 1 << self.randrange(max(largest, 1).bit_length())
 
+    def near(self, power: int) -> int:
+        """A side that is padded to this power of two: itself, an odd multiple of a smaller one, or anything."""
+        if not self.has_any_sides or power < 4 or self.chance(0.3):
+            return power
+        unit = max(power // self.choice([4, 4, 8, 16, power]), 1)
+        return self.randrange(power // 2 + unit, power, unit)
+
     def shape(self, size: int | None = None, rank: int | None = None) -> Shape:
-        size = size or max(self.side(self.largest), self.side(self.largest))
+        """A shape of exactly `size` elements, if that is given."""
         sides = [1] * (rank or self.choice([1, 2, 2, 2, 3, self.mostly(4, 5, 6)]))
-        for _ in range(size.bit_length() - 1):
-            sides[self.randrange(len(sides))] *= 2
-        return tuple(sides)
+        for factor in _prime_factors(size or max(self.power_of_two(self.largest), self.power_of_two(self.largest))):
+            sides[self.randrange(len(sides))] *= factor
+        return tuple(sides if size else map(self.near, sides))
 
     def permutation(self, count: int) -> tuple[int, ...]:
         return tuple(self.sample(range(count), count))

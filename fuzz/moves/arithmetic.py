@@ -109,8 +109,8 @@ def where(w: Writer) -> Tile:
 @move(1)
 def repack(w: Writer) -> Tile | None:
     a, dtype = w.tile(), w.choice(INTEGERS)
-    count = a.size * a.dtype.bytes // dtype.bytes
-    if not a.dtype.is_integer or not 0 < count <= w.largest:
+    count, rest = divmod(a.size * a.dtype.bytes, dtype.bytes)
+    if not a.dtype.is_integer or rest or not 0 < count <= w.largest:
         return None
     return Tile(f"ct.unpack_from_bytes(ct.pack_to_bytes({a}), ct.{dtype})", dtype, (count,), *dtype.limits)
 

@@ -61,7 +61,7 @@ def _masking(w: Writer, shape: Shape) -> str:
 
 def _wide_shape(w: Writer) -> Shape:
     """Large enough that a thread holds several elements."""
-    return w.shape(w.choice([256, 1024, 2048]), w.choice([1, 2, 2, 3]))
+    return tuple(map(w.near, w.shape(w.choice([256, 1024, 2048]), w.choice([1, 2, 2, 3]))))
 
 
 @move(4)

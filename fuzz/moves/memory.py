@@ -30,8 +30,11 @@ def _sliced(w: Writer, array: Memory) -> Memory:
     axis = w.randrange(len(array.shape))
     length = w.randint(1, array.shape[axis])
     start = w.index(array.shape[axis] - length + 1)
-    shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-    return replace(array, text=f"{array}.slice({axis}, {start}, {start} + {length})", shape=shape)
+    text = f"{array}.slice({axis}, {start}, {start} + {length})"
+    if w.chance(0.4):
+        step = w.mostly(1, 2, 3)
+        text, length = f"{array}[{':, ' * axis}{start}:{start} + {length}:{step}]", -(-length // step)
+    return replace(array, text=text, shape=(*array.shape[:axis], length, *array.shape[axis + 1 :]))
 
 
 def _load_from(w: Writer, array: Memory, shape: Shape) -> Tile:
@@ -165,7 +168,7 @@ def _scratch(w: Writer) -> Memory:
 
 
 def _window(w: Writer, array: Memory) -> Shape:
-    return tuple(w.choice([w.side(extent), 1 << extent.bit_length() - 1]) for extent in array.shape)
+    return tuple(w.choice([w.side(extent), w.near(1 << extent.bit_length() - 1)]) for extent in array.shape)
 
 
 def _store_into(w: Writer, array: Memory, tile: Tile) -> str:

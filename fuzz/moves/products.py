@@ -100,8 +100,9 @@ def product_loop(w: Writer) -> None:
     if w.depth > 1:
         return
     operand, result = w.choice(_TYPES)
-    rows, columns = (w.choice([w.side(32), 16, 32, 64, 64, 64, 128, w.mostly(128, 256)]) for _ in "mn")
-    step, trips, k = w.choice([w.side(16), 16, 32, 32, 64, 64]), w.choice([1, 2, 3, 4, 5, 7]), w.name("k")
+    rows, columns = (w.choice([w.side(32), *map(w.near, [16, 32, 64, 64, 64, 128, w.mostly(128, 256)])]) for _ in "mn")
+    step = w.choice([w.side(16), *map(w.near, [16, 32, 32, 64, 64])])
+    trips, k = w.choice([1, 2, 3, 4, 5, 7]), w.name("k")
     if w.is_full and result is not dt.float16 and operand not in FP8:
         step, trips = w.mostly(step, 128), trips * w.choice([1, 3, 5])
     depth, reach = w.extent(step, trips), _operand_reach(operand, result, 2 * step * trips)
@@ -143,8 +144,8 @@ def chained_products(w: Writer) -> None:
     if w.depth > 1:
         return
     operand = w.mostly(w.choice([dt.float16, dt.bfloat16]), dt.tfloat32, dt.float8_e4m3fn, dt.float32)
-    rows, keys = w.choice([16, 64, 64, 128, 128]), w.choice([16, 32, 64, 64, 128])
-    depth, width = (w.choice([16, 32, 64, 64, 128]) for _ in "kn")
+    rows, keys = w.near(w.choice([16, 64, 64, 128, 128])), w.near(w.choice([16, 32, 64, 64, 128]))
+    depth, width = (w.near(w.choice([16, 32, 64, 64, 128])) for _ in "kn")
     trips, k, bound = w.randint(1, 5), w.name("k"), depth + 2
 
     def variable(text: str, shape: Shape, reach: int) -> Tile:

@@ -40,8 +40,9 @@ def cat(w: Writer) -> Tile | None:
     a = w.tile()
     if a.size >= w.largest:
         return None
-    b, axis = w.partner(a.shape, a.dtype), w.randrange(a.rank)
-    shape = _with_side(a.shape, axis, 2 * a.shape[axis])
+    axis = w.randrange(a.rank)
+    length = w.choice([a.shape[axis], w.side(2 * a.shape[axis])]) if w.has_any_sides else a.shape[axis]
+    b, shape = w.partner(_with_side(a.shape, axis, length), a.dtype), _with_side(a.shape, axis, a.shape[axis] + length)
     return a.computed(f"ct.cat(({a}, {b}), {axis})", a.low, a.high, b.low, b.high, shape=shape)
 
 
