@@ -44,7 +44,7 @@ REFUSED = [
     (TYPE, r"sorted\(\) cannot be called in a kernel", "sorted((2, 1))  #!"),
     (TYPE, "declared as a host function", "@ct.function(host=True, tile=False)\ndef f(): pass\n---\nf()  #!"),
     (TYPE, "annotate the parameter", "ct.load(x, 0, n)  #!"),
-    (TYPE, "power of two", "ct.load(\n  x, 0, 4) + ct.zeros(3, ct.int32)  #!"),
+    (TYPE, "must be positive", "ct.load(\n  x, 0, 4) + ct.zeros(0, ct.int32)  #!"),
     (TYPE, "only arithmetic on scalars", "ct.reduce(ct.load(x, 0, 4), 0, lambda a, b: ct.load(x, a, ()), 0)  #!"),
     (VALUE, "division", "1 // 0  #!"),
     (VALUE, "3 values cannot be unpacked into 2", "p, q = 1, 2, 3  #!"),
