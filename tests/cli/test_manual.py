@@ -28,6 +28,7 @@ NEEDS = {
     "memory": [],
     "ops": ["torch"],
     "running": ["torch", "jax", "cuda.bindings"],
+    "sizes": [],
     "tuning": [],
     "tutorial": [],
 }

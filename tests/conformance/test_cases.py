@@ -46,6 +46,7 @@ def check(case, backend):
 def replay(case, monkeypatch):
     def on(backend, arch=""):
         monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
+        monkeypatch.setenv("TILEWRIGHT_STRICT", str(int("raises" in case)))  # what cuTile refuses may be an extension
         check(case, backend)
 
     return on

@@ -44,7 +44,7 @@ def test_arrays_that_are_updated_in_place_are_restored():
 def test_invalid_and_disagreeing_configurations_fail():
     x, out = np.zeros(SIZE, np.float32), np.ones(SIZE, np.float32)  # already the right result
     right = [(512, 1, 1.0), (256, 2, 1.0), (256, 2, 1.0001)]
-    invalid, wrong, partial = (3, 1, 1.0), (512, 1, 1.5), (256, 1, 1.0)
+    invalid, wrong, partial = (0, 1, 1.0), (512, 1, 1.5), (256, 1, 1.0)
     result = search([wrong, partial, invalid, *right], x, out)
     assert failed(result) == {invalid: ct.TileTypeError, wrong: ct.TileCheckError, partial: ct.TileCheckError}
     assert [each.config for each in result.successes] == right and (out == 1).all()
@@ -82,7 +82,7 @@ def test_nothing_to_choose_from():
     with pytest.raises(ValueError, match="empty"):
         search([], None, None)
     with pytest.raises(ValueError, match=r"(?s)none of the 1 .*TileTypeError"):
-        search([(3, 1, 1.0)], np.zeros(4), np.zeros(4))
+        search([(0, 1, 1.0)], np.zeros(4), np.zeros(4))
 
 
 def test_what_may_stand_for_the_kernel():

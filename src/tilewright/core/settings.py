@@ -29,6 +29,8 @@ class Settings:
     """Picks the order in which the simulator runs warps and finishes copies."""
     checks: frozenset[str] = frozenset()
     """The sanitizer's optional checks that are switched on, by name."""
+    strict: bool = False
+    """Whether extensions to cuTile's language are refused."""
 
 
 def current() -> Settings:
@@ -50,6 +52,7 @@ def current() -> Settings:
         triton_interprets=get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"),
         sim_seed=int(_number("TILEWRIGHT_SIM_SEED", 0)),
         checks=frozenset(get("TILEWRIGHT_CHECK", "").replace(",", " ").split()),
+        strict=get("TILEWRIGHT_STRICT", "0") not in ("", "0"),
     )
 
 

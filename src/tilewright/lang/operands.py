@@ -11,7 +11,7 @@ import math
 import sys
 from typing import Any, TypeVar
 
-from tilewright.core import dtypes
+from tilewright.core import dtypes, settings
 from tilewright.core.dtypes import DType, bool_, int32, int64
 from tilewright.core.errors import TileTypeError, TileValueError
 from tilewright.core.modes import RoundingMode
@@ -19,7 +19,7 @@ from tilewright.frontend.session import builder
 from tilewright.frontend.values import default_dtype, describe, ir, known
 from tilewright.ir.builder import Number
 from tilewright.ir.nodes import Op, Value
-from tilewright.ir.types import Shape, Type
+from tilewright.ir.types import Shape, Type, padded
 from tilewright.lang.tiles import Tile
 from tilewright.tile.ops import Broadcast, Reshape
 
@@ -165,6 +165,8 @@ def as_shape(value: Any) -> Shape:
     shape = constant_ints(value, "a tile's shape")
     if any(side < 1 for side in shape):
         raise TileTypeError(f"Every side of a tile must be positive, but the shape is {shape}")
+    if shape != padded(shape) and settings.current().strict:
+        raise TileTypeError(f"TILEWRIGHT_STRICT refuses a side that is no power of two, but the shape is {shape}")
     return shape
 
 
@@ -278,14 +280,14 @@ def common_shape(*shapes: Shape) -> Shape:
     for shape in shapes:
         if shape and shape != result:
             rank = max(len(shape), len(result))
-            pairs = list(zip(_padded(shape, rank), _padded(result, rank)))
+            pairs = list(zip(_in_rank(shape, rank), _in_rank(result, rank)))
             if any(a != b and 1 not in (a, b) for a, b in pairs):
                 raise TileTypeError(f"The shapes {result} and {shape} cannot be broadcast together")
             result = tuple(map(max, pairs))
     return result
 
 
-def _padded(shape: Shape, rank: int) -> Shape:
+def _in_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
@@ -300,12 +302,12 @@ def reshaped(tile: Tile, shape: Shape) -> Tile:
 def broadcast(tile: Tile, shape: Shape) -> Tile:
     if tile.shape == shape:
         return tile
-    padded = _padded(tile.shape, len(shape))
-    if len(padded) > len(shape) or any(side not in (1, full) for side, full in zip(padded, shape)):
+    ranked = _in_rank(tile.shape, len(shape))
+    if len(ranked) > len(shape) or any(side not in (1, full) for side, full in zip(ranked, shape)):
         raise TileTypeError(f"The shape {tile.shape} cannot be broadcast to {shape}")
     if (number := known(tile)) is not None:
         return Tile(Type(tile.dtype, shape), constant=number)
-    source = reshaped(tile, padded) if tile.shape else tile
+    source = reshaped(tile, ranked) if tile.shape else tile
     return source if source.shape == shape else emit(Broadcast(ir(source)), tile.dtype, shape)
 
 
