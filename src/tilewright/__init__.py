@@ -55,6 +55,7 @@ from tilewright.lang.annotations import (
     ConstantAnnotation,
     IndexedWithInt64,
     ListAnnotation,
+    ScalarFloat64,
     ScalarInt64,
 )
 from tilewright.runtime.choice import backend
@@ -68,7 +69,7 @@ __all__ = [  # noqa: RUF022 (in groups)
     "kernel", "launch", "backend", "compiler_timeout", "explain", "install",
     "multicast_array_from_torch_symmetric_memory",
     "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
-    "ScalarInt64",
+    "ScalarFloat64", "ScalarInt64",
     "DType", "bool_", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float16", "bfloat16", "float32", "tfloat32", "float64",
     "float8_e4m3fn", "float8_e5m2", "float8_e5m3fnu", "float8_e8m0fnu", "float4_e2m1fn",

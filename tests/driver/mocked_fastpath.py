@@ -141,7 +141,6 @@ def test_errors_are_those_of_the_python_path(mock, runtime):
         (ValueError, (-1,), (x, 16)),
         (ValueError, (1,), (torch._neg_view(x), 16)),
         (TypeError, (1,), (x.to_sparse(), 16)),
-        (TypeError, (1,), (x.to("meta"), 16)),
     ]:
         with pytest.raises(error):
             launch(STREAM, grid, function, args)

@@ -177,3 +177,33 @@ def test_a_kernel_in_use_outlasts_many_that_are_not(mock, runtime, little_room):
         ct.launch(5, (1,), steady, (vector(),))
         ct.launch(5, (1,), changing, (vector(), n))
     assert sum(len(specs) == 1 for specs in runtime.built) <= 2
+
+
+def test_wide_floats_absent_arrays_names_and_defaults(mock, runtime):
+    @ct.kernel
+    def function(x, bias=None, step: ct.ScalarFloat64 = 0.1, *, count=3): ...
+
+    def parameters_of_three(args):
+        ct.launch(5, (1,), function, args)
+        before = runtime.slow
+        for _ in range(2):
+            ct.launch(5, (1,), function, args)
+        assert runtime.slow == before and mock.launches[-1] == mock.launches[-3]
+        return struct.unpack("<di", b"".join(mock.launches[-1].parameters[3:]))
+
+    assert parameters_of_three((vector(),)) == (0.1, 3)
+    assert parameters_of_three({"count": 5, "x": vector(), "step": 2}) == (2.0, 5)
+    assert parameters_of_three((vector(), {"step": 1e300})) == (1e300, 3)
+
+
+def test_a_new_lambda_stays_native_while_it_means_the_same(mock, runtime):
+    @ct.kernel
+    def function(x, epilogue: ct.Constant): ...
+
+    def scaling(factor):
+        return lambda tile: tile * factor
+
+    for factor in 2, 3, 2.0, 2, 3, 2.0:
+        ct.launch(5, (1,), function, (vector(), scaling(factor)))
+    images = [each.image for each in mock.launches]
+    assert runtime.slow == len(set(images)) == 3 and images[:3] == images[3:]

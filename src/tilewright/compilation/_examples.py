@@ -14,6 +14,7 @@ from tilewright.compilation._constraints import (
 )
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Spec, TupleSpec
 from tilewright.runtime.arguments import Argument, bind
+from tilewright.runtime.arrays import with_examples
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.specialise import ROUND_COUNT, VECTOR_BYTES, alias_groups
@@ -21,7 +22,7 @@ from tilewright.runtime.specialise import ROUND_COUNT, VECTOR_BYTES, alias_group
 
 def constraints_for(function: kernel, args: Sequence[Any], static_ones: bool) -> tuple[ParameterConstraint, ...]:
     """With `static_ones`, an extent of 1 is a constant."""
-    binding = bind(function, args)
+    binding = bind(function, with_examples(args))
     parameters = constraints_of(map(_Describer(binding.arguments, static_ones).describe, binding.specs))
     if function._parameters.variadic:
         return (*parameters[:-1], *parameters[-1].items)  # type: ignore[union-attr]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.backends.tileir.bytecode.tables import MAGIC
 from tilewright.backends.tileir.reader import read
-from tilewright.core.dtypes import DType, bool_, int64
+from tilewright.core.dtypes import DType, bool_, float32, float64, int32, int64
 from tilewright.core.errors import TileTypeError, TileValueError
 from tilewright.core.signature import (
     ArraySpec,
@@ -98,10 +98,10 @@ class _IrKernel(kernel):
 
 
 def _declaration(function: Function) -> Declaration:
-    """Integers arrive as int64 if any parameter needs that."""
+    """Integers arrive as int64, and floats as float64, if any parameter needs that."""
     scalars = [each.spec.dtype for each in function.parameters if isinstance(each.spec, ScalarSpec)]
     is_wide = any(dtype.is_integer and dtype.limits[1] >= 1 << 31 for dtype in scalars)
-    return Declaration(integer=int64) if is_wide else Declaration()
+    return Declaration(integer=int64 if is_wide else int32, real=float64 if float64 in scalars else float32)
 
 
 def _leaves(specs: Sequence[Spec]) -> Iterator[ScalarSpec | ArraySpec | ListSpec]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
-from tilewright.core.dtypes import DType, int32, int64
+from tilewright.core.dtypes import DType, float64, int32, int64
 from tilewright.core.target import Target
 
 T = TypeVar("T")
@@ -66,6 +66,7 @@ class ListAnnotation:
 Constant = Annotated[T, ConstantAnnotation()]
 IndexedWithInt64 = Annotated[T, ArrayAnnotation(index_dtype=int64)]
 ScalarInt64 = Annotated[T, ScalarAnnotation(int64)]
+ScalarFloat64 = Annotated[T, ScalarAnnotation(float64)]
 
 
 class ByTarget(Generic[T]):

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import DType, bool_, float32, int32
+from tilewright.core.dtypes import DType, bool_, float64, int32
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Spec, TupleSpec, is_named_tuple
 from tilewright.runtime import arrays, specialise
 from tilewright.runtime.buffers import Buffer, Device
+from tilewright.runtime.callables import Callables, representative
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.naming import Arguments, in_order
 from tilewright.runtime.parameters import Declaration, fields_of
 
 
@@ -45,21 +47,18 @@ class Binding:
         return [buffer for argument in self.arguments for buffer in argument.buffers]
 
 
-def bind(function: kernel, values: Sequence[Any], stream: int | None = None) -> Binding:
-    """Checks and describes the arguments of one launch."""
+def arranged(function: kernel, values: Arguments) -> Sequence[Any]:
+    """The arguments in the order of the kernel's parameters, with defaults for those that are left out."""
     if not isinstance(function, kernel):
         is_tuned = hasattr(function, "configs")
         advice = "call its own launch(stream, args)" if is_tuned else "decorate the function with @ct.kernel"
         raise TypeError(f"{function!r} is not a plain kernel; {advice}")
-    if not isinstance(values, tuple | list):
-        raise TypeError(f"a kernel's arguments come in a tuple, not in a {type(values).__name__}")
-    parameters = function._parameters
-    fixed = len(parameters.names) - parameters.variadic
-    if len(values) < fixed or (len(values) > fixed and not parameters.variadic):
-        raise TypeError(
-            f"kernel {function.__name__}({', '.join(parameters.names)}) takes "
-            f"{'at least ' * parameters.variadic}{fixed} arguments, but was given {len(values)}"
-        )
+    return in_order(values, function._parameters.names, function._pyfunc, function._parameters.variadic)
+
+
+def bind(function: kernel, values: Arguments, stream: int | None = None) -> Binding:
+    """Checks and describes the arguments of one launch."""
+    values, parameters = arranged(function, values), function._parameters
     binder = _Binder(stream)
     try:
         specs = tuple(map(binder.bind, parameters.names, parameters.grouped(values), parameters.declarations))
@@ -89,7 +88,7 @@ class _Binder:
             names = [f"{name}[{number}]" for number in range(len(value))]
             spec = TupleSpec(tuple(map(self.bind, names, value, declared.of_items(len(value)))))
             return _folded(spec) if declared.constant else spec
-        if declared.constant:
+        if declared.constant or value is None:
             return ConstantSpec(_constant(value))
         if isinstance(value, bool | int | float):
             return self.number(value, declared)
@@ -109,8 +108,9 @@ class _Binder:
     def number(self, value: bool | int | float, declared: Declaration) -> ScalarSpec:
         if isinstance(value, bool):
             spec = ScalarSpec(bool_)
-        elif isinstance(value, float):
-            spec, value = ScalarSpec(float32), ctypes.c_float(value).value
+        elif isinstance(value, float) or declared.integer is float64:
+            spec = ScalarSpec(declared.real)
+            value = float(value) if declared.real is float64 else ctypes.c_float(value).value
         else:
             dtype, value = declared.integer, int(value)
             if dtype.wrap(value) != value:
@@ -132,7 +132,7 @@ class _Binder:
         return buffer, specialise.array_spec(buffer, declared.array)
 
     def array_list(self, values: list, declared: Declaration) -> ListSpec:
-        if not values or any(isinstance(value, bool | int | float | tuple | list) for value in values):
+        if not values or any(isinstance(value, bool | int | float | tuple | list | None) for value in values):
             raise TypeError("a list must hold one or more arrays, and nothing else; pass other things in a tuple")
         buffers, specs = zip(*(self.array(value, declared) for value in values))
         if len(kinds := {f"{len(buffer.shape)}-D {buffer.dtype}" for buffer in buffers}) > 1:
@@ -155,17 +155,19 @@ def is_record(value: Any) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    return value is None or isinstance(value, bool | int | float | str | enum.Enum | DType)
+    return value is None or isinstance(value, bool | int | float | str | enum.Enum | DType | Callables)
 
 
 def _constant(value: Any) -> Any:
+    if isinstance(value, Callables):
+        return representative(value)
     if _is_constant(value):
         return value
     if dtype := arrays.foreign_dtype(value):
         return dtype
     raise TypeError(
         f"a {type(value).__name__} cannot be a constant; use a number, a string, None, an enum, a dtype, "
-        "or a tuple or frozen dataclass of these"
+        "a function, or a tuple or frozen dataclass of these"
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,13 @@ from tilewright.backends.cuda import driver
 from tilewright.core.dtypes import DType
 from tilewright.runtime import devices, dlpack
 from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, is_a, row_major
+from tilewright.runtime.tracing import substituted
+
+_UNMAPPED = 1 << 62  # above any real address
+
+
+class NoMemoryError(TypeError):
+    """The array is a fake or meta tensor, which has only a description."""
 
 
 def describe(value: Any, stream: int | None = None) -> Buffer | None:
@@ -41,6 +48,37 @@ def describe(value: Any, stream: int | None = None) -> Buffer | None:
     if buffer.address % buffer.dtype.bytes and buffer.size:
         raise ValueError(f"the array's address is not a multiple of its item size, {buffer.dtype.bytes}")
     return buffer
+
+
+def is_abstract(tensor: Any) -> bool:
+    """Whether a tensor is a fake or meta one, or a tracer's wrapper."""
+    if tensor.is_meta:
+        return True
+    return type(tensor) is not sys.modules["torch"].Tensor and (
+        is_a(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
+        or is_a(tensor, "torch._subclasses.functional_tensor", "FunctionalTensor")
+    )
+
+
+def example_of(tensor: Any, address: int = 0, number: Callable[[Any], int] = int) -> Buffer:
+    """Describes a tensor without touching its memory. `number` gives an example of a size, which may be symbolic."""
+    _check_is_dense(tensor)
+    shape, strides = tuple(map(number, tensor.shape)), tuple(map(number, tensor.stride()))
+    device = HOST if tensor.is_cpu or tensor.device.type == "meta" else torch_device(tensor)
+    return Buffer(address, _torch_dtype(tensor.dtype), shape, strides, device, tensor)
+
+
+def with_examples(args: Any) -> Any:
+    """The arguments with each fake or meta tensor described as if its storage were an allocation of its own."""
+    starts: dict[int, int] = {}
+
+    def described(tensor: Any) -> Any:
+        if not is_abstract(tensor):
+            return tensor
+        start = starts.setdefault(tensor.untyped_storage()._cdata, _UNMAPPED + (len(starts) << 48))
+        return example_of(tensor, start + int(tensor.storage_offset()) * tensor.element_size())
+
+    return substituted(args, sys.modules["torch"].Tensor, described) if "torch" in sys.modules else args
 
 
 def foreign_dtype(value: Any) -> DType | None:
@@ -86,16 +124,22 @@ def _strided(
 
 
 def _from_torch(tensor: Any) -> Buffer:
-    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
-        raise TypeError("only dense tensors that hold data are supported, not sparse, nested or meta ones")
+    if is_abstract(tensor):
+        raise NoMemoryError("this needs tensors that hold data, not fake or meta ones")
+    _check_is_dense(tensor)
     dtype = _torch_dtype(tensor.dtype)
-    if tensor.is_neg():
-        raise ValueError("the tensor is a lazily negated view; call .resolve_neg() on it")
     device = HOST if tensor.is_cpu else torch_device(tensor)
     address = tensor.data_ptr()
     if address == tensor.storage_offset() * dtype.bytes:  # a view of storage that has been freed
         address = 0
     return Buffer(address, dtype, tuple(tensor.shape), tensor.stride(), device, tensor)
+
+
+def _check_is_dense(tensor: Any) -> None:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+        raise TypeError("only dense tensors that hold data are supported, not sparse or nested ones")
+    if tensor.is_neg():
+        raise ValueError("the tensor is a lazily negated view; call .resolve_neg() on it")
 
 
 def _from_dlpack(array: Any, stream: int | None) -> Buffer:

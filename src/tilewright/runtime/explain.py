@@ -3,19 +3,22 @@
 import linecache
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
+from tilewright.core.errors import TileError
 from tilewright.core.target import Target
 from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import pipeline, specialise
 from tilewright.runtime.arguments import Binding, bind
+from tilewright.runtime.arrays import with_examples
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.choice import HOST_ARCH
 from tilewright.runtime.kernel import kernel as Kernel
+from tilewright.runtime.naming import Arguments
 from tilewright.runtime.specialise import VECTOR_BYTES
+from tilewright.runtime.tracing import Tuned
 from tilewright.thread.kernel import Decision
 from tilewright.tile.text import format_function
 
@@ -100,10 +103,11 @@ class Explanation:
         )
 
 
-def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) -> Explanation:
+def explain(kernel: Kernel | Tuned, args: Arguments, gpu_code: str | None = None) -> Explanation:
     """Compiles a kernel for a GPU without running it. This needs NVRTC, but no GPU.
 
-    `args` are examples, and may be host arrays: their types, alignment and constants decide the code.
+    `args` are examples, and may be host arrays or meta tensors: their types, alignment and constants decide the code.
+    An autotuned kernel is shown in the configuration that is known to win, or else in the first that compiles.
     `gpu_code`, such as "sm_80", is by default `TILEWRIGHT_ARCH`, else the arrays' GPU, else "sm_90".
     Print the result for a report, or read its `tile_ir`, `thread_ir`, `cuda` and `ptx`.
 
@@ -114,11 +118,29 @@ def explain(kernel: Kernel, args: Sequence[Any], gpu_code: str | None = None) ->
     >>> report.spill_bytes, ".target sm_80" in report.ptx
     (0, True)
     """
+    args = with_examples(args)
+    if isinstance(kernel, Tuned):
+        return _explain_tuned(kernel, args, gpu_code)
     binding = bind(kernel, args)
     name = gpu_code or settings.current().arch
     if name is None and binding.device is not None and binding.device.kind == "cuda":
         name = driver.device(binding.device.ordinal).target.name
     return explain_binding(kernel, binding, Target.parse(name or HOST_ARCH))
+
+
+def _explain_tuned(tuned: Tuned, args: Arguments, gpu_code: str | None) -> Explanation:
+    calls, winner = tuned._calls(args), tuned._known_winner(args)
+    standing = "the first that compiles, as none has won yet" if winner is None else "which won the search"
+    errors = []
+    for call in calls if winner is None else [calls[winner]]:
+        try:
+            report = explain(call.function, call.args, gpu_code)
+        except TileError as error:
+            errors.append(error)
+        else:
+            note = Decision(None, f"autotuned: this is the configuration {call.config}, {standing}")
+            return replace(report, decisions=(note, *report.decisions))
+    raise errors[0]
 
 
 def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:

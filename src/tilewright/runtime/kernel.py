@@ -1,6 +1,7 @@
 """The `kernel` decorator."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
@@ -14,7 +15,7 @@ from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime.captures import renewed
 from tilewright.runtime.parameters import parameters_of
-from tilewright.runtime.tracing import Hinted, token_for, under_torch_compile
+from tilewright.runtime.tracing import Hinted, Tuned, token_for, under_torch_compile
 from tilewright.tile.function import Function
 
 
@@ -126,9 +127,13 @@ class kernel:
 
     def __reduce__(self) -> str | tuple:
         """Like a function, a kernel is pickled by name; and one with replaced hints, as its origin and those."""
-        if self._origin is None:
-            return self._pyfunc.__qualname__
-        return functools.partial(self._origin.replace_hints, **self._hints), ()
+        if self._origin is not None:
+            return functools.partial(self._origin.replace_hints, **self._hints), ()
+        name = self._pyfunc.__qualname__
+        named = getattr(sys.modules.get(self._pyfunc.__module__), name, None)
+        if isinstance(named, Tuned):  # whose decorator has taken the name
+            return getattr, (named, "kernel")
+        return name
 
     def __repr__(self) -> str:
         return f"<kernel {', '.join([self.__name__, *(f'{name}={h}' for name, h in self._hints.items())])}>"

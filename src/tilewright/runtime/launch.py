@@ -1,26 +1,32 @@
 """`launch`: into the graph that is being traced, or else by the native path or the Python one."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.runtime import fastpath
+from tilewright.runtime import fastpath, tracing
+from tilewright.runtime.arrays import NoMemoryError
+from tilewright.runtime.imports import when_imported
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.naming import Arguments
 from tilewright.runtime.prepared import Launch, checked_grid, observers, prepare
-from tilewright.runtime.tracing import under_torch_compile
 
-__all__ = ["Launch", "checked_grid", "launch", "observers", "prepare"]
+__all__ = ["Launch", "checked_grid", "launch", "observers", "prepare", "record"]
 
 
 def launch(
     stream: Any,
     grid: Sequence[int],
     kernel: kernel,
-    kernel_args: Sequence[Any],
+    kernel_args: Arguments,
     /,
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
     """Runs `kernel` once for each block of `grid`, a tuple of up to three sizes.
+
+    `kernel_args` is a tuple, a dict by the parameters' names, or a tuple that ends in such a dict. Parameters that
+    have defaults may be left out.
 
     With arrays on a GPU, the work is queued on `stream`: a stream from PyTorch, CuPy, Numba or
     cuda.core, or a handle. None stands for PyTorch's or CuPy's current stream, or else the default one.
@@ -38,9 +44,29 @@ def launch(
     array([[ 0,  1,  2],
            [10, 11, 12]], dtype=int32)
     """
-    if under_torch_compile():
-        from tilewright.runtime.dynamo import traced_launch
+    dependent = programmatic_dependent_launch
+    if tracing.is_active() and record(grid, kernel, kernel_args, dependent):
+        return
+    if not fastpath.launch(stream, grid, kernel, kernel_args, dependent):
+        try:
+            fastpath.launch_and_teach(stream, grid, kernel, kernel_args, dependent)
+        except NoMemoryError:
+            record(grid, kernel, kernel_args, dependent)
 
-        return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
-    if not fastpath.launch(stream, grid, kernel, kernel_args, programmatic_dependent_launch):
-        fastpath.launch_and_teach(stream, grid, kernel, kernel_args, programmatic_dependent_launch)
+
+def record(grid: Sequence[int] | None, function: Any, args: Arguments, dependent: bool) -> bool:
+    """Hands a launch to PyTorch as an operator, or gives False if it has no tensors. A tuned kernel has no grid."""
+    if tracing.under_torch_compile():
+        from tilewright.runtime.pytorch.dynamo import traced_launch
+
+        traced_launch(grid, function, args, dependent)
+        return True
+    from tilewright.runtime.pytorch import recording
+
+    if not recording.tensors_in(args):
+        return False
+    recording.record(grid, function, args, dependent, is_portable=True)
+    return True
+
+
+when_imported("torch", lambda: importlib.import_module("tilewright.runtime.pytorch.registration"))

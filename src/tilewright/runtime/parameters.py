@@ -6,17 +6,20 @@ import sys
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, NoneType, UnionType
 from typing import Annotated, Any
 
-from tilewright.core.dtypes import DType, int32
+from tilewright.core.dtypes import DType, float32, int32
 from tilewright.core.signature import field_names, is_named_tuple
 from tilewright.lang.annotations import ArrayAnnotation, ConstantAnnotation, ListAnnotation, ScalarAnnotation
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """How an argument is passed. All but `items` holds for the parts of a tuple or a dataclass too."""
+    """How an argument is passed. All but `items` holds for the parts of a tuple or a dataclass too.
+
+    `integer` and `real` are the types in which Python's `int` and `float` are passed.
+    """
 
     constant: bool = False
     integer: DType = int32
@@ -25,6 +28,7 @@ class Declaration:
     """For `tuple[A, B]`, each item's own declaration."""
     each: "Declaration | None" = None
     """For `tuple[A, ...]`, the declaration of every item."""
+    real: DType = float32
 
     def of_items(self, count: int) -> tuple["Declaration", ...]:
         """The declarations of a tuple's items."""
@@ -85,7 +89,7 @@ def _declare(annotation: Any, outer: Declaration) -> Declaration:
                 case ConstantAnnotation():
                     outer = replace(outer, constant=True)
                 case ScalarAnnotation(dtype=dtype):
-                    outer = replace(outer, integer=dtype)
+                    outer = replace(outer, integer=dtype, real=dtype if dtype.is_float else outer.real)
                 case ArrayAnnotation() as array:
                     outer = replace(outer, array=array)
                 case ListAnnotation(element=array):
@@ -93,6 +97,8 @@ def _declare(annotation: Any, outer: Declaration) -> Declaration:
         return _declare(arguments[0], outer)
     if outer.constant or not arguments:
         return outer
+    if origin in (typing.Union, UnionType) and len(arguments) == 2 and NoneType in arguments:
+        return _declare(next(each for each in arguments if each is not NoneType), outer)
     if origin is tuple and arguments[-1] is ...:
         return replace(outer, each=_declare(arguments[0], outer))
     if origin is tuple:

@@ -63,6 +63,9 @@ class Compiler(Protocol):
     def stages(self, specs: tuple[Spec, ...], target: Target) -> "tuple[Function | None, Stages]":
         """The optimised tile IR, if the language has any, and what the `cuda` back end makes of the kernel."""
 
+    def carried(self, specs: tuple[Spec, ...], target: Target) -> dict[str, str]:
+        """The kernel as texts, from which the module for its `"language"` in `carried.LANGUAGES` revives it."""
+
 
 @dataclass(frozen=True)
 class TileCompiler:
@@ -85,6 +88,9 @@ class TileCompiler:
         ir = optimized(translate(self.function, specs, target), current())
         return ir, cuda.compile_stages(ir, target)
 
+    def carried(self, specs: tuple[Spec, ...], target: Target) -> dict[str, str]:
+        return {"language": "tile", "tile_ir": format_function(translate(self.function, specs, target), locations=True)}
+
 
 @functools.singledispatch
 def compiler_of(function: kernel) -> Compiler:
@@ -101,10 +107,10 @@ def compiled(
 ) -> Compiled:
     """Threads that ask for the same code wait for the one that compiles it."""
     key = (specs, backend, target, settings.disabled, settings.watchdog)
-    return _kept(function, key, lambda: compiler_of(function).compile(specs, backend, target, settings))
+    return kept(function, key, lambda: compiler_of(function).compile(specs, backend, target, settings))
 
 
-def _kept(function: kernel, key: tuple, make: Callable[[], T]) -> T:
+def kept(function: kernel, key: tuple, make: Callable[[], T]) -> T:
     """What the kernel has under `key`, made first if it never was or has been evicted."""
     known = function._current_code()
     if found := known.get(key):
@@ -130,7 +136,7 @@ def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     def find() -> Usage:
         return Deadline(function.__name__).run(compiler_of(function).usage, specs, Target.parse(HOST_ARCH))
 
-    return _kept(function, (specs,), find)
+    return kept(function, (specs,), find)
 
 
 def optimized(ir: Function, settings: Settings) -> Function:

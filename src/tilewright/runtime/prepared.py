@@ -17,6 +17,7 @@ from tilewright.runtime.arguments import Argument, Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import BACKENDS, Choice, choose
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.naming import Arguments
 from tilewright.runtime.usage import Usage
 
 GRID_LIMIT = (1 << 31) - 1
@@ -73,7 +74,7 @@ class Launch:
             driver.wait_for(self.stream, producer)
 
 
-def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any]) -> Launch:
+def prepare(stream: Any, grid: Sequence[int], function: kernel, args: Arguments) -> Launch:
     """Does all of a launch but start it."""
     blocks, handle, current = checked_grid(grid), devices.given_stream(stream), settings.current()
     binding = bind(function, args, handle)

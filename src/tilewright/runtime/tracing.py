@@ -5,16 +5,43 @@ import dataclasses
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tilewright.core.dtypes import DType
 from tilewright.core.signature import is_named_tuple
+from tilewright.runtime.buffers import Buffer
 
 DEFINED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """Every kernel, autotuned or not, by the token with which a traced graph refers to it."""
 
 _serials = itertools.count()
+_NUMBERS = (int, float)
+
+
+class Call(NamedTuple):
+    """A kernel with all its arguments in order, and the configuration that a tuned one has them from."""
+
+    function: Any
+    args: Sequence[Any]
+    config: Mapping[str, Any] | None = None
+
+
+@runtime_checkable
+class Tuned(Protocol):
+    """What the runtime asks of an autotuned kernel."""
+
+    def launch(self, stream: Any, args: Any, /, *, programmatic_dependent_launch: bool = False) -> None:
+        """Runs the best configuration, on its own grid."""
+
+    def _calls(self, args: Any) -> list[Call]:
+        """What each configuration would launch."""
+
+    def _known_winner(self, args: Any) -> int | None:
+        """The number of the best configuration for arguments like these, if that needs no search."""
+
+    def _grid_of(self, full: Sequence[Any]) -> Sequence[int]:
+        """The grid for the arguments of one of `_calls`."""
 
 
 class Hinted:
@@ -36,16 +63,28 @@ def under_torch_compile() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
+def _never() -> bool:
+    return False
+
+
+is_active: Callable[[], bool] = _never
+"""Whether one of PyTorch's tracers is recording this thread. It is replaced once PyTorch is imported."""
+
+
 def substituted(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with every instance of `kinds` changed, inside tuples, lists and dataclasses too."""
+    """`value` with every instance of `kinds` changed, inside tuples, lists, dicts and dataclasses too."""
     if isinstance(value, kinds):
         return change(value)
+    if isinstance(value, _NUMBERS):
+        return value
+    if isinstance(value, dict):
+        return {name: substituted(item, kinds, change) for name, item in value.items()}
     if isinstance(value, tuple | list):
         items = [substituted(item, kinds, change) for item in value]
         if is_named_tuple(type(value)):
             return tuple.__new__(type(value), items)  # type: ignore[type-var]
         return items if isinstance(value, list) else tuple(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | DType):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | DType | Buffer):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, substituted(getattr(value, field.name), kinds, change))

@@ -6,6 +6,7 @@ how a question is spelled needs a new `_FORMAT`, and must keep looking for the f
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import json
 import os
@@ -28,6 +29,7 @@ from tilewright.lang.annotations import ByTarget
 from tilewright.runtime import arrays
 from tilewright.runtime.arguments import is_record
 from tilewright.runtime.buffers import Device
+from tilewright.runtime.callables import Callables, representative
 from tilewright.runtime.captures import is_literal
 from tilewright.runtime.parameters import Declaration, fields_of
 from tilewright.tune.naming import named_by
@@ -126,6 +128,8 @@ def class_of(value: Any, declared: Declaration, stream: int | None) -> Any:
         return tuple(class_of(getattr(value, name), field, stream) for name, field in fields)
     if isinstance(value, tuple | list):
         return tuple(class_of(*pair, stream) for pair in zip(value, declared.of_items(len(value))))
+    if isinstance(value, Callables):
+        return representative(value)
     if declared.constant or isinstance(value, bool):
         return value
     if isinstance(value, int | float):
@@ -153,6 +157,10 @@ def spelled(value: Any) -> Any:
         return value
     if isinstance(value, _ArrayClass | DType):
         return str(value)
+    if isinstance(value, FunctionType):
+        return f"{value.__name__}:{_digest([code_of(value, {}), spelled(value.__defaults__)])}"
+    if isinstance(value, functools.partial):
+        return spelled((value.func, value.args, value.keywords))
     if isinstance(value, ByTarget):
         value = value._values
     if isinstance(value, Mapping):

@@ -12,17 +12,20 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright.backends.cuda import driver, memory, tensor_maps
 from tilewright.backends.cuda.executable import Executable
 from tilewright.backends.cuda.launcher import Launcher, parameter_bits
 from tilewright.core import settings
-from tilewright.core.dtypes import DType, int32, int64
+from tilewright.core.dtypes import DType, float64, int32, int64
 from tilewright.runtime import arrays, choice, devices
-from tilewright.runtime.arguments import Binding, is_record
+from tilewright.runtime.arguments import Binding, arranged, is_record
 from tilewright.runtime.buffers import Buffer
+from tilewright.runtime.callables import Callables, representative
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.naming import Arguments
 from tilewright.runtime.parameters import Declaration, Parameters, fields_of
 from tilewright.runtime.prepared import Launch, prepare
 from tilewright.thread.kernel import Slot
@@ -52,6 +55,8 @@ class Plan(NamedTuple):
     items: tuple["Plan", ...]
     each: "Plan | None"  # for the items after those
     records: dict[type, tuple[tuple[str, "Plan"], ...]]  # the fields of the records that have been passed here
+    wide_floats: bool  # whether a float is passed as a float64
+    wide_integers: bool  # whether an int is too
     declared: Declaration
 
 
@@ -71,11 +76,14 @@ _native: Any = None
 _first_use = threading.Lock()
 
 
-def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: Sequence[Any], dependent: bool) -> None:
-    """Serves a launch that `launch` has missed."""
-    prepared = prepare(stream, grid, function, args)
+def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: Arguments, dependent: bool) -> None:
+    """Serves a launch that `launch` has missed. That only knows arguments that are complete and in order."""
+    ordered = arranged(function, args)
+    if ordered is not args and launch(stream, grid, function, ordered, dependent):
+        return
+    prepared = prepare(stream, grid, function, ordered)
     prepared.run(dependent)
-    teach(stream, function, args, prepared)
+    teach(stream, function, ordered, prepared)
 
 
 def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> None:
@@ -157,7 +165,7 @@ def _all_of(parameters: Parameters) -> Declaration:
 
 
 def _plan(declared: Declaration) -> Plan:
-    if declared.integer not in (int32, int64):
+    if declared.integer not in (int32, int64, float64):
         raise NotImplementedError
 
     def mask(axes: Sequence[int]) -> int:
@@ -165,7 +173,8 @@ def _plan(declared: Declaration) -> Plan:
 
     extents, strides = mask(declared.array.static_shape_dims), mask(declared.array.static_stride_dims)
     items, each = tuple(map(_plan, declared.items or ())), _plan(declared.each) if declared.each else None
-    return Plan(declared.constant, extents, strides, items, each, {}, declared)
+    wide_floats, wide_integers = declared.real is float64, declared.integer is float64
+    return Plan(declared.constant, extents, strides, items, each, {}, wide_floats, wide_integers, declared)
 
 
 def _learn_records(plan: Plan, value: Any) -> None:
@@ -183,7 +192,9 @@ def _learn_records(plan: Plan, value: Any) -> None:
 
 def _has_lasting_identity(value: Any) -> bool:
     """Whether an equal constant will be the same object, and the same object an equal constant."""
-    kinds = bool | str | enum.Enum | DType | type
+    if isinstance(value, Callables):
+        return not isinstance(value, MethodType) and representative(value) is value
+    kinds = bool | str | enum.Enum | DType | type | CodeType | ModuleType | dict  # the last three as parts of functions
     return value is None or isinstance(value, kinds) or arrays.foreign_dtype(value) is not None
 
 

@@ -25,7 +25,8 @@ typedef struct {
 } Exchange;
 
 /* A plan is a parameter's declaration as a tuple; see `Plan` in __init__.py. */
-enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH, PLAN_RECORDS };
+enum { PLAN_CONSTANT, PLAN_STATIC_EXTENTS, PLAN_STATIC_STRIDES, PLAN_ITEMS, PLAN_EACH, PLAN_RECORDS,
+       PLAN_WIDE_FLOATS, PLAN_WIDE_INTEGERS };
 
 static const Exchange *exchange;
 static PyObject *tensor_types[2], *describe, *is_neg, *storage_offset, *dtype_name;
@@ -266,8 +267,30 @@ static bool read_record(Reading *r, PyObject *fields, PyObject *record, int dept
     return read;
 }
 
+/* A function as a constant goes by what it is made of, as in callables.py, since a lambda is new at each launch. */
+static bool read_function(Reading *r, PyObject *plan, PyObject *function, int depth) {
+    PyObject *defaults = PyFunction_GET_DEFAULTS(function), *cells = PyFunction_GET_CLOSURE(function);
+    if (PyFunction_GET_KW_DEFAULTS(function)) return note_identity(r, function);
+    bool read = depth < MAX_DEPTH && note_tag(r, '{') && note_identity(r, PyFunction_GET_CODE(function)) &&
+                note_identity(r, PyFunction_GET_GLOBALS(function)) &&
+                (!defaults || read_value(r, plan, defaults, depth + 1));
+    for (Py_ssize_t i = 0; read && cells && i < PyTuple_GET_SIZE(cells); i++) {
+        PyObject *contents = Py_XNewRef(PyCell_GET(PyTuple_GET_ITEM(cells, i)));
+        read = contents && read_value(r, plan, contents, depth + 1);
+        Py_XDECREF(contents);
+    }
+    return read && note_tag(r, '}');
+}
+
+static bool read_double(Reading *r, double real) {
+    union { double real; uint64_t bits; } wide = {real};
+    return note_tag(r, 'w') && pass(r, wide.bits);
+}
+
+static inline bool declares(PyObject *plan, int flag) { return PyTuple_GET_ITEM(plan, flag) == Py_True; }
+
 static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
-    bool constant = PyTuple_GET_ITEM(plan, PLAN_CONSTANT) == Py_True;
+    bool constant = declares(plan, PLAN_CONSTANT);
     int64_t number;
     if (!constant && is_tensor(value)) return read_torch_tensor(r, plan, value);
     if (constant && PyLong_CheckExact(value)) return read_constant(r, value);
@@ -275,7 +298,10 @@ static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
     PyObject *fields = PyDict_GetItemWithError(PyTuple_GET_ITEM(plan, PLAN_RECORDS), (PyObject *)Py_TYPE(value));
     if (fields) return read_record(r, fields, value, depth);
     if (PyTuple_Check(value)) return read_items(r, plan, value, depth);
-    if (constant) return read_constant(r, value);
+    if (constant && PyFunction_Check(value)) return read_function(r, plan, value, depth);
+    if (constant || value == Py_None) return read_constant(r, value);
+    if (declares(plan, PLAN_WIDE_INTEGERS) && read_int64(value, &number)) return read_double(r, number);
+    if (declares(plan, PLAN_WIDE_FLOATS) && PyFloat_Check(value)) return read_double(r, PyFloat_AS_DOUBLE(value));
     if (read_int64(value, &number))
         return note_tag(r, 'i') && note_tag(r, divides(ROUND_COUNT, number) | (number == (int32_t)number) << 1) &&
                pass(r, number);
