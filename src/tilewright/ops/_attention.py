@@ -1,6 +1,5 @@
 """Scaled dot-product attention: the choice of tiles, and autograd."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -26,6 +25,7 @@ from tilewright.ops._host import (
 )
 from tilewright.ops._spans import Spans, packed_spans, window_spans
 from tilewright.ops._torch import autocast, first_order
+from tilewright.runtime.tracing import cached
 
 _NAME = "scaled_dot_product_attention"
 MOST_SHARES = 64
@@ -45,7 +45,7 @@ def _tiles(q: Tensor, v: Tensor) -> _Tiles:
     return _choose(side(q.shape[2], 128), q.shape[3], v.shape[3], q.itemsize, machine(q).is_gpu)
 
 
-@functools.lru_cache(1024)
+@cached
 def _choose(queries: int, key_features: int, value_features: int, item: int, on_gpu: bool) -> _Tiles:
     features = side(key_features, least=16), side(value_features, least=16)
     if not on_gpu:

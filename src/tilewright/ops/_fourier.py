@@ -9,6 +9,7 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.ops._host import as_rows, cdiv, check, check_axes, refuse_gradient, run, side
 from tilewright.ops._tiles import Int, Shape, positions, read, write
+from tilewright.runtime.tracing import cached
 
 _RADIX = 16
 _LONGEST = 8192  # signal that one block transforms in its registers
@@ -94,13 +95,13 @@ def _radices(length: int) -> list[int]:
     return [radix, *_radices(length // radix)]
 
 
-@functools.lru_cache(32)
+@functools.partial(cached, size=32)
 def _roots(length: int, sign: int, device: torch.device) -> Tensor:
     angles = torch.arange(length, dtype=torch.float64) * (sign * 2 * math.pi / length)
     return torch.stack([angles.cos(), angles.sin()], 1).float().to(device)
 
 
-@functools.cache
+@cached
 def _twiddles(sign: int, device: torch.device) -> Tensor:
     """Real and imaginary parts. For each power of two n, columns n to 2 n hold the first half of the 2 n-th roots."""
     runs = (_roots(_LONGEST, sign, device)[: _LONGEST // 2 : 1 << bit] for bit in range(_LONGEST.bit_length() - 1))

@@ -1,6 +1,5 @@
 """What the operations share on the host: checks, tile sizes and launches."""
 
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.core import settings
 from tilewright.core.target import Target
+from tilewright.runtime.tracing import cached, under_torch_compile, untraced
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int64, torch.int32)
@@ -111,7 +111,7 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-@functools.lru_cache(1024)
+@cached
 def side(extent: int, most: int = 1 << 30, least: int = 1) -> int:
     """The power of two that covers `extent`, kept between the bounds."""
     return min(max(1 << max(extent - 1, 0).bit_length(), least), most)
@@ -134,8 +134,18 @@ MACHINES: dict[torch.device, Machine] = {}
 
 
 def machine(tensor: Tensor) -> Machine:
-    if (device := tensor.device) not in MACHINES:
-        MACHINES[device] = _gpu(device) if tensor.is_cuda else Machine(False, os.cpu_count() or 1)
+    if under_torch_compile():
+        return Machine(*_as_constants(tensor.device))
+    return MACHINES.get(tensor.device) or _learn(tensor.device)
+
+
+@untraced
+def _as_constants(device: torch.device) -> tuple:
+    return tuple(MACHINES.get(device) or _learn(device))
+
+
+def _learn(device: torch.device) -> Machine:
+    MACHINES[device] = _gpu(device) if device.type == "cuda" else Machine(False, os.cpu_count() or 1)
     return MACHINES[device]
 
 

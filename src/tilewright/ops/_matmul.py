@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +29,7 @@ from tilewright.ops._host import (
 )
 from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, operand, positions, read, read_matrix, write_matrix
 from tilewright.ops._torch import autocast, first_order
+from tilewright.runtime.tracing import cached
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FINISH_TILE = (4, 256)
@@ -77,7 +77,7 @@ def _gpu_tiles(target: Machine) -> tuple[tuple[int, int], ...]:
     return (128, 128), (64, 128), (64, 64)
 
 
-@functools.lru_cache(1024)
+@cached
 def choose_tile(batch: int, m: int, n: int, k: int, item: int, target: Machine) -> tuple[int, int, int]:
     """The tile for a batch of matmuls `[m, k] @ [k, n]`, whose elements have `item` bytes."""
 
@@ -97,7 +97,7 @@ def tile_count(m: int, n: int, tile: Sequence[int]) -> int:
     return cdiv(m, tile[0]) * cdiv(n, tile[1])
 
 
-@functools.lru_cache(1024)
+@cached
 def _plan(left: torch.Size, n: int, item: int, target: Machine) -> tuple[tuple[int, ...], tuple[int, int], bool]:
     """The tile, the grid, and whether the grid's second axis splits K."""
     batch, (m, k) = math.prod(left[:-2]), left[-2:]

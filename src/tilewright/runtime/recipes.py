@@ -6,12 +6,12 @@ has a second line, of JSON, that carries the kernel's IR for any other process. 
 
 import functools
 import json
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.errors import TileUnsupportedFeatureError
+from tilewright.jobs import forking
 from tilewright.runtime import carried, fastpath
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.tracing import Tuned, substituted
@@ -66,7 +66,7 @@ _MOST_PORTABLE = 1024
 _local: dict[str, Recipe] = {}
 _portable: dict[str, Recipe] = {}
 """The latest of them. The others can be revived from their text."""
-_filing = threading.Lock()
+_filing = forking.Lock()
 
 
 def file(name: str, recipe: Recipe, payload: str | None) -> str:

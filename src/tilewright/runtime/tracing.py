@@ -2,15 +2,18 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from tilewright.core.dtypes import DType
 from tilewright.core.signature import is_named_tuple
 from tilewright.runtime.buffers import Buffer
+
+T = TypeVar("T")
 
 DEFINED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """Every kernel, autotuned or not, by the token with which a traced graph refers to it."""
@@ -69,6 +72,23 @@ def _never() -> bool:
 
 is_active: Callable[[], bool] = _never
 """Whether one of PyTorch's tracers is recording this thread. It is replaced once PyTorch is imported."""
+
+
+def cached(function: Callable[..., T], size: int = 1024) -> Callable[..., T]:
+    """A cache for host code that may be traced. A tracer sees the plain function, and leaves nothing in the cache."""
+    remembering = functools.lru_cache(size)(function)
+
+    @functools.wraps(function)
+    def lookup(*args: Any, **keywords: Any) -> T:
+        return (function if is_active() else remembering)(*args, **keywords)
+
+    return lookup
+
+
+def untraced(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compiler.assume_constant_result`, without the second or so that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def substituted(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:

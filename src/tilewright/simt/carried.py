@@ -8,9 +8,9 @@ from tilewright.core.signature import Spec
 from tilewright.core.target import Target
 from tilewright.ir.parser import parse_block, parse_unit
 from tilewright.ir.printer import format_block
+from tilewright.jobs.deadline import Deadline
 from tilewright.runtime.carried import Carried
 from tilewright.runtime.choice import Backend
-from tilewright.runtime.deadline import Deadline
 from tilewright.runtime.pipeline import Compiled, TileCompiler, compiler_of
 from tilewright.simt.building import build
 from tilewright.simt.translate import Translation
