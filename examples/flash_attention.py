@@ -35,7 +35,7 @@ def attention_kernel(q, k, v, out, scale: float, M: Int, N: Int, D: Int):
 
 
 def attention(stream, q, k, v, out):
-    """The arrays are [batch, head, position, feature]. The number of features is a power of two."""
+    """The arrays are [batch, head, position, feature]."""
     batches, heads, length, features = q.shape
     scale = math.log2(math.e) / math.sqrt(features)  # so that exp2 can stand in for exp
     grid = ct.cdiv(length, 128), heads, batches

@@ -14,7 +14,7 @@ def softmax_kernel(x, out, WIDTH: ct.Constant[int]):
 
 
 def softmax(stream, x, out):
-    width = 1 << (x.shape[1] - 1).bit_length()  # a tile's sides are powers of two
+    width = 1 << (x.shape[1] - 1).bit_length()  # so that rows of like lengths share one compilation
     ct.launch(stream, (x.shape[0],), softmax_kernel, (x, out, width))
 
 
