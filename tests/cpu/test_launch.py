@@ -3,6 +3,7 @@
 import _thread
 import math
 import multiprocessing
+import os
 import threading
 import time
 import tracemalloc
@@ -234,6 +235,7 @@ def count_all():
     assert visits.sum() == math.prod(visits.shape)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_starts_its_own_threads():
     count_all()

@@ -134,9 +134,12 @@ def test_readers_see_whole_entries_while_writers_race_and_die(cache):
                 time.sleep(0.02)
             with ThreadPoolExecutor(4) as pool:
                 seen = list(pool.map(lambda _: (cache.put(key, b"t" * 1000), cache.get(key))[1], range(60)))
+            assert writer.poll() is None
         finally:
             writer.kill()
-    assert writer.returncode == -9 and {*seen, cache.get(key)} <= whole
+    if sys.platform == "win32":  # where a file that is being replaced cannot be opened, which is a miss
+        seen = [entry for entry in seen if entry]
+    assert seen and {*seen, cache.get(key)} <= whole
 
 
 def test_a_truncated_native_launcher_is_built_again(tmp_path):

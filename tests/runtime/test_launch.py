@@ -135,6 +135,7 @@ def test_threads_share_one_compilation(monkeypatch, translations):
     assert len(translations) == 1 and outs.all()
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_launching_after_fork():
     def child():
@@ -177,13 +178,13 @@ def test_launches_leak_nothing():
 
 
 @pytest.mark.parametrize("backend", ["interp", "cpu", "sim"])
-def test_offsets_past_32_bits(backend, tmp_path):
+def test_offsets_past_32_bits(backend):
     @ct.kernel
     def last_row(x, out):
         ct.store(out, (0, 0), ct.load(x, (x.shape[0] - 1, 0), (1, 4)))
 
-    x, out = np.memmap(tmp_path / "sparse", np.int8, "w+", shape=(2**17 + 1, 2**15)), np.zeros((1, 4), np.int8)
-    os.remove(x.filename)
+    x = np.zeros((2**17 + 1, 2**15), np.int8)  # of which the system provides only the pages that are touched
+    out = np.zeros((1, 4), np.int8)
     x[-1, :4] = 7
     with ct.backend(backend):
         ct.launch(None, (1,), last_row, (x, out))

@@ -28,7 +28,7 @@ class Report:
     @staticmethod
     def load(path: Path) -> "Report":
         try:
-            stored = json.loads(path.read_text())
+            stored = json.loads(path.read_text("utf-8"))
             if (found := stored.pop("format", FORMAT)) != FORMAT:
                 raise ValueError(f"its format is {found}, not {FORMAT}")
             report = Report(**stored)

@@ -144,7 +144,7 @@ class Worker:
 
     def __init__(self, launch: Launch) -> None:
         self.launch, self.arena = launch, pool.borrow(launch.program.interface.scratch_bytes)
-        self.fuel, self.refuelled = _FIRST_FUEL, time.monotonic()
+        self.fuel, self.refuelled = _FIRST_FUEL, time.perf_counter()
         self.job = ctypes.addressof(launch.arguments), ctypes.addressof(launch.counters), self.arena.address, id(self)
 
     def __str__(self) -> str:
@@ -170,7 +170,7 @@ class Worker:
 
     def refuel(self) -> None:
         """Paces the ticks by the speed that the kernel has shown."""
-        now = time.monotonic()
+        now = time.perf_counter()
         if self.launch.cores:
             self.fuel = min(int(self.fuel * _TICK / (now - self.refuelled + _TICK / 8)) + 1, _MOST_FUEL)
         self.refuelled = now
@@ -194,10 +194,10 @@ class Worker:
         launch = self.launch
         with launch.changed:
             if launch.stalled_at != launch.counters.next_block:
-                launch.stalled_at, launch.stalled_since = launch.counters.next_block, time.monotonic()
+                launch.stalled_at, launch.stalled_since = launch.counters.next_block, time.perf_counter()
                 launch.waiting.clear()
             launch.waiting.add(self)
-            count, stall = len(launch.helpers) + 1, time.monotonic() - launch.stalled_since
+            count, stall = len(launch.helpers) + 1, time.perf_counter() - launch.stalled_since
             crowding = count / launch.cores
             if launch.unclaimed and len(launch.waiting) + launch.arrived >= count and stall > _GRACE * crowding:
                 if count >= MOST_THREADS and stall > _HOPELESS:

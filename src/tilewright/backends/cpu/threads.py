@@ -51,9 +51,9 @@ class Helper:
 
     def settle(self) -> None:
         """Takes the job back, or else waits for it to end."""
-        start = time.monotonic()
+        start = time.perf_counter()
         while self._native.settle(self._seat):
-            time.sleep(min((time.monotonic() - start) / 8, 0.005))
+            time.sleep(min((time.perf_counter() - start) / 8, 0.005))
 
     def dismiss(self) -> None:
         self._native.tell(self._seat, _DISMISSED)
