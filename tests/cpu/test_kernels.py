@@ -105,3 +105,19 @@ def test_attention_compiles_for_other_processors(processor):
     ir = prepare(None, (1,), kernels.attention, (*arrays, 0.125, 64, 64, 64, True)).compiled.ir
     image = processor.compile(translator.translate(optimize(ir), processor).assembly)
     assert image[:4] == b"\x7fELF" and image[18] == (183 if processor.is_arm else 62)
+
+
+def test_the_largest_tiles_take_no_more_code_than_small_ones():
+    """So they compile as quickly."""
+
+    @ct.kernel
+    def mixed(x, SIDE: ct.Constant[int]):
+        tile = ct.load(x, (0, 0), (SIDE, SIDE))
+        rows = ct.gather(x, (ct.argmax(tile, 1, keepdims=True), ct.arange(SIDE, dtype=ct.int32)))
+        ct.store(x, (0, 0), ct.cumsum(ct.exp(tile @ rows.transpose()), 0))
+
+    def lines(side):
+        ir = optimize(prepare(None, (1,), mixed, (normal(8, 8), side)).compiled.ir)
+        return translator.translate(ir, machine.host()).assembly.count("\n")
+
+    assert lines(4096) < 1.5 * lines(128)

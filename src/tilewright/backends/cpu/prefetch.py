@@ -76,14 +76,15 @@ class Prefetcher:
         return Formula(code, tile.dtype, tile.bits, read, tile.grain, tile.light)
 
     def _choose(self, block: Block) -> None:
-        loops = dict(self._loops(block))
+        heaviest: dict[int, Op] = {}  # of the loops over tiles of each size
+        for loop, made in sorted(self._loops(block), key=lambda pair: -self._weight(pair[1])):
+            heaviest.setdefault(made.size, loop)
         for op in block.ops:
             if isinstance(op, ops.Load | ops.Store):
                 tile = op.result if isinstance(op, ops.Load) else op.tile
-                alike = [loop for loop, made in loops.items() if made.size == tile.size]
-                if alike and tile.size * tile.dtype.bytes in _BYTES and sum(side > 1 for side in tile.shape) <= 2:
+                carrier = heaviest.get(tile.size)
+                if carrier and tile.size * tile.dtype.bytes in _BYTES and sum(side > 1 for side in tile.shape) <= 2:
                     self._tracks[op] = _Track(tile.dtype.bytes, *[self._code.variable(0) for _ in range(5)])
-                    carrier = max(alike, key=lambda loop: self._weight(loops[loop]))
                     self._carried.setdefault(carrier, []).append(self._tracks[op])
 
     def _loops(self, block: Block) -> Iterator[tuple[Op, Value]]:
