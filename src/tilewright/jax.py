@@ -1,21 +1,24 @@
 """Kernels inside JAX programs. JAX itself is imported on first use."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewright.runtime import dlpack
-from tilewright.runtime.arguments import bind
-from tilewright.runtime.buffers import HOST, Buffer, dtype_named, row_major
+from tilewright.runtime.arguments import arranged
+from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
 from tilewright.runtime.kernel import kernel as Kernel
-from tilewright.runtime.launch import launch
-from tilewright.runtime.pipeline import usage_for
-from tilewright.runtime.prepared import check_stores, checked_grid
+from tilewright.runtime.naming import Arguments
+from tilewright.runtime.recipes import Operand
+from tilewright.runtime.traces import Trace
 from tilewright.runtime.tracing import substituted
+from tilewright.runtime.xla.ffi import DTYPE_NAMES
 
 __all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]
+
+_UNKNOWN_SIZE = 2  # an example for a symbolic size
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class InputOutput:
     array: Any
 
 
-def cutile_call(grid: Sequence[int], kernel: Kernel, args: Sequence[Any]) -> Any:
+def cutile_call(grid: Sequence[int], kernel: Kernel, args: Arguments) -> Any:
     """Launches a kernel as one step of a JAX computation, under `jax.jit` or not, on XLA's own buffers.
 
     Each argument is a JAX array, which the kernel may only read; an `OutputPlaceholder`; an
-    `InputOutput`; a Python value, which must be static under `jax.jit`; or a tuple, list or
+    `InputOutput`; a Python value, which must be static under `jax.jit`; a symbolic size; or a tuple, list or
     dataclass of these. The result is the one output, or else a tuple of the outputs in order.
 
     >>> import jax
@@ -49,63 +52,80 @@ def cutile_call(grid: Sequence[int], kernel: Kernel, args: Sequence[Any]) -> Any
     [0, 2, 4]
     """
     import jax
-    from jax.experimental.buffer_callback import buffer_callback
 
-    inputs: list[Any] = []
-    outputs: list[Any] = []
-    aliases: dict[int, int] = {}
+    from tilewright.runtime.xla.registration import TARGET
 
-    def place(value: Any) -> _Operand:
-        if isinstance(value, InputOutput):
-            aliases[len(inputs)] = len(outputs)
-            like = inputs[place(value.array).number]
-        elif isinstance(value, OutputPlaceholder):
-            like = value
-        else:
-            inputs.append(jax.numpy.asarray(value))
-            return _Operand(len(inputs) - 1, is_output=False)
-        outputs.append(jax.ShapeDtypeStruct(like.shape, jax.dtypes.canonicalize_dtype(like.dtype)))
-        return _Operand(len(outputs) - 1, is_output=True)
-
-    blocks = checked_grid(grid)
-    template = substituted(args, (jax.Array, np.ndarray, OutputPlaceholder, InputOutput), place)
-    _check(kernel, _filled(template, *_examples(inputs, outputs)))
-
-    def run(context: Any, results: Sequence[Any], *operands: Any) -> None:
-        on_gpu = any(dlpack.device_of(buffer) != HOST for buffer in (*results, *operands))
-        launch(context.stream if on_gpu else None, blocks, kernel, _filled(template, operands, results))
-
-    call = buffer_callback(
-        run,
-        tuple(outputs),
-        has_side_effect=not outputs,
+    operands = _Operands()
+    grid = operands.gathered(substituted(grid, (jax.Array, np.ndarray), operator.index))
+    args = operands.gathered(arranged(kernel, args))
+    recipe = Trace(operands, grid, kernel, args, dependent=False).recipe(operands.place, is_portable=True)
+    call = jax.ffi.ffi_call(
+        TARGET,
+        tuple(operands.outputs),
+        has_side_effect=not operands.outputs,
         vmap_method="sequential",
-        input_output_aliases=aliases,
+        input_output_aliases=operands.aliases,
     )
-    results = call(*inputs)
-    return results[0] if len(results) == 1 else results
+    results = call(*operands.inputs, recipe=recipe)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-@dataclass(frozen=True)
-class _Operand:
-    number: int
-    is_output: bool
+class _Traced:
+    """An input or an output of the custom call. If it has a `size`, it is only there to tell the host that."""
+
+    def __init__(self, like: Any, number: int, is_output: bool, size: Any = None) -> None:
+        self.like, self.number, self.is_output, self.size = like, number, is_output, size
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(n if isinstance(n, int) else _Traced(None, -1, False, n) for n in self.like.shape)
 
 
-def _filled(template: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    return substituted(template, _Operand, lambda each: (outputs if each.is_output else inputs)[each.number])
+class _Operands:
+    """JAX as a `traces.Framework`, and the operands of one call: its inputs, and after them its outputs."""
 
+    kinds = _Traced
 
-def _examples(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[list[Buffer]]:
-    """Descriptions of the arrays, without memory."""
+    def __init__(self) -> None:
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
+        self.aliases: dict[int, int] = {}
 
-    def example(like: Any, read_only: bool) -> Buffer:
-        return Buffer(0, dtype_named(like.dtype.name), like.shape, row_major(like.shape), HOST, None, read_only)
+    def gathered(self, value: Any) -> Any:
+        """`value` with a `_Traced` for each array, output and symbolic size in it."""
+        import jax
 
-    return [[example(each, True) for each in inputs], [example(each, False) for each in outputs]]
+        (symbol,) = jax.export.symbolic_shape("n")
+        return substituted(value, (jax.Array, np.ndarray, OutputPlaceholder, InputOutput, type(symbol)), self._add)
 
+    def example(self, value: _Traced) -> int | Buffer:
+        import jax
 
-def _check(kernel: Kernel, args: Sequence[Any]) -> None:
-    """Raises a kernel's errors while JAX traces, where they keep their class, and not from inside XLA."""
-    binding = bind(kernel, args)
-    check_stores(binding, usage_for(kernel, binding.specs))
+        if value.size is not None:
+            return _UNKNOWN_SIZE
+        name = value.like.dtype.name
+        if name not in DTYPE_NAMES.values():
+            raise TypeError(f"the dtype {name} is not supported; use one of {', '.join(DTYPE_NAMES.values())}")
+        shape = tuple(n if isinstance(n, int) else _UNKNOWN_SIZE for n in value.like.shape)
+        device = Device("cuda") if jax.default_backend() == "gpu" else HOST  # which only chooses among hints
+        return Buffer(0, dtype_named(name), shape, row_major(shape), device, value, read_only=not value.is_output)
+
+    def pin(self, value: _Traced) -> None:
+        raise TypeError(f"the size {value.size} is symbolic, so it cannot be compiled into a kernel")
+
+    def place(self, value: _Traced) -> Operand:
+        number = len(self.inputs) + value.number if value.is_output else value.number
+        return Operand(number, "itself" if value.size is None else "extent")
+
+    def _add(self, value: Any) -> _Traced:
+        import jax
+
+        if isinstance(value, InputOutput):
+            self.aliases[len(self.inputs)] = len(self.outputs)
+            value = OutputPlaceholder((like := self._add(value.array).like).shape, like.dtype)
+        if isinstance(value, OutputPlaceholder):
+            self.outputs.append(jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype)))
+            return _Traced(self.outputs[-1], len(self.outputs) - 1, is_output=True)
+        size = value if jax.export.is_symbolic_dim(value) else None
+        self.inputs.append(jax.numpy.asarray(value) if size is None else jax.numpy.zeros((0, size), np.int8))
+        return _Traced(self.inputs[-1], len(self.inputs) - 1, is_output=False, size=size)

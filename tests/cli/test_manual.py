@@ -24,10 +24,11 @@ DOCS = ROOT / "docs"
 NEEDS = {
     "../README": [],
     "cpu": [],
+    "frameworks": ["torch", "jax"],
     "from-triton": [],
     "memory": [],
     "ops": ["torch"],
-    "running": ["torch", "jax", "cuda.bindings"],
+    "running": ["cuda.bindings"],
     "sizes": [],
     "tuning": [],
     "tutorial": [],

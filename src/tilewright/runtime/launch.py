@@ -70,3 +70,4 @@ def record(grid: Sequence[int] | None, function: Any, args: Arguments, dependent
 
 
 when_imported("torch", lambda: importlib.import_module("tilewright.runtime.pytorch.registration"))
+when_imported("jax", lambda: importlib.import_module("tilewright.runtime.xla.registration"))

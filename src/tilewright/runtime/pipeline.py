@@ -139,6 +139,15 @@ def usage_for(function: kernel, specs: tuple[Spec, ...]) -> Usage:
     return kept(function, (specs,), find)
 
 
+def carried_code(function: kernel, specs: tuple[Spec, ...], target: Target) -> dict[str, str]:
+    """The kernel in the form in which a saved graph carries it."""
+
+    def find() -> dict[str, str]:
+        return Deadline(function.__name__).run(compiler_of(function).carried, specs, target)
+
+    return kept(function, (specs, target), find)
+
+
 def optimized(ir: Function, settings: Settings) -> Function:
     from tilewright.tile.passes import optimize  # a start from the disk cache never needs the passes
 

@@ -14,7 +14,6 @@ from tilewright.core import settings
 from tilewright.core.errors import TileError
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
-from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import pipeline, recipes
 from tilewright.runtime.arguments import Binding, arranged, bind
 from tilewright.runtime.callables import Callables, representative
@@ -97,8 +96,7 @@ class Trace:
         parts = list(_run_time_parts(TupleSpec(chosen.specs), function._parameters.grouped(placed(chosen.call.args))))
         payload = None
         if is_portable and all(isinstance(buffer.owner, self.framework.kinds) for buffer in chosen.binding.buffers):
-            compiler = pipeline.compiler_of(function)
-            code = Deadline(function.__name__).run(compiler.carried, chosen.specs, _target(chosen.binding))
+            code = pipeline.carried_code(function, chosen.specs, _target(chosen.binding))
             blocks = placed(self.function._grid_of(chosen.call.args)) if grid is None else grid
             payload = recipes.payload_of(code, blocks, parts, self.dependent)
             translated = function._current_code()

@@ -6,7 +6,6 @@ key that the C code computes for those arguments.
 """
 
 import array
-import ctypes
 import enum
 import functools
 import sys
@@ -15,22 +14,20 @@ from collections.abc import Callable, Sequence
 from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from tilewright.backends.cuda import driver, memory, tensor_maps
-from tilewright.backends.cuda.executable import Executable
-from tilewright.backends.cuda.launcher import Launcher, parameter_bits
+from tilewright.backends.cuda import driver
+from tilewright.backends.cuda.launcher import Launcher
 from tilewright.core import settings
 from tilewright.core.dtypes import DType, float64, int32, int64
 from tilewright.runtime import arrays, choice, devices
-from tilewright.runtime.arguments import Binding, arranged, is_record
-from tilewright.runtime.buffers import Buffer
+from tilewright.runtime.arguments import arranged, is_record
 from tilewright.runtime.callables import Callables, representative
+from tilewright.runtime.fastpath.entries import code_of, packed_slots
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.naming import Arguments
 from tilewright.runtime.parameters import Declaration, Parameters, fields_of
 from tilewright.runtime.prepared import Launch, prepare
-from tilewright.thread.kernel import Slot
 
-_MAX_RANK, _MAP_RANK = 8, 5  # as in the C code
+_MAX_RANK = 8  # as in the C code
 _MAX_ENTRIES = 4096
 _DRIVER_FUNCTIONS = (
     b"cuCtxGetId",
@@ -88,15 +85,7 @@ def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: A
 
 def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> None:
     """Records that launches with arguments like these go as `done` did."""
-    executable, binding = done.compiled.executable, done.binding
-    if not isinstance(executable, Executable) or 0 in done.grid:
-        return
-    if "fastpath" in settings.current().disabled or not (native := _extension()):
-        return
-    with driver.using(done.choice.device.ordinal):
-        launchers = executable.loaded()
-    has_lists = any(isinstance(argument.value, list) for argument in binding.arguments)
-    if not launchers or (has_lists and not launchers[0].device.has_memory_pools):
+    if not (code := code_of(done)) or not (native := connected()):
         return
     try:
         table = function._fastpath or Table(_plan(_all_of(function._parameters)), {})
@@ -106,27 +95,29 @@ def teach(stream: Any, function: kernel, args: Sequence[Any], done: Launch) -> N
     if (examined := native.examine(table.plan, stream, args)) is None:
         return
     key, slots, lists, handle, compared = examined
-    agrees = handle == done.stream and (slots, lists) == _expected_slots(binding, launchers[0])
+    agrees = handle == done.stream and (slots, lists) == packed_slots(done.binding, code.launchers[0])
     if agrees and all(map(_has_lasting_identity, compared)):
         if len(table.entries) >= _MAX_ENTRIES:
             table.entries.clear()
-        is_current = int(launchers[0].module.context) == int(driver.call("cuCtxGetCurrent"))
-        with driver.using(done.choice.device.ordinal):
-            entries = tuple(_entry(launcher, has_lists, is_current) for launcher in launchers)
-        table.entries[key] = entries, compared, launchers
+        table.entries[key] = code.entries, compared, code.launchers
         function._fastpath = table
 
 
-def _extension() -> Any:
-    """The C module, or None. The first thread to ask loads it, and no other waits for that."""
-    global _native, launch
-    if _first_use.acquire(blocking=False):
-        from tilewright.runtime.fastpath import loader
+@functools.cache
+def extension() -> Any:
+    """The C module, or None. It may have to be built first, but it does not start the driver."""
+    from tilewright.runtime.fastpath import loader
 
-        if native := loader.load(settings.current().cache_dir):
-            found = (int(driver.call("cuGetProcAddress", name, _DRIVER_VERSION, 0)) for name in _DRIVER_FUNCTIONS)
-            native.connect(array.array("Q", found).tobytes(), devices.stream_handle, _describe, choice.override)
-            _native, launch = native, native.launch
+    return loader.load(settings.current().cache_dir)
+
+
+def connected() -> Any:
+    """The C module, ready to launch, or None. The first thread to ask connects it, and no other waits for that."""
+    global _native, launch
+    if _first_use.acquire(blocking=False) and (native := extension()):
+        found = (int(driver.call("cuGetProcAddress", name, _DRIVER_VERSION, 0)) for name in _DRIVER_FUNCTIONS)
+        native.connect(array.array("Q", found).tobytes(), devices.stream_handle, _describe, choice.override)
+        _native, launch = native, native.launch
     if _native and "torch" in sys.modules:
         _accept_tensors()
     return _native
@@ -196,39 +187,3 @@ def _has_lasting_identity(value: Any) -> bool:
         return not isinstance(value, MethodType) and representative(value) is value
     kinds = bool | str | enum.Enum | DType | type | CodeType | ModuleType | dict  # the last three as parts of functions
     return value is None or isinstance(value, kinds) or arrays.foreign_dtype(value) is not None
-
-
-def _expected_slots(binding: Binding, launcher: Launcher) -> tuple[bytes, bytes]:
-    """The parameters, and the one table into which those of lists are offsets."""
-    slots: list[Any] = []
-    table = array.array("q")
-    for argument in binding.arguments:
-        match argument.value:
-            case Buffer() as buffer:
-                slots += buffer.slots
-            case list(buffers):
-                slots += 8 * len(table), len(buffers)
-                table.extend(slot for buffer in buffers for slot in buffer.slots)
-            case number:
-                slots.append(number)
-    return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes(), table.tobytes()
-
-
-def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
-    """The C code's `Entry`, followed by a `MapPlan` for each tensor map. The launcher's context may be current."""
-
-    def numbers(values: Sequence[Slot | int], count: int) -> list[int]:
-        pairs = [(1, value.index) if isinstance(value, Slot) else (0, value) for value in values]
-        return [word for pair in pairs for word in pair] + [0, 0] * (count - len(values))
-
-    binary, module = launcher.binary, launcher.module
-    words = [0 if is_current else int(module.context), module.context_id, ctypes.addressof(module.is_captured)]
-    words += int(launcher.function), binary.threads, binary.shared_bytes, binary.cluster, launcher.resident
-    words += binary.persistent * binary.parts, binary.cooperative, launcher.may_start_early
-    words += int(memory.pool(launcher.device.ordinal)) if has_lists else 0, len(binary.tensor_maps)
-    for each in binary.tensor_maps:
-        words += tensor_maps.data_type(each.dtype), each.dtype.bytes, tensor_maps.SWIZZLES[each.swizzle]
-        words += tensor_maps.L2_PROMOTION, len(each.box), each.base.index
-        words += *each.box, *[0] * (_MAP_RANK - len(each.box))
-        words += numbers(each.extents, _MAP_RANK) + numbers(each.strides, _MAP_RANK - 1)
-    return array.array("q", words).tobytes()

@@ -1,7 +1,7 @@
 /* The whole of a warm launch: reads the arguments, finds the entry for their key and calls the driver.
  *
  * It only repeats launches that __init__.py has taught it. Anything else, errors included, is a miss
- * that the Python path then handles. The interpreter lock guards all state. */
+ * that the Python path then handles. The interpreter lock guards all state but that of xla.h. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -10,7 +10,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 4 }; /* as in loader.py */
+enum { INTERFACE = 5 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -66,7 +66,8 @@ static inline int64_t evaluate(Number number, const uint64_t *slots) {
     return number.is_slot ? (int64_t)slots[number.value] : number.value;
 }
 
-static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
+static bool encode(const MapPlan *plan, const Reading *r, TensorMap *map) {
+    const uint64_t *slots = r->slots;
     MapKey key = {.address = slots[plan->base], .rank = plan->rank, .type = plan->type, .swizzle = plan->swizzle};
     uint64_t hash = key.address;
     for (int axis = 0; axis < plan->rank; axis++) {
@@ -80,7 +81,7 @@ static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
         key.strides[axis - 1] = stride;
     }
     int place = (hash >> 56) % CACHED_MAPS;
-    if (!memcmp(&cached_maps[place].key, &key, sizeof key)) {
+    if (r->holds_gil && !memcmp(&cached_maps[place].key, &key, sizeof key)) {
         *map = cached_maps[place].map;
         return true;
     }
@@ -88,7 +89,7 @@ static bool encode(const MapPlan *plan, const uint64_t *slots, TensorMap *map) {
     if (cuTensorMapEncodeTiled(map, key.type, key.rank, (void *)key.address, key.extents, key.strides, key.box,
                                steps, 0, key.swizzle, plan->promotion, 0))
         return false;
-    cached_maps[place].map = *map, cached_maps[place].key = key;
+    if (r->holds_gil) cached_maps[place].map = *map, cached_maps[place].key = key;
     return true;
 }
 
@@ -130,7 +131,7 @@ static bool read_stream(Reading *r, PyObject *stream) {
 /* The caller releases `r->owners` and `r->afterwards` in any case. */
 static bool read_launch(Reading *r, PyObject *plan, PyObject *stream, PyObject *arguments, PyObject *compared) {
     r->key_size = r->slot_count = r->array_count = r->list_count = r->table_size = 0;
-    r->owners = r->afterwards = NULL, r->compared = compared;
+    r->owners = r->afterwards = NULL, r->compared = compared, r->holds_gil = true;
     unsigned long long context;
     if (!(PyTuple_Check(arguments) || PyList_Check(arguments))) return false;
     if (cuCtxGetId(NULL, &context)) context = -1; /* the thread has none */
@@ -219,12 +220,12 @@ static bool queue(const Config *config, const Entry *entry, void **parameters, R
 static inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /* The first of `entries` whose tensor maps can all be encoded, or NULL. */
-static const Entry *choose(PyObject *entries, const uint64_t *slots, TensorMap maps[MAX_MAPS]) {
+static const Entry *choose(PyObject *entries, const Reading *r, TensorMap maps[MAX_MAPS]) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entries); i++) {
         const Entry *entry = (Entry *)PyBytes_AS_STRING(PyTuple_GET_ITEM(entries, i));
         if (entry->map_count > MAX_MAPS) return NULL;
         int done = 0;
-        while (done < entry->map_count && encode(&entry->maps[done], slots, &maps[done])) done++;
+        while (done < entry->map_count && encode(&entry->maps[done], r, &maps[done])) done++;
         if (done == entry->map_count) return entry;
     }
     return NULL;
@@ -254,6 +255,7 @@ static bool start(const Entry *entry, Reading *r, TensorMap *maps, const int64_t
     for (int i = 0; i < r->slot_count; i++) parameters[i] = &r->slots[i];
     for (int i = 0; i < entry->map_count; i++) parameters[r->slot_count + i] = &maps[i];
 
+    if (!r->holds_gil) return queue(&config, entry, parameters, r);
     bool queued;
     Py_BEGIN_ALLOW_THREADS /* the driver blocks while its queue is full */
     queued = queue(&config, entry, parameters, r);
@@ -268,7 +270,7 @@ static bool start_in_context(PyObject *entries, Reading *r, const int64_t grid[3
     unsigned long long id;
     if (other && (cuCtxGetId(other, &id) || (int64_t)id != first->context_id || cuCtxPushCurrent(other))) return false;
     TensorMap maps[MAX_MAPS];
-    const Entry *entry = choose(entries, r->slots, maps);
+    const Entry *entry = choose(entries, r, maps);
     bool started = entry && start(entry, r, maps, grid, dependent);
     if (other) cuCtxPopCurrent(&other);
     return started;
@@ -369,7 +371,13 @@ static PyObject *accept_tensors(PyObject *module, PyObject *args) {
     return PyBool_FromLong(usable);
 }
 
+#include "xla.h"
+
 static PyMethodDef methods[] = {
+    {"xla_handler", xla_handler, METH_O,
+     "xla_handler(address): the address of a handler for XLA's FFI, which leaves its misses to the one given."},
+    {"remember_site", remember_site, METH_VARARGS,
+     "remember_site(address_of_call_frame, (entries, launchers, site)): has the handler repeat calls like this one."},
     {"launch", (PyCFunction)(void *)launch, METH_FASTCALL,
      "launch(stream, grid, kernel, arguments, dependent): whether the kernel was started."},
     {"examine", examine, METH_VARARGS,

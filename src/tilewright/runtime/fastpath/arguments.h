@@ -37,6 +37,7 @@ static inline void *explicit_stream(void *stream) { return stream ? stream : LEG
 
 typedef struct {
     int key_size, slot_count, array_count, list_count, table_size;
+    bool holds_gil;     /* as every caller but XLA does */
     bool needs_stream;  /* none was given, so it is the current one of the first tensor's library */
     void *stream;
     PyObject *owners;   /* a list of what keeps arrays alive, made on demand */

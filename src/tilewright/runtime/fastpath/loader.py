@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_INTERFACE = 4  # as in _native.c; it keeps out an extension that was built from other sources
+_INTERFACE = 5  # as in _native.c; it keeps out an extension that was built from other sources
 _NAME = f"{__package__}._native"
-_SOURCES = [Path(__file__).with_name(name) for name in ("_native.c", "arguments.h")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("_native.c", "arguments.h", "xla.h")]
 
 
 def load(cache_dir: Path) -> Any:
