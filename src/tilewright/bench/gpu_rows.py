@@ -9,21 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tilewright.bench.inputs import multiprocessors, random
 from tilewright.bench.row import Candidates, Config, Row, cdiv, moved
-
-
-def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(shape, device="cuda").to(dtype)
 
 
 def in_triton(name: str, *args: Any) -> Candidates:
     """Nothing, unless Triton is installed and the GPU has the TMA that its kernels here use."""
     if importlib.util.find_spec("triton") and torch.cuda.get_device_capability() >= (9, 0):
         yield from getattr(importlib.import_module("tilewright.bench.triton_kernels"), name)(*args)
-
-
-def multiprocessors() -> int:
-    return torch.cuda.get_device_properties(0).multi_processor_count
 
 
 def add() -> Row:

@@ -8,9 +8,9 @@ from html import escape
 from pathlib import Path
 
 FORMAT = 1
-OURS, CUTILE = "tilewright", "cuda.tile"
+OURS, CUTILE, TWIN = "tilewright", "cuda.tile", "twin"
 CALLS = "calls/s"  # a unit that tables show as the time of one call
-_TITLES = {OURS: "Tilewright", CUTILE: "cuTile", "triton": "Triton", "library": "Library"}
+_TITLES = {OURS: "Tilewright", CUTILE: "cuTile", TWIN: "Twin", "triton": "Triton", "library": "Library"}
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Report:
 
     @property
     def baseline(self) -> str:
-        return CUTILE if CUTILE in self.entrants else "library"
+        return next((name for name in (CUTILE, TWIN) if name in self.entrants), "library")
 
     def speedups(self, over: str | None) -> dict[str, float]:
         """Tilewright's rate over one entrant's, or over the best other's, on the rows that both have."""
@@ -117,7 +117,7 @@ class Report:
             return f'<path d="M{left + value * scale:.1f} {start}V{stop}" {style}/>'
 
         mean = statistics.geometric_mean(ours.values())
-        baseline = "cuTile" if self.baseline == CUTILE else "the library"
+        baseline = {CUTILE: "cuTile", TWIN: "each kernel's twin"}.get(self.baseline, "the library")
         heading = f"Tilewright's speed relative to {baseline}: {mean:.2f}× as a geometric mean"
         note = self.device + ". Ticks mark the fastest other entrant." * bool(rivals)
         shapes = [text(16, 28, heading, 'font-size="16" font-weight="600"'), text(16, 48, note, 'fill="#59636e"')]

@@ -15,9 +15,10 @@ from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.runtime.choice import Choice
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 
-# Holds a stream up for 300 us, so that the host has queued a launch before the GPU reaches it.
+PAUSE_US = 300
+# Holds a stream up for that long, so that the host has queued a launch before the GPU reaches it.
 PAUSE_PTX = b"""\
 .version 6.4
 .target sm_75
@@ -129,6 +130,7 @@ class TimedGpuRig(GpuRig):
     def __init__(self, stream: int, flush: Action) -> None:
         super().__init__(stream)
         self.flush = flush
+        self.pauses = 1  # before each run
 
     def time(self, run: Action, reset: Action, count: int) -> list[float]:
         pause = _pause(driver.context_id())
@@ -138,7 +140,8 @@ class TimedGpuRig(GpuRig):
             for start, stop in pairs:
                 reset()
                 self.flush()
-                call("cuLaunchKernel", pause, 1, 1, 1, 1, 1, 1, 0, self.stream, 0, 0)
+                for _ in range(self.pauses):
+                    call("cuLaunchKernel", pause, 1, 1, 1, 1, 1, 1, 0, self.stream, 0, 0)
                 call("cuEventRecord", start, self.stream)
                 run()
                 call("cuEventRecord", stop, self.stream)
