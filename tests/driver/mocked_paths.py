@@ -207,3 +207,16 @@ def test_a_new_lambda_stays_native_while_it_means_the_same(mock, runtime):
         ct.launch(5, (1,), function, (vector(), scaling(factor)))
     images = [each.image for each in mock.launches]
     assert runtime.slow == len(set(images)) == 3 and images[:3] == images[3:]
+
+
+@pytest.mark.parametrize("knows_the_bit", [True, False])
+def test_a_negated_view_is_refused_with_or_without_its_bit(mock, runtime, monkeypatch, request, knows_the_bit):
+    assert fastpath.find_negation_bit(torch)
+    if not knows_the_bit:
+        monkeypatch.setattr(fastpath, "find_negation_bit", lambda torch: None)
+    fastpath._accept_tensors.cache_clear()
+    request.addfinalizer(fastpath._accept_tensors.cache_clear)
+    function, x = ct.kernel(lambda x: None), torch.zeros(16)
+    warm(function, 5, x)
+    with pytest.raises(ValueError, match="lazily negated"):
+        ct.launch(5, (1,), function, (torch._neg_view(x),))

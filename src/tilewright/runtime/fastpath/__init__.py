@@ -22,6 +22,7 @@ from tilewright.runtime import arrays, choice, devices
 from tilewright.runtime.arguments import arranged, is_record
 from tilewright.runtime.callables import Callables, representative
 from tilewright.runtime.fastpath.entries import code_of, packed_slots
+from tilewright.runtime.fastpath.negation import find_negation_bit
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.naming import Arguments
 from tilewright.runtime.parameters import Declaration, Parameters, fields_of
@@ -126,7 +127,8 @@ def connected() -> Any:
 @functools.cache
 def _accept_tensors() -> None:
     torch = sys.modules["torch"]
-    _native.accept_tensors(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), torch.Tensor, torch.nn.Parameter)
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    _native.accept_tensors(exchange, torch.Tensor, torch.nn.Parameter, *find_negation_bit(torch) or ())
 
 
 def _describe(value: Any, stream: int) -> tuple | None:

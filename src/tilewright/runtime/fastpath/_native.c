@@ -358,7 +358,9 @@ static PyObject *connect_driver(PyObject *module, PyObject *args) {
 
 static PyObject *accept_tensors(PyObject *module, PyObject *args) {
     PyObject *capsule, *tensor, *parameter;
-    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensor, &parameter) ||
+    negation.mask = 0;
+    if (!PyArg_ParseTuple(args, "OOO|nnK", &capsule, &tensor, &parameter, &negation.pointer_offset,
+                          &negation.keys_offset, &negation.mask) ||
         !(is_neg = PyObject_GetAttrString(tensor, "is_neg")) ||
         !(storage_offset = PyObject_GetAttrString(tensor, "storage_offset")))
         return NULL;
@@ -385,7 +387,7 @@ static PyMethodDef methods[] = {
     {"connect", connect_driver, METH_VARARGS,
      "connect(addresses_of_driver_functions, stream_handle, describe, backend_override)"},
     {"accept_tensors", accept_tensors, METH_VARARGS,
-     "accept_tensors(exchange_table, Tensor, Parameter): whether PyTorch's tensors can be read directly."},
+     "accept_tensors(exchange_table, Tensor, Parameter, *negation_bit): whether tensors can be read directly."},
     {NULL},
 };
 

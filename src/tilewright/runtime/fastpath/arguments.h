@@ -156,6 +156,19 @@ static inline bool is_tensor(PyObject *value) {
     return (PyObject *)Py_TYPE(value) == tensor_types[0] || (PyObject *)Py_TYPE(value) == tensor_types[1];
 }
 
+/* See negation.py. Without a mask, PyTorch has to be asked. */
+static struct { Py_ssize_t pointer_offset, keys_offset; unsigned long long mask; } negation;
+
+static bool may_be_negated(PyObject *value) {
+    if (negation.mask) {
+        const char *implementation = *(char **)((char *)value + negation.pointer_offset);
+        return *(uint64_t *)(implementation + negation.keys_offset) & negation.mask;
+    }
+    PyObject *answer = PyObject_Vectorcall(is_neg, &value, 1, NULL);
+    Py_XDECREF(answer);
+    return answer != Py_False;
+}
+
 /* A tensor whose storage was freed has its offset for an address. No storage is a terabyte long, so nearly every
  * real address shows itself to be one, without a call into PyTorch. */
 static bool has_memory(PyObject *value, const Tensor *t) {
@@ -182,9 +195,7 @@ static bool note_narrow_dtype(Reading *r, PyObject *value, const Tensor *t) {
 static bool read_torch_tensor(Reading *r, PyObject *plan, PyObject *value) {
     Tensor t;
     if (exchange->view(value, &t) || t.lanes != 1 || (t.rank && !t.strides)) return false;
-    PyObject *negated = PyObject_Vectorcall(is_neg, &value, 1, NULL);
-    Py_XDECREF(negated);
-    if (negated != Py_False || !has_memory(value, &t) || !note_narrow_dtype(r, value, &t)) return false;
+    if (may_be_negated(value) || !has_memory(value, &t) || !note_narrow_dtype(r, value, &t)) return false;
     if (r->needs_stream && exchange->current_stream(t.device_type, t.device_id, &r->stream)) return false;
     r->stream = explicit_stream(r->stream), r->needs_stream = false;
     uint64_t device = (uint64_t)t.device_type << 32 | (uint16_t)t.device_id << 16;

@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
-from typing import Any
+from typing import Any, ClassVar
 
 DTYPE_NAMES = {
     1: "bool",
@@ -30,7 +30,7 @@ _UNKNOWN_ERROR = 2
 class _Sized(ctypes.Structure):
     """Nearly every structure starts so."""
 
-    _fields_ = (("size", c_size_t), ("extension", c_void_p))
+    _fields_: ClassVar[Any] = (("size", c_size_t), ("extension", c_void_p))
 
 
 class Buffer(_Sized):
