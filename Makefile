@@ -7,7 +7,7 @@ ifneq ($(shell uname),Darwin)
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q "CUDA Version: 12" && echo cu12 || echo cu13)
 endif
 
-.PHONY: demo test test-windows test-arm lint dist clean
+.PHONY: demo test test-windows test-arm test-pythons lint dist clean
 
 demo: .venv/.run
 	$(BIN)/tilewright demo
@@ -18,6 +18,9 @@ test: lint
 # Under Wine and QEMU. docs/platforms.md says what they need.
 test-windows test-arm: | $(BIN)/pip
 	$(BIN)/python tests/platforms/emulate.py $(@:test-%=%)
+
+test-pythons: | $(BIN)/pip
+	for place in oldest 3.12 3.13 3.14; do $(BIN)/python tests/platforms/emulate.py $$place || exit 1; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check

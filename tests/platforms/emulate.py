@@ -1,11 +1,13 @@
-"""Runs a sample of the tests as Windows, under Wine, or as 64-bit Arm, under QEMU.
+"""Runs a sample of the tests on another system or Python.
 
-    python tests/platforms/emulate.py windows|arm [arguments for pytest]
+    python tests/platforms/emulate.py PLACE [arguments for pytest]
 
-The first run puts that system's Python and packages into .venv, with micromamba or conda, and pip.
+PLACE is `windows` (under Wine), `arm` (under QEMU), a version of Python such as `3.14`, or `oldest`: the oldest Python
+and packages that pyproject.toml allows. The first run puts them into .venv, with micromamba or conda, and pip.
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -31,15 +33,15 @@ def tool(*names, package):
 
 
 def install(home, conda_platform, python, conda_packages, site, wheel_platforms, packages):
-    """A Python for another system. Neither installer runs what it installs."""
+    """A Python, for this system unless `conda_platform` names another. Neither installer runs what it installs."""
     stamp, wanted = home / "installed", repr((python, conda_packages, packages))
     if stamp.exists() and stamp.read_text() == wanted:
         return
     shutil.rmtree(home, ignore_errors=True)
     conda = tool("micromamba", "mamba", "conda", package="it from https://mamba.readthedocs.io")
     create = [conda, "create", "-qy", "-p", home, "--override-channels", "-c", "conda-forge"]
-    environment = os.environ | {"CONDA_SUBDIR": conda_platform, "CONDA_OVERRIDE_GLIBC": "2.36"}
-    subprocess.run([*create, f"python={python}", *conda_packages], env=environment, check=True)
+    foreign = {"CONDA_SUBDIR": conda_platform, "CONDA_OVERRIDE_GLIBC": "2.36"} if conda_platform else {}
+    subprocess.run([*create, f"python={python}", *conda_packages], env=os.environ | foreign, check=True)
     options = ["--only-binary=:all:", "--no-compile", "--upgrade", "--python-version", python, "--target", home / site]
     platforms = [f"--platform={name}" for name in wheel_platforms]
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *platforms, *packages], check=True)
@@ -75,12 +77,39 @@ def arm(home):
     return [script], SAMPLE
 
 
-def main(system="", *arguments):
-    if system not in ("windows", "arm"):
+def other_python(home, version, packages):
+    """What differs between versions is the syntax tree, the bytecode, threads and the C interface."""
+    install(home, "", version, [], f"lib/python{version}/site-packages", [], packages)
+    os.environ["PYTHONPATH"] = str(ROOT / "src")
+    more = ["tests/frontend", "tests/ir", "tests/lang", "tests/cli/test_commands.py", "tests/driver/test_mocked.py"]
+    return [home / "bin" / "python"], [*SAMPLE, *more]
+
+
+def main(place="", *arguments):
+    home, packages = ROOT / ".venv" / place, [*PACKAGES, *PROJECT["optional-dependencies"]["cu13"]]
+    if place == "windows":
+        python, sample = windows(home)
+    elif place == "arm":
+        python, sample = arm(home)
+    elif place == "oldest":
+        pinned = [re.sub(r">=([\d.]+).*", r"==\1", package) for package in packages]
+        python, sample = other_python(home, PROJECT["requires-python"].removeprefix(">="), pinned)
+    elif re.fullmatch(r"3\.\d+", place):
+        python, sample = other_python(home, place, packages)
+    else:
         sys.exit(__doc__)
-    python, sample = {"windows": windows, "arm": arm}[system](ROOT / ".venv" / system)
     os.environ.setdefault("CONFORMANCE", "3")
-    command = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=600", *(arguments or sample)]
+    command = [
+        *python,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--timeout=600",
+        "--tb=short",
+        *(arguments or sample),
+    ]
     # Python under Wine needs its standard streams to be pipes.
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=ROOT, **streams) as tests:
