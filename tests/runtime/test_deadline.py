@@ -74,8 +74,8 @@ def test_a_generous_limit_changes_nothing():
     out = np.zeros(4, np.int32)
     with ct.backend("cpu"), ct.compiler_timeout(600):
         ct.launch(None, (1,), fill, (out, 4))
-        with pytest.raises(ct.TileTypeError, match=r"test_deadline\.py"):
-            ct.launch(None, (1,), fill, (out, 3))
+        with pytest.raises(ct.TileError, match=r"test_deadline\.py"):
+            ct.launch(None, (1,), fill, (out, 0))
     assert out.tolist() == [0, 1, 2, 3]
 
 

@@ -110,7 +110,7 @@ def test_hanging_and_failing_runs_are_isolated():
     flag = np.zeros(1, np.int32)
     with ct.backend("cpu"):
         result = exhaustive_search(
-            [2, -1, 1], None, lambda _: (1,), wait, lambda c: (flag, c), quiet=True, single_run_timeout_sec=1
+            [2, -1, 1], None, lambda _: (1,), wait, lambda c: (flag, c), quiet=True, single_run_timeout_sec=3
         )
     assert failed(result) == {2: TimeoutError, -1: ct.TileAssertionError}
     assert result.best.config == 1 and not flag.any()

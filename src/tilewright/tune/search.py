@@ -64,7 +64,7 @@ def exhaustive_search(
     ...     ct.store(x, ct.bid(0), ct.load(x, ct.bid(0), TILE) + 1)
     >>> x = np.zeros(1024)
     >>> result = ct.tune.exhaustive_search(
-    ...     [100, 512], None, lambda t: (ct.cdiv(1024, t),), increment, lambda t: (x, t), quiet=True
+    ...     [2**30, 512], None, lambda t: (ct.cdiv(1024, t),), increment, lambda t: (x, t), quiet=True
     ... )
     >>> result.best.config, len(result.failures), bool(x.any())
     (512, 1, False)
