@@ -46,7 +46,8 @@ def check(case, backend):
 def replay(case, monkeypatch):
     def on(backend, arch=""):
         monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
-        monkeypatch.setenv("TILEWRIGHT_STRICT", str(int("raises" in case)))  # what cuTile refuses may be an extension
+        # What cuTile refuses may be an extension, and what it accepts must not be taken for one.
+        monkeypatch.setenv("TILEWRIGHT_STRICT", str(int("raises" in case or backend == "interp")))
         check(case, backend)
 
     return on

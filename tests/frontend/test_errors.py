@@ -24,7 +24,7 @@ REFUSED = [
     (SYNTAX, "did not yield", "@contextlib.contextmanager\ndef f():\n  if False: yield\n---\nwith f(): pass  #!"),
     *((error, cause, source) for errors, cause, source in [
         ((SYNTAX, TYPE), "`m` is used before", "print(m)  #!\nm = 1"),
-        ((SYNTAX, TYPE), "`m` is not assigned", "for i in range(n):\n  print(m)  #!\n  m = 1"),
+        ((SYNTAX, TYPE), "only arithmetic", "ct.reduce(ct.load(x, 0, 4), 0, lambda a, b: ct.load(x, a, ()), 0)  #!"),
         ((SYNTAX, TYPE), "in place", "x.size = 1  #!"),
         ((TYPE, VALUE), "cannot be zero", "for i in range(0, n, 0):  #!\n  pass"),
         ((TYPE, VALUE), "must be positive", "x.tiled_view(4, traversal_steps=0)  #!"),
@@ -45,7 +45,6 @@ REFUSED = [
     (TYPE, "declared as a host function", "@ct.function(host=True, tile=False)\ndef f(): pass\n---\nf()  #!"),
     (TYPE, "annotate the parameter", "ct.load(x, 0, n)  #!"),
     (TYPE, "must be positive", "ct.load(\n  x, 0, 4) + ct.zeros(0, ct.int32)  #!"),
-    (TYPE, "only arithmetic on scalars", "ct.reduce(ct.load(x, 0, 4), 0, lambda a, b: ct.load(x, a, ()), 0)  #!"),
     (VALUE, "division", "1 // 0  #!"),
     (VALUE, "3 values cannot be unpacked into 2", "p, q = 1, 2, 3  #!"),
     (VALUE, "300 is out of range for int8", "ct.int8(n) + 300  #!"),

@@ -86,6 +86,10 @@ class TileAssignmentError(TileSyntaxError, TileTypeError):
     """A variable is read before it is assigned, or an attribute is assigned to."""
 
 
+class TileCombinerError(TileSyntaxError, TileTypeError):
+    """The function of a reduction or a scan does more than arithmetic on scalars."""
+
+
 class TileStepError(TileTypeError, TileValueError):
     """A range or a tiled view has a step that it cannot take."""
 
@@ -100,6 +104,10 @@ class TileStaticTypeError(TileTypeError, StaticException):
 
 class TileCallError(TileTypeError):
     """Kernels cannot call this function or class. cuTile's name for it is `UnsupportedCallError`."""
+
+
+class TileExtensionError(TileSyntaxError, TileTypeError, TileValueError, TileStaticEvalError):
+    """Under `TILEWRIGHT_STRICT`, the kernel uses an extension. It is of each class that cuTile raises for one."""
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from tilewright.core.errors import TileCallError, TileRecursionError, TileTypeError
-from tilewright.frontend import protocols, statements
+from tilewright.frontend import protocols, statements, strict
 from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import RESULT, Frame
 from tilewright.frontend.places import ABSENT
@@ -69,6 +69,8 @@ class Closure:
         frame.on_yield = on_yield
         with _deeper(self.source.name):
             left = frame.settle(body).left or {}
+        if not isinstance(self.outer, Frame):
+            strict.syntax(frame)
         builder.loc = frame.caller
         result = left.pop(RESULT, None)
         frame.variables |= left  # for closures that outlive the call
@@ -162,6 +164,7 @@ def is_generated(function: FunctionType) -> bool:
 def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls anything that a kernel can call."""
     language = session().language
+    strict.call(callee, args, kwargs)
     if isinstance(callee, FunctionType) and callee not in protocols.BUILTINS and callee not in language.substitutes:
         return _call_function(callee, args, kwargs)
     if isinstance(callee, MethodType):

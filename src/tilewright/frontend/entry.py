@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
+from tilewright.core import settings
+from tilewright.core.extensions import Extension
+from tilewright.frontend import strict
 from tilewright.frontend.calls import Closure
+from tilewright.frontend.reads import is_ours
+from tilewright.frontend.session import session
 from tilewright.frontend.source import Source
 
 
@@ -16,8 +21,13 @@ def parameter_names(source: Source) -> list[str]:
 
 def enter(kernel: FunctionType, values: Sequence[Any]) -> None:
     """Translates the kernel, with a value for each of its `parameter_names`."""
+    session().is_strict = settings.current().strict and not is_ours(kernel)
     function = Closure.of(kernel)
     declared = function.source.node.args
+    if declared.vararg:
+        strict.extension(Extension.VARIADIC)
+    for value in values:
+        strict.argument(value)
     count = len(declared.posonlyargs) + len(declared.args)
     args, rest = list(values[:count]), list(values[count:])
     if declared.vararg:

@@ -13,11 +13,12 @@ from tilewright.core.errors import (
     TileTypeError,
     TileValueError,
 )
-from tilewright.frontend import calls, protocols, static, text
+from tilewright.core.extensions import Extension
+from tilewright.frontend import calls, protocols, static, strict, text
 from tilewright.frontend.frames import Frame
 from tilewright.frontend.reads import reads
 from tilewright.frontend.source import Definition, assigned
-from tilewright.frontend.values import UNBOUND, Symbol, describe
+from tilewright.frontend.values import UNBOUND, Range, Symbol, describe
 
 FAULTS = (TileError, TypeError, AttributeError, LookupError, ValueError, ArithmeticError, RecursionError)
 """What Python raises when a kernel misuses a constant or calls a function wrongly."""
@@ -41,7 +42,9 @@ def blame(frame: Frame, node: ast.expr | ast.stmt, fault: Exception) -> TileErro
 
 def evaluate(frame: Frame, node: ast.expr) -> Any:
     try:
-        return _RULES.get(type(node), _refuse)(frame, node)
+        value = _RULES.get(type(node), _refuse)(frame, node)
+        strict.value(value)
+        return value
     except FAULTS as fault:
         error = blame(frame, node, fault)
     raise error
@@ -52,6 +55,7 @@ def assign(frame: Frame, target: ast.expr, value: Any) -> None:
         case ast.Name(id=name):
             frame.write(name, value)
         case ast.Tuple(elts=targets) | ast.List(elts=targets):
+            strict.unpacking(value)
             for inner, item in zip(targets, _distribute(targets, protocols.items_of(value))):
                 assign(frame, inner.value if isinstance(inner, ast.Starred) else inner, item)
         case _:
@@ -105,10 +109,15 @@ def keyword_argument(frame: Frame, node: ast.expr, keyword: Callable[..., Any]) 
     return None
 
 
-def iterable(frame: Frame, node: ast.expr) -> Any:
+def iterable(frame: Frame, node: ast.expr, in_statement: bool = False) -> Any:
     """What follows `in`. The items of `static_iter` come as a tuple."""
     argument = keyword_argument(frame, node, static.static_iter)
-    return tuple(static.iterate(frame, argument)) if argument else evaluate(frame, node)
+    if argument:
+        return tuple(static.iterate(frame, argument))
+    items = evaluate(frame, node)
+    if isinstance(items, (tuple, str, dict) if in_statement else (tuple, str, dict, range, Range)):
+        strict.extension(Extension.ITERATION, describe(items))
+    return items
 
 
 def _refuse(frame: Frame, node: ast.expr) -> Any:
@@ -119,7 +128,8 @@ def _items(frame: Frame, nodes: list[ast.expr]) -> tuple[Any, ...]:
     items: list[Any] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            items += protocols.items_of(evaluate(frame, node.value))
+            strict.unpacking(starred := evaluate(frame, node.value))
+            items += protocols.items_of(starred)
         else:
             items.append(evaluate(frame, node))
     return tuple(items)
@@ -197,6 +207,7 @@ def _unary(frame: Frame, node: ast.UnaryOp) -> Any:
     operand = evaluate(frame, node.operand)
     frame.at(node)
     if isinstance(node.op, ast.Not):
+        strict.unary("not", operand)
         return protocols.negate(operand)
     return protocols.unary({ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}[type(node.op)], operand)
 
@@ -257,6 +268,7 @@ def _relate(op: ast.cmpop, left: Any, right: Any) -> Any:
         case ast.Is() | ast.IsNot():
             if left is not None and right is not None and (isinstance(left, Symbol) or isinstance(right, Symbol)):
                 raise TileTypeError("`is` compares a run-time value only with None; use `==`")
+            strict.identity(left, right)
             return (left is right) == isinstance(op, ast.Is)
         case ast.In():
             return protocols.contains(right, left)

@@ -5,11 +5,12 @@ from typing import Any
 
 from tilewright.core import dtypes
 from tilewright.core.errors import TileStepError, TileTypeError
+from tilewright.core.extensions import Extension
+from tilewright.frontend import strict
 from tilewright.frontend.forks import Variables
 from tilewright.frontend.frames import AGAIN, RESULT, RETURNED, Frame, Looping
 from tilewright.frontend.values import (
     MAYBE_UNBOUND,
-    NOT_YET_BOUND,
     UNBOUND,
     Range,
     Symbol,
@@ -47,6 +48,8 @@ def count(frame: Frame, bounds: Range, assigned: tuple[str, ...], iteration: Cal
     first, last, stride = _typed_bounds(frame, bounds)
     start, stop, step = ir(first), ir(last), ir(stride)
     counter, constant_step = Value(start.type), known(stride)
+    if (constant_step or 0) < 0:
+        strict.extension(Extension.DESCENDING_RANGE)
     ascends = session.language.is_positive(step) if constant_step is None else constant_step > 0
     if ascends:
         body = _Body(frame, assigned, lambda: iteration(session.wrap(counter)), runs_once=False)
@@ -141,6 +144,7 @@ class _Body:
             self.session.loop_path.pop()
             if not (changed := self._retyped()):
                 return
+            strict.extension(Extension.RETYPING, f"`{next(iter(changed))}`")
             retyped |= changed
 
     def _translate(self, assigned: tuple[str, ...], iteration: Callable[[], None]) -> None:
@@ -152,7 +156,7 @@ class _Body:
         frame, builder = self.frame, self.session.builder
         usable = {name: value for name, value in self.entry.items() if not isinstance(value, Unusable)}
         self.inside = {name: self._abstract(name, value) for name, value in usable.items()}
-        earlier = {name: NOT_YET_BOUND if value is UNBOUND else value for name, value in self.entry.items()}
+        earlier = {name: MAYBE_UNBOUND if value is UNBOUND else value for name, value in self.entry.items()}
         frame.variables, frame.left = self.before | earlier | self.inside, None
         outer = frame.loop, frame.unrolling
         frame.loop = self.looping = Looping(tuple(name for name in assigned if name in usable), assigned)

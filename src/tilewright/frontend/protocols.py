@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.core.dtypes import bool_
 from tilewright.core.errors import TileTypeError
-from tilewright.frontend import calls, text
+from tilewright.frontend import calls, strict, text
 from tilewright.frontend.forks import Fork
 from tilewright.frontend.reads import reads
 from tilewright.frontend.session import MAX_STEPS, builder, session
@@ -47,10 +47,14 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 def method(value: Any, name: str) -> FunctionType | None:
     """The special method of this name, if someone wrote one for a record or a named tuple."""
     found = reads().member(type(value), f"__{name}__") if is_record(value) or isinstance(value, tuple) else None
-    return found if isinstance(found, FunctionType) and not calls.is_generated(found) else None
+    if not isinstance(found, FunctionType) or calls.is_generated(found):
+        return None
+    strict.special_method(value, name)
+    return found
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
+    strict.binary(name, left, right)
     if (
         not (is_numeric(left) and is_numeric(right))
         and (result := _on_objects(name, left, right)) is not NotImplemented
@@ -130,6 +134,7 @@ def _size(value: Any) -> int:
 
 
 def unary(name: str, operand: Any) -> Any:
+    strict.unary(name, operand)
     if found := method(operand, name):
         return calls.call(found, operand)
     if name == "invert" and isinstance(operand, bool):
@@ -194,6 +199,7 @@ def _any(items: Any) -> Any:
 def contains(container: Any, item: Any) -> Any:
     if found := method(container, "contains"):
         return boolean(calls.call(found, container, item))
+    strict.membership(container)
     if isinstance(container, (tuple, list)) or (isinstance(container, (set, frozenset)) and computed(item)):
         reads().contents(container)
         matches = []
@@ -210,6 +216,7 @@ def contains(container: Any, item: Any) -> Any:
 
 
 def subscript(container: Any, key: Any) -> Any:
+    strict.subscript(container, key)
     if found := method(container, "getitem"):
         return calls.call(found, container, key)
     if isinstance(container, (tuple, list, dict)) and any(map(computed, leaves(key))):
@@ -232,6 +239,7 @@ def immutable(owner: Any) -> TileTypeError:
 
 
 def attribute(owner: Any, name: str) -> Any:
+    strict.attribute(owner, name)
     if is_numeric(owner) and not hasattr(owner, name):
         if found := session().language.number_methods.get(name):
             return functools.partial(found, owner)

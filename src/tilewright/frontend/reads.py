@@ -67,6 +67,9 @@ class Reads:
             self._exposed.add(capture.place)
         return capture.value
 
+    def is_from_outside(self, value: dict) -> bool:
+        return id(value) in self._host_dicts
+
     def _came_from_outside(self, value: Any) -> None:
         if isinstance(value, dict):
             self._host_dicts[id(value)] = value

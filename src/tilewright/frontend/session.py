@@ -38,6 +38,8 @@ class Language:
     """Converts numbers and symbols to their common type."""
     is_positive: Callable[[Value], bool]
     """Whether a run-time integer is sure to be above zero."""
+    check_strictly: Callable[..., None]
+    """Takes the name of a function or an operator, and its arguments, and refuses a use that is an extension."""
     number_methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """The methods that get a Python number as it is. For all others it first becomes a symbol."""
 
@@ -58,6 +60,8 @@ class Session:
     """Whether the IR is for the sanitizer, which wants notes of what the kernel promises."""
     on_statement: Callable[..., None] | None = None
     """Called with the frame and the node before each statement."""
+    is_strict: bool = False
+    """Whether extensions to cuTile are refused."""
     steps: int = 0
     call_depth: int = 0
     nesting: int = 0

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.core.errors import TileSyntaxError, TileTypeError
-from tilewright.frontend import calls, expressions, loops, protocols, static
+from tilewright.core.extensions import Extension
+from tilewright.frontend import calls, expressions, loops, protocols, static, strict
 from tilewright.frontend.frames import Frame, Outcome
 from tilewright.frontend.source import assigned
 from tilewright.frontend.values import UNBOUND, Range, Symbol, describe
@@ -73,6 +74,8 @@ def _return(frame: Frame, node: ast.Return) -> None:
     result = expressions.evaluate(frame, node.value) if node.value else None
     if frame.caller is None and result is not None:
         raise TileTypeError("A kernel cannot return a value; store it to an array")
+    if frame.unrolling:
+        strict.extension(Extension.UNROLLED_RETURN)
     frame.return_(result)
 
 
@@ -108,7 +111,7 @@ def _for(frame: Frame, node: ast.For) -> None:
         execute(frame, node.body)
 
     _refuse_else(node)
-    items = expressions.iterable(frame, node.iter)
+    items = expressions.iterable(frame, node.iter, in_statement=True)
     frame.at(node)
     if isinstance(items, (range, Range)):
         loops.count(frame, Range(items.start, items.stop, items.step), assigned(node), iteration)

@@ -19,6 +19,8 @@ from tilewright.core.errors import (
     TileTypeError,
     TileValueError,
 )
+from tilewright.core.extensions import Extension
+from tilewright.frontend import strict
 from tilewright.frontend.frames import Frame
 from tilewright.frontend.reads import reads
 from tilewright.frontend.session import MAX_UNROLLED
@@ -104,6 +106,8 @@ def iterate(frame: Frame, node: ast.expr) -> list[Any]:
             raise TileStaticTypeError(f"static_iter() cannot iterate over {describe(iterable)}") from error
         items = list(itertools.islice(iterator, MAX_UNROLLED + 1))
     check_unrolling(len(items))
+    if len(items) > strict.MOST_UNROLLED:
+        strict.extension(Extension.LONG_UNROLLING)
     return [_adopted(frame, item) for item in items]
 
 
@@ -112,7 +116,10 @@ def _adopted(frame: Frame, value: Any) -> Any:
         frame.session.step()
         return frame.session.language.adopt(leaf)
 
-    return map_leaves(adopt, value)
+    adopted = map_leaves(adopt, value)
+    if not isinstance(adopted, BaseException):
+        strict.static_value(adopted)
+    return adopted
 
 
 def check_unrolling(length: int) -> None:
@@ -126,6 +133,8 @@ def check(frame: Frame, condition: ast.expr, message: ast.expr | None = None) ->
     holds = evaluate(frame, condition)
     if known(holds) is None or type_of(lift(holds)).shape:
         raise TileTypeError(f"static_assert() needs a constant condition, not {describe(holds)}")
+    if not isinstance(known(holds), bool):
+        strict.extension(Extension.OPERATOR, "static_assert() of a number")
     if not known(holds):
         text = evaluate(frame, message) if message else None
         raise TileStaticAssertionError("Static assertion failed" + ("" if text is None else f": {text}"))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilewright.core.errors import TileTypeError
-from tilewright.frontend import calls, protocols
+from tilewright.core.extensions import Extension
+from tilewright.frontend import calls, protocols, strict
 from tilewright.frontend.reads import reads
 from tilewright.frontend.values import Field, Formatted, Symbol, describe, is_numeric, is_record, known, type_of
 
@@ -21,6 +22,8 @@ def join(texts: Iterable[Text]) -> Text:
 
 def field(value: Any, spec: str = "") -> Text:
     """A replacement field. A number in one is formatted as at run time, even if it is a constant."""
+    if spec and not is_numeric(value):
+        strict.extension(Extension.FORMAT, f"{spec!r} for {describe(value)}")
     if isinstance(value, enum.Enum):
         return format(value, spec)
     if is_numeric(value):

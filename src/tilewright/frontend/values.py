@@ -141,8 +141,6 @@ class Unusable:
 
 UNBOUND = Unusable("{} is used before it is assigned", TileAssignmentError)
 MAYBE_UNBOUND = Unusable("{} is not assigned on every path that leads here")
-NOT_YET_BOUND = Unusable("{} is not assigned on every path that leads here", TileAssignmentError)
-"""In a loop, a variable that only an earlier iteration could have assigned."""
 
 
 # ---- Values with parts

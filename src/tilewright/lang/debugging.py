@@ -6,6 +6,8 @@ from typing import Any
 
 from tilewright.core.dtypes import bool_, float32
 from tilewright.core.errors import TileTypeError
+from tilewright.core.extensions import Extension
+from tilewright.frontend import strict
 from tilewright.frontend.session import builder
 from tilewright.frontend.text import as_str
 from tilewright.frontend.values import Field, Formatted, ir, known
@@ -44,6 +46,7 @@ def _field(field: Field) -> _Piece:
         return _conversion("-" * (align == "<") + sign.strip("-") + rest, letter, field.value)
     if known(field.value) is None or as_tile(field.value).shape:
         raise TileTypeError(f"The format {field.spec!r} is not supported for a run-time value")
+    strict.extension(Extension.FORMAT, repr(field.spec))
     return format(field.value, field.spec)
 
 

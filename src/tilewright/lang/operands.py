@@ -11,10 +11,12 @@ import math
 import sys
 from typing import Any, TypeVar
 
-from tilewright.core import dtypes, settings
+from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, bool_, int32, int64
 from tilewright.core.errors import TileTypeError, TileValueError
+from tilewright.core.extensions import Extension
 from tilewright.core.modes import RoundingMode
+from tilewright.frontend import strict
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import default_dtype, describe, ir, known
 from tilewright.ir.builder import Number
@@ -165,8 +167,8 @@ def as_shape(value: Any) -> Shape:
     shape = constant_ints(value, "a tile's shape")
     if any(side < 1 for side in shape):
         raise TileTypeError(f"Every side of a tile must be positive, but the shape is {shape}")
-    if shape != padded(shape) and settings.current().strict:
-        raise TileTypeError(f"TILEWRIGHT_STRICT refuses a side that is no power of two, but the shape is {shape}")
+    if shape != padded(shape):
+        strict.extension(Extension.SIDES, f"the shape is {shape}")
     return shape
 
 

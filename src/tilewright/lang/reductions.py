@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tilewright.core.dtypes import DType
-from tilewright.core.errors import TileTypeError
+from tilewright.core.errors import TileCombinerError, TileTypeError
+from tilewright.core.extensions import Extension
+from tilewright.frontend import strict
 from tilewright.frontend.calls import call
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import describe, ir, known
@@ -96,7 +98,7 @@ def _hoist_others(block: Block) -> None:
             block.ops.append(op)
             varying.update(op.results)
         else:
-            raise TileTypeError("A combining function can do only arithmetic on scalars", op.loc)
+            raise TileCombinerError("A combining function can do only arithmetic on scalars", op.loc)
 
 
 def _identity(function: str, dtype: DType) -> Number:
@@ -295,6 +297,8 @@ def cumprod(
 def _custom(x: Any, axis: Any, func: Any, identity: Any, reverse: bool | None) -> tuple[Tile, ...]:
     def combine(*scalars: Tile) -> list[Tile]:
         results = as_tuple(call(func, *scalars))
+        if any(op.region_fields for op in builder().block.ops):
+            strict.extension(Extension.COMBINER)
         if len(results) != len(tiles):
             raise TileTypeError(f"The combining function must return {len(tiles)} values, not {len(results)}")
         what = "The combining function's result"

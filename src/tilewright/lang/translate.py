@@ -19,7 +19,7 @@ from tilewright.ir.arith import Elementwise, constant_of
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Type
-from tilewright.lang import arithmetic, creation, debugging, notes, operands
+from tilewright.lang import arithmetic, creation, debugging, notes, operands, strict
 from tilewright.lang.arrays import ArrayList, from_slots
 from tilewright.lang.tiles import Tile
 from tilewright.tile.function import Function
@@ -123,5 +123,6 @@ TILE_LANGUAGE = Language(
     },
     unify=_range_bounds,
     is_positive=_is_positive,
+    check_strictly=strict.check,
     number_methods={"astype": creation.astype},
 )

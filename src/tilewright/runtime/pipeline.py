@@ -106,7 +106,7 @@ def compiled(
     function: kernel, specs: tuple[Spec, ...], backend: Backend, target: Target, settings: Settings
 ) -> Compiled:
     """Threads that ask for the same code wait for the one that compiles it."""
-    key = (specs, backend, target, settings.disabled, settings.watchdog)
+    key = (specs, backend, target, settings.disabled, settings.watchdog, settings.strict)
     return kept(function, key, lambda: compiler_of(function).compile(specs, backend, target, settings))
 
 

@@ -7,11 +7,14 @@ from typing import Any, NoReturn, TypeVar
 
 from tilewright import lang
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError
+from tilewright.core.extensions import Extension
 from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
+from tilewright.lang import strict
 from tilewright.lang.translate import TILE_LANGUAGE, factors_of
 from tilewright.simt import barriers, maths
 from tilewright.simt.context import blackwell_only
+from tilewright.simt.foreign import DeviceFunction
 from tilewright.simt.values import Register, Vector, adopt, anywhere, make_vector
 from tilewright.thread.ops import Special
 
@@ -56,6 +59,20 @@ def _is_positive(value: Value) -> bool:
     )
 
 
+EXTENSIONS = (
+    "barrier_sync_grid", "copy_async", "copy_async_commit_group", "copy_async_mbarrier_arrive", "copy_async_wait_group",
+    "full_vector", "mma_sync", "wgmma", "wgmma_commit_group", "wgmma_descriptor", "wgmma_fence", "wgmma_wait_group",
+)  # fmt: skip
+"""The functions that `cuda.lang` lacks."""
+
+
+def _check_strictly(name: str, /, *args: Any, **kwargs: Any) -> None:
+    if name == "__call__" and isinstance(args[0], DeviceFunction):
+        Extension.FUNCTION.refuse("a DeviceFunction")
+    if name in EXTENSIONS or (name in strict.FUNCTIONS and name != "fma"):
+        Extension.FUNCTION.refuse(f"{name}()")
+
+
 _KEPT = ("ensure_constant", "function", "static_assert", "static_eval", "static_exception", "static_iter")
 _TILE_FUNCTIONS = {name: getattr(lang, name) for name in lang.__all__ if name.islower() and name not in _KEPT}
 
@@ -75,5 +92,6 @@ THREAD_LANGUAGE = replace(
         Vector: make_vector,
     },
     is_positive=_is_positive,
+    check_strictly=_check_strictly,
     number_methods={name: anywhere(method) for name, method in TILE_LANGUAGE.number_methods.items()},
 )
