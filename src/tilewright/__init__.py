@@ -62,11 +62,12 @@ from tilewright.runtime.choice import backend
 from tilewright.runtime.explain import explain
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch
+from tilewright.runtime.trace_page import trace
 
 __version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
-    "kernel", "launch", "backend", "compiler_timeout", "explain", "install",
+    "kernel", "launch", "backend", "compiler_timeout", "explain", "install", "trace",
     "multicast_array_from_torch_symmetric_memory",
     "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
     "ScalarFloat64", "ScalarInt64",

@@ -1,6 +1,8 @@
 """What a kernel may not do gets an error of the right class, which names the cause and the line."""
 
 import linecache
+import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,3 +82,20 @@ def test_variable_may_change_its_type_where_nothing_reads_it():
 def test_operations_refuse_to_run_on_the_host():
     with pytest.raises(ct.TileError, match="only inside a kernel"):
         ct.bid(0)
+
+
+def files_in(error):
+    return [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+
+
+@pytest.mark.parametrize("start", [lambda kernel: ct.launch(None, (1,), kernel, ()), lambda it: ct.explain(it, ())])
+def test_a_traceback_has_only_the_user_s_frames(start, monkeypatch):
+    kernel = kernel_of("def size(): return {}[1]\ndef inner(): return ct.static_eval(size())\n---\ninner()")
+    with pytest.raises(ct.StaticException) as caught:
+        start(kernel)
+    assert files_in(caught.value) == ["test_errors.py"] * 2
+    assert [name[:5] for name in files_in(caught.value.__cause__)] == ["<cell"] * 2
+    monkeypatch.setenv("TILEWRIGHT_TRACEBACK", "full")
+    with pytest.raises(ct.StaticException) as caught:
+        start(kernel)
+    assert "expressions.py" in files_in(caught.value)

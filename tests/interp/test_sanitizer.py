@@ -431,3 +431,31 @@ def test_an_unknown_check_is_refused(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "nans")
     with pytest.raises(ValueError, match="no check called 'nans'"):
         check(kernel, 1)
+
+
+def test_the_first_overflow_to_infinity(monkeypatch):
+    @ct.kernel
+    def kernel(x, out, MENDED: Flag):
+        tile = ct.load(x, 0, 4).astype(ct.float32 if MENDED else ct.float16)
+        squares = tile * tile  # here
+        ct.store(out, 0, tile * ct.rsqrt(ct.sum(squares * 2)))  # finite again, and wrong
+        ct.store(out, 1, ct.where(tile < 9, ct.exp(tile), ct.log(tile - tile)))  # one is discarded, and one exact
+
+    x, out = np.array([1, 2, 300, 4], np.float16), np.zeros(8, np.float32)
+    check(kernel, 1, x, out, False)
+    monkeypatch.setenv("TILEWRIGHT_CHECK", "inf")
+    twins(kernel, 1, x, out, finds=r"(?s)overflow to infinity reaches out\[0\].*`mul` overflows float16")
+
+
+def test_a_bad_index_of_a_row_is_reported_as_that_of_a_tile():
+    @ct.kernel
+    def kernel(x, rows, out, PADDING: ct.Constant):
+        tile = ct.load_advanced_indexing(x, (ct.load(rows, 0, 4), ct.Slice(0, 2)), padding_mode=PADDING)
+        ct.store(out, (0, 0), tile)
+
+    x, out, ragged = ints(6, 2), ints(4, 2), ramp(4) + 4
+    check(kernel, 1, x, ragged, out, Padding.ZERO)
+    with pytest.raises(TileCheckWarning, match=r"item 2 .* element \[60, 0\], wholly outside x"):
+        check(kernel, 1, x, np.array([5, 0, 60, 1], np.int32), out, Padding.ZERO)
+    with pytest.raises(ct.TileCheckError, match=r"Element \[6, 0\], which is outside x, whose shape is \(6, 2\)"):
+        check(kernel, 1, x, ragged, out, Padding.UNDETERMINED)

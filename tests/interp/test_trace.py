@@ -92,16 +92,21 @@ document.body.textContent = JSON.stringify(seen);
 """
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-def test_the_page_in_a_browser(tmp_path):
-    page = trace.render(traced(overlapping, 2, *np.zeros((2, 4, 4), np.int32)), "<b>é</b>.py")
-    (path := tmp_path / "page.html").write_text(page.replace("</body>", f"<script>{VISIT}</script></body>"), "utf-8")
+def visit(page, script, tmp_path):
+    """What the script leaves in the body of the page, as JSON."""
+    if BROWSER is None:
+        pytest.skip("needs Chromium")
+    (path := tmp_path / "page.html").write_text(page.replace("</body>", f"<script>{script}</script></body>"), "utf-8")
     flags = ["--headless", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
     flags += [f"--disable-{it}" for it in ("gpu", "quic", "background-networking", "component-update", "sync")]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     dom = subprocess.run([BROWSER, *flags, path.as_uri()], capture_output=True, encoding="utf-8", timeout=120).stdout
-    seen = json.loads(html.unescape(re.search(r"(?s)<body>(.*)</body>", dom)[1]))
+    return json.loads(html.unescape(re.search(r"(?s)<body>(.*)</body>", dom)[1]))
 
+
+def test_the_page_in_a_browser(tmp_path):
+    page = trace.render(traced(overlapping, 2, *np.zeros((2, 4, 4), np.int32)), "<b>é</b>.py")
+    seen = visit(page, VISIT, tmp_path)
     assert seen["title"] == "Trace of <b>é</b>.py" and seen["images"] == 0
     assert seen["lines"][1].endswith("""</script><img src=x onerror="document.title='broken'"> {{trace}}""")
     first, both, second, nobody = seen["all"]
@@ -111,3 +116,32 @@ def test_the_page_in_a_browser(tmp_path):
     assert seen["lit"] == seen["lines"][2:]
     assert seen["oneBlock"] == [nobody, second, second, nobody]
     assert seen["oneLine"] == [nobody] * 4
+
+
+POINT_AT_A_PLANE = """
+const canvas = document.querySelectorAll("canvas")[1], {left, bottom} = canvas.getBoundingClientRect();
+canvas.dispatchEvent(new MouseEvent("mousemove", {clientX: left + 2, clientY: bottom - 2}));
+const labels = [...document.querySelectorAll(".plane")].map((each) => each.textContent);
+document.body.textContent = JSON.stringify([labels, document.getElementById("detail").textContent]);
+"""
+
+
+def test_three_axes_are_drawn_as_planes(tmp_path):
+    @ct.kernel
+    def heads(out):
+        ct.store(out, (0, ct.bid(0), 0), ct.ones((8, 1, 4), out.dtype))
+
+    with ct.trace() as page:
+        ct.launch(None, (3,), heads, (np.zeros((8, 3, 4)),))
+    labels, detail = visit(page.html, POINT_AT_A_PLANE, tmp_path)
+    assert labels == ["[:, 0, :]", "[:, 1, :]", "[:, 2, :]"]
+    assert detail.startswith("out[7, 1, 0]\n  block (1, 0, 0): store")
+
+
+def test_python_writes_the_page_even_if_a_launch_fails(tmp_path):
+    with pytest.raises(ct.TileCheckError, match="Race"), ct.backend("check"), ct.trace(tmp_path / "race.html") as page:
+        ct.launch(None, (2,), overlapping, (*np.zeros((2, 4, 4), np.int32),))
+    assert (tmp_path / "race.html").read_text("utf-8") == page.html and '"title":"overlapping"' in page.html
+    assert html.unescape(re.search('srcdoc="([^"]*)"', page._repr_html_())[1]) == page.html
+    with pytest.raises(ValueError, match="no name for a page"), ct.trace(tmp_path / "program.py"):
+        pass

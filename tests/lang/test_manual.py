@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tilewright import lang
+from tilewright.core.extensions import Extension
 from tilewright.frontend import session
-from tilewright.lang import tiles
+from tilewright.lang import strict, tiles
 
 PAGES = {name: (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text() for name in ("language", "from-cutile")}
 
@@ -32,7 +33,9 @@ def test_every_name_is_listed():
 def test_every_extension_is_listed():
     cutile = set(re.findall(r"(?m)^\w+", Path(__file__).with_name("api.txt").read_text()))
     extensions = set(lang.__all__) - cutile
-    assert extensions and not extensions - named_in("from-cutile")
+    assert extensions == set(strict.FUNCTIONS) - {"per_block", "per_element"}
+    assert not set(strict.FUNCTIONS) - named_in("from-cutile")
+    assert [each for each in Extension if each.value.lower() not in PAGES["from-cutile"].lower()] == []
 
 
 def test_the_stated_limits_are_the_real_ones():

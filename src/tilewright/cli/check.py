@@ -9,6 +9,7 @@ import os
 from tilewright.cli.run import run_program
 
 _OPTIONAL = {
+    "inf": "also report the first overflow to infinity, if anything computed from it is stored",
     "nan": "also report the operation that makes a NaN which is then stored",
     "unwritten": "also report elements of an output that no block wrote",
 }

@@ -20,6 +20,7 @@ from tilewright.core import settings
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.signature import ScalarSpec
 from tilewright.core.target import Target
+from tilewright.core.tracebacks import hiding_our_frames
 from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import choice, pipeline
 from tilewright.runtime.kernel import kernel as Kernel
@@ -34,6 +35,7 @@ _NO_GPU = Target(0)  # so that each `ByTarget` hint takes its default
 File = IO[bytes] | str | bytes | os.PathLike
 
 
+@hiding_our_frames
 def export_kernel(
     kernel: Kernel,
     signatures: Sequence[KernelSignature],

@@ -106,7 +106,7 @@ class TileCallError(TileTypeError):
     """Kernels cannot call this function or class. cuTile's name for it is `UnsupportedCallError`."""
 
 
-class TileExtensionError(TileSyntaxError, TileTypeError, TileValueError, TileStaticEvalError):
+class TileExtensionError(TileSyntaxError, TileCallError, TileValueError, TileStaticEvalError):
     """Under `TILEWRIGHT_STRICT`, the kernel uses an extension. It is of each class that cuTile raises for one."""
 
 

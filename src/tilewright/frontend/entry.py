@@ -8,7 +8,7 @@ from tilewright.core import settings
 from tilewright.core.extensions import Extension
 from tilewright.frontend import strict
 from tilewright.frontend.calls import Closure
-from tilewright.frontend.reads import is_ours
+from tilewright.frontend.reads import is_ours, reads
 from tilewright.frontend.session import session
 from tilewright.frontend.source import Source
 
@@ -27,6 +27,7 @@ def enter(kernel: FunctionType, values: Sequence[Any]) -> None:
     if declared.vararg:
         strict.extension(Extension.VARIADIC)
     for value in values:
+        reads().came_from_outside(value)
         strict.argument(value)
     count = len(declared.posonlyargs) + len(declared.args)
     args, rest = list(values[:count]), list(values[count:])

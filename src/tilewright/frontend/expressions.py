@@ -198,6 +198,7 @@ def _binary(frame: Frame, node: ast.BinOp) -> Any:
         try:
             frame.at(link)
             result = protocols.binary(protocols.OPERATORS[type(link.op)], result, right)
+            strict.value(result)
         except FAULTS as fault:
             raise blame(frame, link, fault) from fault.__cause__
     return result

@@ -62,7 +62,7 @@ class Reads:
         """Records a place, and gives what it holds."""
         capture = Capture.of(access, holder, key)
         if self._captures.setdefault(capture.place, capture) is capture:
-            self._came_from_outside(capture.value)
+            self.came_from_outside(capture.value)
         if self._is_exploring:
             self._exposed.add(capture.place)
         return capture.value
@@ -70,11 +70,12 @@ class Reads:
     def is_from_outside(self, value: dict) -> bool:
         return id(value) in self._host_dicts
 
-    def _came_from_outside(self, value: Any) -> None:
+    def came_from_outside(self, value: Any) -> None:
+        """Makes later reads of the dicts in a value count."""
         if isinstance(value, dict):
             self._host_dicts[id(value)] = value
         for part in _fixed_parts(value):
-            self._came_from_outside(part)
+            self.came_from_outside(part)
 
     # ---- What the front end reads itself
 

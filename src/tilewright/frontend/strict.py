@@ -256,7 +256,7 @@ def binary(name: str, left: Any, right: Any) -> None:
         DType: ("eq", "ne"),
         enum.Enum: ("eq", "ne"),
     }
-    is_pointer_arithmetic = any(is_ours(each) and hasattr(each, "__add__") and is_record(each) for each in (left, right))
+    is_pointer_arithmetic = any(is_record(each) and hasattr(each, "__add__") for each in (left, right))
     if not is_pointer_arithmetic and (kind is not other or name not in allowed.get(kind, ())):
         Extension.OPERATOR.refuse(f"`{name}` of {describe(left)} and {describe(right)}")
     return None

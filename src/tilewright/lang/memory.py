@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.core.errors import TileTypeError
 from tilewright.core.modes import MemoryOrder, MemoryScope, PaddingMode
-from tilewright.frontend.session import session
+from tilewright.frontend.session import builder, session
 from tilewright.frontend.values import Fixed
 from tilewright.ir.types import Shape, with_side
 from tilewright.lang.access import LOAD_ORDERS, STORE_ORDERS, Elements, ordering, padding_for, tile_options
@@ -25,7 +25,7 @@ from tilewright.lang.operands import (
 from tilewright.lang.shapes import positions
 from tilewright.lang.tiles import Tile
 from tilewright.lang.views import TiledView
-from tilewright.tile.notes import Undetermined
+from tilewright.tile.notes import RowBounds, Undetermined
 
 
 def _tiled(array: Any, shape: Shape, order: Any, padding: Any = PaddingMode.UNDETERMINED) -> TiledView:
@@ -172,7 +172,11 @@ def _rows(array: Any, indices: Any) -> Elements:
         else reshaped(item, with_side((1,) * len(shape), axis, shape[axis]))
         for axis, item in enumerate(items)
     )
-    return Elements(memory, tiles)
+    elements = Elements(memory, tiles)
+    if session().is_checked:
+        axis = next(axis for axis, item in enumerate(items) if item is sparse[0])
+        builder().emit(RowBounds(memory.view(), elements.indices, axis))
+    return elements
 
 
 def load_advanced_indexing(
@@ -192,7 +196,7 @@ def load_advanced_indexing(
     elements = _rows(array, indices)
     padding = constant(padding_for(padding_mode, array.dtype).fill, array.dtype)
     if padding_mode is PaddingMode.UNDETERMINED and session().is_checked:
-        padding = emit(Undetermined(), array.dtype)
+        padding = emit(Undetermined(), array.dtype, elements.shape)
     return elements.read(padding, latency)
 
 

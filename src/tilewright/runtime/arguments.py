@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core import settings
 from tilewright.core.dtypes import DType, bool_, float64, int32
+from tilewright.core.extensions import Extension
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, ScalarSpec, Spec, TupleSpec, is_named_tuple
+from tilewright.frontend.reads import is_ours
 from tilewright.runtime import arrays, specialise
 from tilewright.runtime.buffers import Buffer, Device
 from tilewright.runtime.callables import Callables, representative
@@ -53,7 +56,15 @@ def arranged(function: kernel, values: Arguments) -> Sequence[Any]:
         is_tuned = hasattr(function, "configs")
         advice = "call its own launch(stream, args)" if is_tuned else "decorate the function with @ct.kernel"
         raise TypeError(f"{function!r} is not a plain kernel; {advice}")
-    return in_order(values, function._parameters.names, function._pyfunc, function._parameters.variadic)
+    ordered = in_order(values, function._parameters.names, function._pyfunc, function._parameters.variadic)
+    if ordered is not values:
+        _note_extension(function, Extension.NAMED_ARGUMENT)
+    return ordered
+
+
+def _note_extension(function: kernel, extension: Extension, name: str = "") -> None:
+    if settings.current().strict and not is_ours(function._pyfunc):
+        extension.refuse(f"`{name}` of kernel {function.__name__}" if name else f"in a launch of {function.__name__}")
 
 
 def bind(function: kernel, values: Arguments, stream: int | None = None) -> Binding:
@@ -65,6 +76,8 @@ def bind(function: kernel, values: Arguments, stream: int | None = None) -> Bind
     except (TypeError, ValueError, OverflowError) as error:
         error.args = (f"argument `{binder.name}` of kernel {function.__name__}: {error}",)
         raise
+    for extension, name in binder.extensions:
+        _note_extension(function, extension, name)
     groups = specialise.alias_groups([argument.buffers for argument in binder.arguments])
     if any(group is not None for group in groups):
         remaining = iter(groups)
@@ -76,6 +89,7 @@ class _Binder:
     def __init__(self, stream: int | None) -> None:
         self.stream = stream
         self.arguments: list[Argument] = []
+        self.extensions: list[tuple[Extension, str]] = []
         self.name = ""  # of the part in hand, for errors
 
     def bind(self, name: str, value: Any, declared: Declaration) -> Spec:
@@ -88,6 +102,8 @@ class _Binder:
             names = [f"{name}[{number}]" for number in range(len(value))]
             spec = TupleSpec(tuple(map(self.bind, names, value, declared.of_items(len(value)))))
             return _folded(spec) if declared.constant else spec
+        if value is None and not declared.constant:
+            self.extensions.append((Extension.ABSENT_ARGUMENT, name))
         if declared.constant or value is None:
             return ConstantSpec(_constant(value))
         if isinstance(value, bool | int | float):
@@ -110,6 +126,8 @@ class _Binder:
             spec = ScalarSpec(bool_)
         elif isinstance(value, float) or declared.integer is float64:
             spec = ScalarSpec(declared.real)
+            if declared.real is float64:
+                self.extensions.append((Extension.FLOAT64_ARGUMENT, self.name))
             value = float(value) if declared.real is float64 else ctypes.c_float(value).value
         else:
             dtype, value = declared.integer, int(value)

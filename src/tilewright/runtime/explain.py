@@ -9,6 +9,7 @@ from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.errors import TileError
 from tilewright.core.target import Target
+from tilewright.core.tracebacks import hiding_our_frames
 from tilewright.jobs.deadline import Deadline
 from tilewright.runtime import pipeline, specialise
 from tilewright.runtime.arguments import Binding, bind
@@ -103,6 +104,7 @@ class Explanation:
         )
 
 
+@hiding_our_frames
 def explain(kernel: Kernel | Tuned, args: Arguments, gpu_code: str | None = None) -> Explanation:
     """Compiles a kernel for a GPU without running it. This needs NVRTC, but no GPU.
 

@@ -18,6 +18,9 @@ from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import Hinted, Tuned, token_for, under_torch_compile
 from tilewright.tile.function import Function
 
+_MOST_CAPTURES = 1024
+"""Each launch checks them all, and each closure that is passed as a constant brings its own; past this, start anew."""
+
 
 class kernel:
     """Makes a function the program that each block of a grid runs. Start it with `ct.launch`.
@@ -101,6 +104,9 @@ class kernel:
         self._current_code()
         with recording(self._pyfunc) as reads:
             yield
+        own = reads.added_to(())
+        if len(self._captures) > max(_MOST_CAPTURES, 8 * len(own)):
+            self._compiled, self._fastpath, self._captures = {}, None, ()
         while True:
             earlier = self._captures
             captures = reads.added_to(earlier)

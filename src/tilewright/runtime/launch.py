@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.core.errors import TileError
+from tilewright.core.tracebacks import hide_our_frames
 from tilewright.runtime import fastpath, tracing
 from tilewright.runtime.arrays import NoMemoryError
 from tilewright.runtime.imports import when_imported
@@ -52,6 +54,9 @@ def launch(
             fastpath.launch_and_teach(stream, grid, kernel, kernel_args, dependent)
         except NoMemoryError:
             record(grid, kernel, kernel_args, dependent)
+        except TileError as error:
+            hide_our_frames(error)
+            raise
 
 
 def record(grid: Sequence[int] | None, function: Any, args: Arguments, dependent: bool) -> bool:

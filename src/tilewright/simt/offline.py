@@ -12,6 +12,7 @@ from tilewright.core import settings
 from tilewright.core.errors import located
 from tilewright.core.signature import Spec
 from tilewright.core.target import Target
+from tilewright.core.tracebacks import hiding_our_frames
 from tilewright.jobs.deadline import Deadline
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.choice import HOST_ARCH
@@ -42,6 +43,7 @@ class CompilationResult:
     seconds: float
 
 
+@hiding_our_frames
 def compile_simt(
     function: Any,
     signatures: Sequence[Any],

@@ -17,9 +17,18 @@ class SliceBounds(Op):
     axis: int
 
 
+@operation("row_bounds")
+class RowBounds(Op):
+    """Advanced indexing is about to access these elements. Each position along `axis` is a row."""
+
+    view: Value
+    indices: Values
+    axis: int
+
+
 @operation("undetermined")
 class Undetermined(Op):
-    """A scalar zero that stands for undetermined padding."""
+    """Zeros that stand for the undetermined padding of a Gather."""
 
 
 class Scope(NamedTuple):

@@ -16,6 +16,7 @@ from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.errors import TileError
 from tilewright.core.signature import Hints
+from tilewright.core.tracebacks import hide_our_frames
 from tilewright.jobs import forking
 from tilewright.runtime import devices, tracing
 from tilewright.runtime.arguments import bind
@@ -123,6 +124,9 @@ class Autotuned:
             kernel, full, _ = self._call(self._winner(stream, args), args)
         except NoMemoryError:
             record(None, self, args, dependent)
+        except TileError as error:
+            hide_our_frames(error)
+            raise
         else:
             launch(stream, self._grid_of(full), kernel, full, programmatic_dependent_launch=dependent)
 

@@ -198,14 +198,14 @@ def _print(op: ops.Print, frame: Frame) -> None:
     sys.stdout.write(printed(op, [frame[arg] for arg in op.args]))
 
 
-@rules(notes.SliceBounds, notes.Statement, notes.Breakpoint)
+@rules(notes.RowBounds, notes.SliceBounds, notes.Statement, notes.Breakpoint)
 def _note(op: Op, frame: Frame) -> None:
     """Only observers act on these."""
 
 
 @rules(notes.Undetermined)
 def _undetermined(op: notes.Undetermined, frame: Frame) -> Array:
-    return numerics.constant(0, op.result.dtype)
+    return np.broadcast_to(numerics.constant(0, op.result.dtype), op.result.shape)
 
 
 @rules(ops.Assert)

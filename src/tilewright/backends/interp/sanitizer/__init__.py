@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from tilewright.backends.interp.sanitizer.promises import Promises
 from tilewright.backends.interp.sanitizer.races import Races
-from tilewright.backends.interp.sanitizer.taints import DivisionByZero, NewNans, Overflow, Padding
+from tilewright.backends.interp.sanitizer.taints import DivisionByZero, NewInfinities, NewNans, Overflow, Padding
 from tilewright.backends.interp.sanitizer.unwritten import Unwritten
 from tilewright.backends.interp.state import Launch, Observer
 
-OPTIONAL = {"nan": NewNans, "unwritten": Unwritten}
+OPTIONAL = {"inf": NewInfinities, "nan": NewNans, "unwritten": Unwritten}
 """Checks of things that are legal, but seldom meant."""
 
 

@@ -13,7 +13,7 @@ from tilewright.ir.arith import Bitcast
 from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.tile import ops
-from tilewright.tile.notes import SliceBounds
+from tilewright.tile.notes import RowBounds, SliceBounds
 
 
 class Promises(Observer):
@@ -29,6 +29,8 @@ class Promises(Observer):
             (self._check_raw if is_raw else _check_indices)(frame, op)
         elif isinstance(op, ops.Extract | ops.Insert):
             _check_part(frame, op)
+        elif isinstance(op, RowBounds):
+            self._check_rows(frame, op)
         elif isinstance(op, SliceBounds):
             start, stop, extent = frame.integers([op.start, op.stop, op.extent])
             if not 0 <= start <= stop <= extent:
@@ -55,12 +57,31 @@ class Promises(Observer):
                 f"{np.add(origin, position).tolist()} of {frame.launch.describe(window)}",
                 op.loc,
             )
-        if not part.size and window.size and op not in self.warned:
-            self.warned.add(op)
+        if not part.size and window.size:
             message = (
                 f"In {frame}, {tile} starts at element {origin}, wholly outside "
                 f"{frame.launch.describe(window)}. A tile's index counts tiles, not elements."
             )
+            self._warn(frame, op, message)
+
+    def _check_rows(self, frame: Frame, op: RowBounds) -> None:
+        """Consecutive rows may run over the edge, as a tile may, if some are inside."""
+        window, indices = frame[op.view], [frame[index] for index in op.indices]
+        others = tuple(axis for axis in range(len(indices)) if axis != op.axis)
+        is_inside, rows = window.contains(indices).any(axis=others), indices[op.axis].max(axis=others)
+        if is_inside.all() or not window.size or (is_inside.any() and (np.diff(rows) == 1).all()):
+            return
+        (at,) = first_position(~is_inside)
+        origin = [int(np.take(index, at, op.axis).flat[0]) for index in indices]
+        message = (
+            f"In {frame}, item {at} of the tile of indices picks the row that starts at element {origin}, "
+            f"wholly outside {frame.launch.describe(window)}."
+        )
+        self._warn(frame, op, message)
+
+    def _warn(self, frame: Frame, op: Op, message: str) -> None:
+        if op not in self.warned:
+            self.warned.add(op)
             place = (op.loc.file, op.loc.line) if op.loc else (frame.launch.function.name, 0)
             warnings.warn_explicit(message, TileCheckWarning, *place)
 

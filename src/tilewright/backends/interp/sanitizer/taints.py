@@ -16,8 +16,10 @@ from tilewright.backends.base import Grid
 from tilewright.backends.interp.accesses import Indexed, Tiled, covered, footprint
 from tilewright.backends.interp.operations import mma_corners, rules
 from tilewright.backends.interp.state import Frame, Observer, at_position, excerpt, first_position
+from tilewright.core.dtypes import float64
 from tilewright.core.errors import TileCheckError
 from tilewright.core.modes import PaddingMode
+from tilewright.ir import numerics
 from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
 from tilewright.ir.nodes import Op, Value, Values
 from tilewright.ir.numerics import Array
@@ -175,8 +177,12 @@ class Padding(Taint):
     subject = "Undetermined padding"
 
     def arises(self, frame: Frame, op: Op) -> tuple[Array, str] | None:
-        if isinstance(op, notes.Undetermined):
-            return np.array(True), "These rows are loaded without a padding_mode"
+        if isinstance(op, ops.Gather) and isinstance(op.fill.op, notes.Undetermined):
+            if not (outside := ~footprint(op, frame)[0]).any():
+                return None
+            index = [int(frame[each][first_position(outside)]) for each in op.indices]
+            where = f"Element {index}, which is outside {frame.launch.describe(frame[op.view])},"
+            return outside, f"{where} is loaded without a padding_mode"
         if not isinstance(op, ops.Load) or op.padding is not PaddingMode.UNDETERMINED:
             return None
         if covered(op, frame)[0].extents == op.result.shape:
@@ -241,6 +247,38 @@ class NewNans(Taint):
 
     def survives(self, frame: Frame, op: Op, result: Value) -> Array:
         return _is_nan(frame, result)
+
+
+class NewInfinities(Taint):
+    """It is followed even where it turns finite again: a norm whose sum has overflowed gives zeros."""
+
+    subject = "The result of an overflow to infinity"
+    matters_in = frozenset({"memory"})
+
+    def arises(self, frame: Frame, op: Op) -> tuple[Array, str] | None:
+        may_overflow = isinstance(op, Elementwise | Cast | ops.Reduce | ops.Scan | ops.Mma)
+        if not may_overflow or not (dtype := op.results[0].dtype).is_float:
+            return None
+        if not (made := np.isinf(_as_float64(frame, op.results[0]))).any():
+            return None
+        given = {value: (~np.isfinite(_as_float64(frame, value))).astype(np.int32) for value in op.operands()}
+        made = made & (_spread(frame, op, _Marks(given)) == 0) & ~_is_pole(frame, op)
+        what = op.function if isinstance(op, Elementwise) else op.mnemonic
+        return made, f"This `{what}` overflows {dtype.name}, from finite operands"
+
+
+def _is_pole(frame: Frame, op: Op) -> Array:
+    """Where an infinity is the exact result."""
+    match op:
+        case Elementwise("div", (_, zero)) | Elementwise("log" | "log2" | "rsqrt" | "pow", (zero, *_)):
+            return np.asarray(frame[zero] == 0)
+        case Elementwise("log1p", (x,)):
+            return np.asarray(frame[x] == -1)
+    return np.array(False)
+
+
+def _as_float64(frame: Frame, value: Value) -> Array:
+    return numerics.cast(frame[value], value.dtype, float64)
 
 
 def _is_nan(frame: Frame, value: Value) -> Array:

@@ -5,7 +5,7 @@ import linecache
 from importlib import resources
 from typing import Any
 
-from tilewright.backends.interp.trace.recorder import Recorder, Trace
+from tilewright.backends.interp.trace.recorder import Recorder, Trace, drawing_order
 from tilewright.core.location import Location
 from tilewright.ir.nodes import Effect
 
@@ -46,6 +46,7 @@ def _launch(recorder: Recorder) -> dict[str, Any]:
                 "name": array.name,
                 "dtype": array.window.dtype.name,
                 "shape": array.window.extents,
+                "order": drawing_order(array.window.extents),
                 "touches": found,
             }
             for array, found in touches.items()

@@ -1,6 +1,6 @@
-"""Recording accesses as rectangles. An array is drawn with its last axis across and the others down."""
+"""Recording accesses as rectangles. An array is drawn as planes, each with its last axis across."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -25,7 +25,19 @@ class Touch:
     block: Grid
     op: Access
     array: Argument
-    rectangles: list[list[int]]  # row, column, height, width
+    rectangles: list[list[int]]  # row, column, height, width; the rows are counted on through the planes
+
+
+def drawing_order(shape: Sequence[int]) -> list[int]:
+    """The axes that choose a plane, then the one that runs down, and last the one that runs across.
+
+    The longest of the leading axes runs down, which makes the fewest planes.
+    """
+    *leading, across = range(max(len(shape), 1))
+    if not leading:
+        return [across]
+    down = max(reversed(leading), key=lambda axis: shape[axis])
+    return [*(axis for axis in leading if axis != down), down, across]
 
 
 class Recorder(Observer):
@@ -39,7 +51,8 @@ class Recorder(Observer):
             index, is_element = array.indices_at(footprint(op, frame)[1])
             if is_element.any():
                 shape = array.window.extents or (1,)
-                numbers = np.ravel_multi_index([each[is_element] for each in index or [is_element * 0]], shape)
+                index, order = index or [is_element * 0], drawing_order(shape)
+                numbers = np.ravel_multi_index([index[at][is_element] for at in order], [shape[at] for at in order])
                 self.touches.append(Touch(frame.block, op, array, _rectangles(np.unique(numbers), shape[-1])))
                 self.room -= len(self.touches[-1].rectangles)
 
