@@ -64,3 +64,5 @@ def _advance() -> None:
         _clock[address] = resident
     else:
         function._compiled.pop(resident.key, None)
+        if len(function._captures) > CAPACITY:  # as functions that were constants have left theirs behind
+            function._compiled, function._captures = {}, ()
