@@ -14,6 +14,7 @@ from tilewright.runtime.naming import Arguments
 from tilewright.runtime.recipes import Operand
 from tilewright.runtime.traces import Trace
 from tilewright.runtime.tracing import substituted
+from tilewright.runtime.xla import shutdown
 from tilewright.runtime.xla.ffi import DTYPE_NAMES
 
 __all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]
@@ -66,6 +67,7 @@ def cutile_call(grid: Sequence[int], kernel: Kernel, args: Arguments) -> Any:
         vmap_method="sequential",
         input_output_aliases=operands.aliases,
     )
+    shutdown.wait_at_exit()
     results = call(*operands.inputs, recipe=recipe)
     return results[0] if len(results) == 1 else tuple(results)
 

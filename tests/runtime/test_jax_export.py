@@ -90,3 +90,19 @@ def test_only_a_sites_first_call_runs_python(jax, monkeypatch):
     for n, (vector, matrix) in enumerate([compiled(*each) for each in inputs]):
         assert (vector == 4 * n + 10).all() and (matrix == 256 * n * (n + 1)).all()
     assert len(calls) == 2
+
+
+def test_a_program_ends_after_the_calls_that_it_has_left_pending(jax, tmp_path):
+    (tmp_path / "script.py").write_text("""
+import jax, tilewright as ct
+@ct.kernel
+def show(x, out):
+    print("ran")
+out = ct.jax.OutputPlaceholder((1,), "float32")
+slow = jax.jit(lambda x: ct.jax.cutile_call((1,), show, (x @ x @ x, out)))
+x = jax.numpy.ones((1200, 1200))
+slow(x), slow(x)
+""")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], env=environment, capture_output=True, timeout=100)
+    assert (done.returncode, done.stdout.split()) == (0, [b"ran", b"ran"])

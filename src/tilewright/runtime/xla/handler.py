@@ -9,7 +9,7 @@ from tilewright.runtime import fastpath, recipes
 from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
 from tilewright.runtime.fastpath.entries import Code, code_of, packed_slots
 from tilewright.runtime.prepared import Launch, prepare
-from tilewright.runtime.xla import ffi
+from tilewright.runtime.xla import ffi, shutdown
 
 _MAX_LISTS = 16  # as in the C code
 
@@ -36,6 +36,7 @@ class Handler:
         return None
 
     def _launch(self, frame: ffi.Frame) -> None:
+        shutdown.wait_at_exit()
         is_on_host = self.kind == HOST.kind
         device = HOST if is_on_host else Device(self.kind, frame.device_ordinal())
         operands = [
