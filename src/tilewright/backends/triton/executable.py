@@ -1,10 +1,11 @@
 """Handing source to Triton, and launching what it compiles."""
 
 import functools
-import hashlib
+import itertools
 import linecache
 import math
 import types
+import weakref
 from typing import Any
 
 import triton
@@ -24,14 +25,16 @@ from tilewright.tile.function import Function
 
 _MOST_BLOCKS = (1 << 31) - 1
 _TALLEST = 65535
+_serials = itertools.count()
 
 
 def load(source: Source) -> dict[str, Any]:
     """Runs the module. Triton reads functions back through `inspect`, which looks in `linecache`."""
-    path = f"<triton {source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:12]}>"
+    path = f"<triton {source.name} {next(_serials)}>"
     linecache.cache[path] = len(source.text), None, source.text.splitlines(keepends=True), path
     module = types.ModuleType("tilewright_kernel")
     exec(compile(source.text, path, "exec"), vars(module))
+    weakref.finalize(vars(module)[source.name], linecache.cache.pop, path, None)
     return vars(module)
 
 

@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,6 +43,7 @@ class Interpreted:
         module["tidy"] = lambda tile, axis: tile  # There are no layouts here, and a scan goes element by element.
         module["range"] = mends.tensor_range
         self._kernel = module[source.name]
+        weakref.finalize(self, _forget, module)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         def block() -> None:
@@ -55,6 +57,13 @@ class Interpreted:
         with _lock, _interpreting(blocks.builder_methods()):
             interpreter_builder.set_grid_dim(*grid)
             blocks.run()
+
+
+def _forget(module: dict[str, Any]) -> None:
+    """Triton keeps what it has rewritten for its interpreter for ever."""
+    for function in module.values():
+        if isinstance(function, JITFunction | InterpretedFunction) and function.fn.__globals__ is module:
+            InterpretedFunction.rewritten_fn.pop(function.fn, None)
 
 
 @contextmanager
