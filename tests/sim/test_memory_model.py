@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sim.threads import GLOBAL, Threads, reported
 
+import tilewright as ct
 from tilewright.backends.sim import ledger
 from tilewright.core.dtypes import bool_, int32, uint32
 from tilewright.core.modes import MemoryOrder, MemoryScope
@@ -300,3 +301,48 @@ def test_a_relaxed_arrival_at_the_clusters_barrier_publishes_only_what_was_fence
     k.wait(k.shared(), 1)
     with verdict(not fence and "race: .*t.mbarrier_init"):
         k.run(2)
+
+
+@pytest.mark.parametrize("scope", [BLOCK, CLUSTER])
+def test_atomics_on_a_peers_shared_memory_need_the_clusters_scope(scope):
+    k = Threads(cluster=2)
+    cell = k.value(simt.MapShared(k.shared(), k.int(0)), int32)
+    k.emit(ops.Atomic("add", ops.Space.CLUSTER, cell, k.int(1), scope=scope))
+    k.emit(ops.ClusterSync())
+    with verdict(scope is BLOCK and "race"):
+        k.run(2)
+
+
+# ---- Between launches
+
+
+@ct.kernel
+def copy_one_way(source, target):
+    ct.grid_dependency_control_launch_dependents()
+    ct.store(target, 0, ct.load(source, 0, 256))
+
+
+@ct.kernel
+def copy_around_a_wait(early_source, early_target, source, target):
+    ct.store(early_target, 0, ct.load(early_source, 0, 256))
+    ct.grid_dependency_control_wait()
+    ct.store(target, 0, ct.load(source, 0, 256))
+
+
+@pytest.mark.parametrize(
+    ("names", "dependent", "pattern"),
+    [
+        ("acba", True, ""),
+        ("bcab", True, "this read of .* not after a griddepcontrol.wait, .* copy_one_way"),
+        ("cabc", True, "this write of"),
+        ("bcab", False, ""),
+    ],
+)
+def test_a_dependent_launch_waits_before_it_touches_the_last_ones_memory(names, dependent, pattern, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90")
+    arrays = dict(zip("abc", np.zeros((3, 256), np.int32)))
+    with ct.backend("sim"):
+        ct.launch(None, (1,), copy_one_way, (arrays["a"], arrays["b"]))
+        with verdict(pattern):
+            args = [arrays[name] for name in names]
+            ct.launch(None, (1,), copy_around_a_wait, args, programmatic_dependent_launch=dependent)

@@ -44,7 +44,7 @@ class Simulated:
         space = arguments.whole_process() if self.reaches_anywhere else arguments.argument_space(signature, slots)
         try:
             with located(signature.loc):
-                self._with_shared(self.translation.shared_bytes(slots)).run(grid, slots, space)
+                self._with_shared(self.translation.shared_bytes(slots)).run(grid, slots, space, dependent)
         except TensorMapError as error:
             raise TileValueError(error.message, error.loc) from None
 

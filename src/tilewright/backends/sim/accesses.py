@@ -13,7 +13,7 @@ from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.records import Trait, unit_type
 from tilewright.backends.sim.releases import Mailboxes, Reach
 from tilewright.core.dtypes import DType, bool_
-from tilewright.core.modes import MemoryOrder
+from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.ir import numerics
 from tilewright.ir.numerics import Array, bits_of, host_dtype
 from tilewright.thread import ops
@@ -50,6 +50,8 @@ def _memory(warp: Warp, op: MemoryOp) -> SharedMemory | GlobalMemory | ClusterMe
 def _site(program: Program, op: MemoryOp, size: int) -> int:
     program.require(size in (1, 2, 4, 8, 16), op, f"access of {size} bytes")
     traits = Trait.ATOMIC if isinstance(op, ops.Atomic) or op.order is not MemoryOrder.WEAK else 0
+    if traits and op.scope is MemoryScope.BLOCK:
+        traits |= Trait.NARROW
     return program.site(op, traits, 16 if op.space is ops.Space.GLOBAL else size)
 
 

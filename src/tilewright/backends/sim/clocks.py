@@ -123,6 +123,9 @@ class Agents:
     def of_mbarrier(self, rank: int, number: int) -> int:
         return self.of_warp(rank, self.warps) + number
 
+    def ranks(self, agents: Array) -> Array:
+        return (agents - 1) // self.per_block
+
     def split(self, agents: Array) -> tuple[Array, Array]:
         """Each agent's warp within its block, and its lane or Role."""
         return np.divmod((agents - 1) % self.per_block, PER_WARP)

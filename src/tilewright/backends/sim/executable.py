@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from tilewright.backends.base import Grid, Slots
-from tilewright.backends.sim import arguments
+from tilewright.backends.sim import arguments, dependents
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.memory import AddressSpace
 from tilewright.backends.sim.program import Program
@@ -49,9 +49,9 @@ class Simulation:
         self.program = Program(kernel, scatters)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
-        self.run(grid, slots, arguments.whole_process())
+        self.run(grid, slots, arguments.whole_process(), dependent)
 
-    def run(self, grid: Grid, slots: Slots, space: AddressSpace) -> None:
+    def run(self, grid: Grid, slots: Slots, space: AddressSpace, dependent: bool = False) -> None:
         kernel = self.kernel
         if kernel.persistent:
             needed = -(-math.prod(grid) * kernel.parts // kernel.cluster)
@@ -66,8 +66,15 @@ class Simulation:
         pairs = zip(slots, kernel.body.args, strict=True)
         values = [numerics.constant(slot, argument.dtype).reshape(1, 1) for slot, argument in pairs]
         seed = settings.current().sim_seed if self.seed is None else self.seed
+        launch = self.program.launch(grid, values, space, tensors)
+        if dependent and kernel.target.capability >= 90:
+            launch.ledger.primary = dependents.latest.primary
+        dependents.latest.primary = None
         with np.errstate(all="ignore"):
-            Scheduler(self.program, self.program.launch(grid, values, space, tensors), seed).run()
+            Scheduler(self.program, launch, seed).run()
+        if launch.has_dependents:
+            dependents.latest.primary = dependents.Primary(kernel.name, launch.ledger.accesses)
+        launch.ledger.accesses.clear()  # They are large, and the launch is in reference cycles.
 
 
 def _check_resources(kernel: Kernel) -> None:
@@ -100,11 +107,11 @@ class LoweredFunction:
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         space = arguments.whole_process() if self.reaches_anywhere else arguments.argument_space(self.function, slots)
         try:
-            self.simulation.run(grid, slots, space)
+            self.simulation.run(grid, slots, space, dependent)
         except TensorMapError:  # As on a GPU, arrays that TMA cannot address take the plain path.
             if "tma" in self.disabled:
                 raise
-            self._without_tma.launch(grid, slots)
+            self._without_tma.launch(grid, slots, stream, dependent)
 
     @functools.cached_property
     def _without_tma(self) -> "LoweredFunction":

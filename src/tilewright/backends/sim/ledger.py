@@ -11,7 +11,8 @@ from functools import partial
 import numpy as np
 
 from tilewright.backends.sim.clocks import FENCED_GLOBAL, SEEN, Agents, Clock
-from tilewright.backends.sim.faults import Place, mention
+from tilewright.backends.sim.dependents import Primary
+from tilewright.backends.sim.faults import Fault, Place, mention
 from tilewright.backends.sim.records import (
     AGENT,
     TIME_SHIFT,
@@ -38,21 +39,27 @@ Pairs = tuple[Array, Array]  # the earlier rows, and the later
 class Ledger:
     def __init__(self, agents: Agents, sites: Sites, releases: Releases, name: Callable[[int], str]) -> None:
         self.agents, self.sites, self.releases, self.name = agents, sites, releases, name
-        self._accesses: list[Access] = []
+        self.primary: Primary | None = None  # the launch before, if this one may overlap with it
+        self.accesses: list[Access] = []
         self._bytes = 0
 
     def add(self, access: Access) -> None:
-        self._accesses.append(access)
+        if self.primary and (address := self.primary.conflict(access)) is not None:
+            raise Fault(
+                f"race: this {access.verb} of {self.name(address)} is not after a griddepcontrol.wait, "
+                f"so it may overlap with the launch of {self.primary.name} before it"
+            )
+        self.accesses.append(access)
         self._bytes += ACCESS_BYTES + 16 * access.units.size
         if self._bytes > MOST_BYTES:
             self.check()
+            self.accesses, self._bytes = [], 0
 
     def check(self) -> None:
-        """Raises TileCheckError at the first access that races with another block's, and forgets them all."""
-        accesses, self._accesses, self._bytes = self._accesses, [], 0
-        if len({access.place.position for access in accesses}) < 2:
+        """Raises TileCheckError at the first access that races with another block's."""
+        if len({access.place.position for access in self.accesses}) < 2:
             return
-        accesses = near_writes(accesses)
+        accesses = near_writes(self.accesses)
         if all(self.reach(access) is Reach.DEVICE for access in accesses):
             return
         granule = min(access.size for access in accesses)
@@ -76,6 +83,10 @@ class Ledger:
 def _column(accesses: list[Access], of: Callable[[Access], int]) -> Array:
     """A number for each access, repeated for each of its units."""
     return np.repeat([of(access) for access in accesses], [access.units.size for access in accesses])
+
+
+def _lanes(access: Access) -> Array:
+    return np.zeros(1, np.int64) if access.threads is None else access.threads - access.place.agent
 
 
 def observes(op: Op) -> bool:
@@ -108,9 +119,7 @@ class _Table:
         self.read_only = column(lambda access: ledger.sites.is_read_only(access.site))
         self.observes = column(lambda access: bool(access.site & Trait.ATOMIC) and observes(ledger.sites[access.site]))
         self.stamp = by_unit(lambda access: access.stamps[:, 0])
-        self.lane = by_unit(
-            lambda access: np.array(0) if access.threads is None else access.threads - access.place.agent
-        )
+        self.lane = by_unit(_lanes)
         self.value = by_unit(lambda access: nothing if access.data is None else access.data)
 
     def check(self) -> None:
@@ -190,11 +199,8 @@ class _Table:
         between = slice(earlier + 1, later)
         distance = Reach.CLUSTER if self.cluster[earlier] == self.cluster[later] else Reach.DEVICE
         readers = self.observes[between] & (self.block[between] == self.block[later])
-        return (
-            self.writes[earlier]
-            and self.reach[earlier] >= distance
-            and (self.reach[between][readers] >= distance).any()
-        )
+        readers &= self.reach[between] >= distance
+        return bool(self.writes[earlier] and self.reach[earlier] >= distance and readers.any())
 
     # ---- Reports
 

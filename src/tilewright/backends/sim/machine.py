@@ -280,6 +280,7 @@ class Launch:
         self.mailboxes = Mailboxes()  # of global memory
         self.ledger = Ledger(self.agents, self.sites, self.releases, self.space.name)
         self.sequential_fences = 0  # the releases that are `fence.sc`s, which all have one order
+        self.has_dependents = False  # whether it has let the next launch start
         self.grid_arrivals = 0
         self.grid_releases = 0  # at the grid's barrier so far
         self.grid_message = 0  # those up to its last complete phase

@@ -3,9 +3,11 @@
 import re
 import sys
 
+from tilewright.backends.sim.clocks import Clock
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import Step, Warp
 from tilewright.backends.sim.program import Program, rules
+from tilewright.backends.sim.releases import PREVIOUS_LAUNCH
 from tilewright.core.errors import TileAssertionError
 from tilewright.thread import ops
 
@@ -59,6 +61,13 @@ def fail(program: Program, op: ops.Fail) -> Step:
 
 @rules(ops.GridDependency)
 def grid_dependency(program: Program, op: ops.GridDependency) -> Step:
-    """Launches finish in order here, so there is nothing to wait for."""
+    """Launches finish in order here, so a wait only makes that known. See `dependents.py`."""
     program.require(op.action in ("wait", "launch_dependents"), op, f"griddepcontrol.{op.action}")
-    return lambda warp: None
+
+    def wait(warp: Warp) -> None:
+        warp.timeline.learn(Clock(warp.timeline.beginning.times, PREVIOUS_LAUNCH), warp.mask)
+
+    def launch_dependents(warp: Warp) -> None:
+        warp.block.launch.has_dependents = True
+
+    return wait if op.action == "wait" else launch_dependents

@@ -19,7 +19,7 @@ from tilewright.ir.numerics import Array
 from tilewright.thread import ops
 
 AGENT = (1 << 16) - 1
-_OP_SHIFT, TIME_SHIFT = 19, 36
+_OP_SHIFT, TIME_SHIFT = 20, 36
 SITE = (1 << TIME_SHIFT) - 1 - AGENT
 
 
@@ -29,6 +29,7 @@ class Trait:
     ATOMIC = 1 << 16  # is strong, so it does not race with its like
     ASYNC = 1 << 17  # goes through the async proxy
     SCATTER = 1 << 18  # any of its writes may win
+    NARROW = 1 << 19  # is strong only within its own block
 
 
 class Sites:

@@ -17,6 +17,9 @@ from tilewright.backends.sim.faults import Place
 from tilewright.core.modes import MemoryScope
 from tilewright.ir.numerics import Array
 
+PREVIOUS_LAUNCH = 1
+"""The release that `griddepcontrol.wait` acquires: the end of the launch before. No address holds it."""
+
 
 class Reach(enum.IntEnum):
     """A memory scope. Only one device is simulated, so `sys` reaches no further than `gpu`."""
@@ -32,14 +35,14 @@ class Reach(enum.IntEnum):
 
 class Releases:
     def __init__(self) -> None:
-        self._clocks: list[Clock] = []  # each knows its own release
+        self._clocks: list[Clock] = []  # of the releases after PREVIOUS_LAUNCH; each knows its own
         self._by_block: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._by_cluster: defaultdict[int, int] = defaultdict(int)
         self._reaching = dict.fromkeys(Reach, 0)  # those that reach at least so far
 
     def publish(self, place: Place, clock: Clock, reach: Reach) -> int:
         """Numbers a release of all that `clock` knows. Gives the message that holds it alone."""
-        message = 1 << len(self._clocks)
+        message = 2 << len(self._clocks)
         self._clocks.append(Clock(clock.times, clock.releases | message, clock.fenced_releases))
         self._by_block[place.cluster, place.rank] |= message
         self._by_cluster[place.cluster] |= message
@@ -78,7 +81,7 @@ class Releases:
     def _latest(self, message: int) -> Iterator[Clock]:
         """The clocks of a message's releases, less those that a later one knows."""
         while message:
-            release = self._clocks[message.bit_length() - 1]
+            release = self._clocks[message.bit_length() - 2]
             yield release
             message &= ~release.releases
 

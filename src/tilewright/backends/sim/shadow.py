@@ -125,7 +125,9 @@ class Shadow:
             agents = stamps & AGENT
             racing &= (agents != access.threads[:, None]) & (agents != access.place.agent + Role.WARP)
         if access.site & Trait.ATOMIC:
-            racing &= stamps & Trait.ATOMIC == 0
+            elsewhere = self.agents.ranks(stamps & AGENT) != access.place.rank
+            too_narrow = elsewhere & ((stamps | access.site) & Trait.NARROW != 0)
+            racing &= (stamps & Trait.ATOMIC == 0) | too_narrow
         return racing if np.count_nonzero(racing) else None
 
     def _check_proxy(self, stamps: Array, access: Access, other_verb: str) -> None:
