@@ -176,7 +176,7 @@ static bool is_current(PyObject *capture) {
     PyObject *holder = PyTuple_GET_ITEM(capture, 0), *key = PyTuple_GET_ITEM(capture, 1);
     PyObject *value = PyTuple_GET_ITEM(capture, 2), *now = NULL;
     switch (PyLong_AsLong(PyTuple_GET_ITEM(capture, 3))) {
-    case ITEM: now = PyDict_GetItem(holder, key); break;
+    case ITEM: now = PyDict_GetItemWithError(holder, key); break;
     case CELL: now = PyCell_GET(holder); break;
     case CODE: now = PyFunction_GET_CODE(holder); break;
     case MEMBER: now = _PyType_Lookup((PyTypeObject *)holder, key); break;
@@ -188,7 +188,7 @@ static bool is_current(PyObject *capture) {
         break;
     case CONTENTS: return same_contents(holder, value);
     }
-    return (now ? now : Py_Ellipsis) == value;
+    return now ? now == value : value == Py_Ellipsis && !PyErr_Occurred();
 }
 
 /* Whether all that the kernel's translations read from outside is as it was. */
