@@ -61,3 +61,28 @@ def test_fused_epilogues():
 
     x, gate, up, down = (random(*shape, dtype=BF16) / 8 for shape in ((130, 72), (136, 72), (136, 72), (72, 136)))
     assert_matches(ours, theirs, x, gate, up, down)
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=F16, requires_grad=True)
+
+
+def causal_attention():
+    query, key = empty(1, 4, 1024, 128), empty(1, 2, 1024, 128)
+    return ops.scaled_dot_product_attention(query, key, empty(*key.shape), is_causal=True, enable_gqa=True)
+
+
+def mlp():
+    return ops.gated_mlp(empty(512, 512), empty(512, 512), empty(512, 512), empty(512, 512))
+
+
+@pytest.mark.parametrize("capability, layer", [(75, causal_attention), (86, causal_attention), (89, mlp)])
+def test_tiles_are_chosen_to_fit_the_card(monkeypatch, capability, layer):
+    reports, gpu_code = [], f"sm_{capability}"
+    monkeypatch.setitem(MACHINES, torch.device("cpu"), Machine(is_gpu=True, processors=4, capability=capability))
+    monkeypatch.setattr(ct, "launch", lambda stream, grid, *call: reports.append(ct.explain(*call, gpu_code)))
+    out = layer()
+    out.backward(torch.empty_like(out))
+    assert len(reports) >= 3
+    for report in reports:
+        assert report.spill_bytes == 0, report

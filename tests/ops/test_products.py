@@ -32,6 +32,13 @@ def test_matmul(device, left, right, dtype, layout):
     assert_matches(ops.matmul, torch.matmul, a, b)
 
 
+def test_small_terms_after_a_large_one_are_not_lost_on_the_cpu():
+    """As in the gradient of a confident model's logits."""
+    a = torch.full((67, 20000), 2e-8)
+    a[:, 0] = 1
+    assert_matches(ops.matmul, torch.matmul, a, torch.ones(20000, 45), gradients=False)
+
+
 @pytest.mark.parametrize(
     "rows, inner, activation, plain, dtype",
     [

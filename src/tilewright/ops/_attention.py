@@ -10,6 +10,7 @@ from tilewright.ops import _flash
 from tilewright.ops._host import (
     FLOATS,
     INDICES,
+    Machine,
     blank,
     cdiv,
     check,
@@ -41,16 +42,34 @@ class _Tiles(NamedTuple):
     keys: tuple[int, ...]
 
 
+# Queries and keys for the three kernels, by the features of a head. With mma.sync, operands pass through registers
+# too, and a block has fewer of them, so these are the largest with which ptxas spills nothing.
+_MMA_SYNC_SIDES = {
+    64: ((128, 64), (64, 64), (32, 128)),
+    128: ((128, 32), (64, 32), (16, 64)),
+    256: ((64, 16), (32, 16), (16, 32)),
+}
+_SIDES_WITHOUT_TENSOR_CORES = {
+    64: ((32, 32), (32, 32), (32, 32)),
+    128: ((32, 32), (32, 16), (16, 32)),
+    256: ((16, 16), (16, 16), (16, 16)),
+}
+
+
 def _tiles(q: Tensor, v: Tensor) -> _Tiles:
-    return _choose(side(q.shape[2], 128), q.shape[3], v.shape[3], q.itemsize, machine(q).is_gpu)
+    return _choose(side(q.shape[2], _TALLEST), q.shape[3], v.shape[3], q.dtype, machine(q))
 
 
 @cached
-def _choose(queries: int, key_features: int, value_features: int, item: int, on_gpu: bool) -> _Tiles:
+def _choose(queries: int, key_features: int, value_features: int, dtype: torch.dtype, target: Machine) -> _Tiles:
     features = side(key_features, least=16), side(value_features, least=16)
-    if not on_gpu:
+    if not target.is_gpu:
         sides = (queries, 128), (64, 64), (64, 64)
-    elif item == 4 or max(features) > 128:
+    elif not target.has_wgmma:
+        table = _MMA_SYNC_SIDES if target.has_tensor_cores(dtype) else _SIDES_WITHOUT_TENSOR_CORES
+        (tallest, keys), of_queries, of_keys = table[max(*features, 64)]
+        sides = (min(max(queries, 64), tallest), keys), of_queries, of_keys
+    elif dtype == torch.float32 or max(features) > 128:
         sides = (64, 64), (64, 32), (32, 64)
     elif max(features) <= 64:  # Small enough for several blocks to share a multiprocessor.
         sides = (64, 128), (64, 64), (64, 128)

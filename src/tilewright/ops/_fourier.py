@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, cdiv, check, check_axes, refuse_gradient, run, side
+from tilewright.ops._host import as_rows, cdiv, check, check_axes, machine, refuse_gradient, run, side
 from tilewright.ops._tiles import Int, Shape, positions, read, write
 from tilewright.runtime.tracing import cached
 
@@ -126,9 +126,10 @@ def _in_one_pass(x: Tensor, sign: int, gain: float) -> Tensor:
 
 def _by_factors(x: Tensor, sign: int, gain: float) -> Tensor:
     length, done = x.shape[1], 1
-    roots = _roots(length, sign, x.device)
+    roots, target = _roots(length, sign, x.device), machine(x)
+    height = 8 if target.is_gpu and not target.has_wgmma else 32  # as many butterflies as the registers hold
     for radix in _radices(length) or [1]:
-        out, tile = x.new_empty(x.shape), (32, side(radix, _RADIX))
+        out, tile = x.new_empty(x.shape), (height, side(radix, _RADIX))
         grid = cdiv(len(x) * length // radix, tile[0]), cdiv(radix, tile[1])
         run(fourier_pass, grid, x, roots, out, radix, done, gain, tile)
         x, done, gain = out, done * radix, 1.0

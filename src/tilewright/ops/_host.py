@@ -129,6 +129,9 @@ class Machine(NamedTuple):
         """Whether matmuls read their operands straight from shared memory, which leaves room for larger tiles."""
         return self.is_gpu and self.capability == 90
 
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or (dtype == torch.bfloat16 and self.capability >= 80)
+
 
 MACHINES: dict[torch.device, Machine] = {}
 

@@ -99,7 +99,7 @@ def _dequantized(weight: Weight4bit, dtype: torch.dtype) -> Tensor:
 def _forward(x: Tensor, weight: Weight4bit, bias: Tensor | None) -> Tensor:
     rows, target = as_rows(x), machine(x)
     tokens, (groups, width) = rows.shape[0], weight.scales.shape
-    if tokens > _FEW_TOKENS or not tokens:
+    if not 0 < tokens <= _FEW_TOKENS or (target.is_gpu and not target.has_tensor_cores(x.dtype)):
         return project(x, _dequantized(weight, x.dtype), bias)
     tile = side(tokens, least=8 if target.is_gpu else 1), 64, weight.group_size // 2
     blocks = cdiv(width, tile[1])

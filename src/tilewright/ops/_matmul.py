@@ -33,6 +33,7 @@ from tilewright.runtime.tracing import cached
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FINISH_TILE = (4, 256)
+_RUN = 2  # tiles along K in the first level of a two-level sum
 
 
 def finish(acc, bias, addend, i, j, activation):
@@ -46,8 +47,11 @@ def finish(acc, bias, addend, i, j, activation):
 
 
 @ct.kernel
-def product(a, b, bias, addend, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
-    """Each operand is a matrix or a batch. If only `out` is a batch, it gets the parts of a product split along K."""
+def product(a, b, bias, addend, out, ACTIVATION: Name, TF32: Flag, TWO_LEVEL: Flag, TILE: Shape):
+    """Each operand is a matrix or a batch. If only `out` is a batch, it gets the parts of a matmul split along K.
+
+    With TWO_LEVEL, short runs along K are summed apart, so that many small terms are not lost beside a large sum.
+    """
     TM, TN, TK = TILE
     i, j = grouped(ct.bid(0), ct.cdiv(out.shape[-2], TM), ct.cdiv(out.shape[-1], TN))
     batch, start, stop = ct.bid(1), 0, ct.cdiv(a.shape[-1], TK)
@@ -55,9 +59,19 @@ def product(a, b, bias, addend, out, ACTIVATION: Name, TF32: Flag, TILE: Shape):
         steps = ct.cdiv(stop, ct.num_blocks(1))
         start = steps * batch
         stop = min(stop, start + steps)
-    acc = ct.zeros((TM, TN), ct.float32)
-    for k in range(start, stop):
-        acc = ct.mma(operand(a, (batch, i, k), (TM, TK), TF32), operand(b, (batch, k, j), (TK, TN), TF32), acc)
+
+    def summed(first, last):
+        acc = ct.zeros((TM, TN), ct.float32)
+        for k in range(first, last):
+            acc = ct.mma(operand(a, (batch, i, k), (TM, TK), TF32), operand(b, (batch, k, j), (TK, TN), TF32), acc)
+        return acc
+
+    if TWO_LEVEL:
+        acc = ct.zeros((TM, TN), ct.float32)
+        for k in range(start, stop, _RUN):
+            acc += summed(k, min(k + _RUN, stop))
+    else:
+        acc = summed(start, stop)
     write_matrix(out, (batch, i, j), finish(acc, bias, addend, i, j, ACTIVATION))
 
 
@@ -91,6 +105,16 @@ def choose_tile(batch: int, m: int, n: int, k: int, item: int, target: Machine) 
     if m <= 16:  # Only the reading of `b` counts: many narrow blocks, each with much of it in flight.
         return 16, 32, side(k, 512 // item, 32)
     return *min(_gpu_tiles(target), key=time), 128 // item
+
+
+def choose_fused_tile(m: int, n: int, k: int, dtype: torch.dtype, target: Machine) -> tuple[int, int, int]:
+    """For a matmul whose epilogue loads tiles of its own, and so needs registers beside the accumulator's."""
+    rows, columns, depth = choose_tile(1, m, n, k, dtype.itemsize, target)
+    if target.is_gpu and not target.has_tensor_cores(dtype):
+        return min(rows, 64), min(columns, 64), depth
+    if target.is_gpu and not target.has_wgmma:
+        return min(rows, 64), columns, depth
+    return rows, columns, depth
 
 
 def tile_count(m: int, n: int, tile: Sequence[int]) -> int:
@@ -131,16 +155,18 @@ def multiply(
 ) -> Tensor:
     """`activation(a @ b + bias) + addend`, for `[M, K]` and `[K, N]`. Either may be a batch, with one more axis."""
     left, n = b.shape[:1] + a.shape if b.ndim > a.ndim else a.shape, b.shape[-1]
-    tile, grid, split = _plan(left, n, a.itemsize, machine(a))
-    tf32 = uses_tf32(a)
+    target = machine(a)
+    tile, grid, split = _plan(left, n, a.itemsize, target)
+    # A GPU has no registers for a second accumulator, and rounding to 16 bits would hide the gain.
+    precision = uses_tf32(a), a.dtype == torch.float32 and not target.is_gpu
     if out is None:
         out = a.new_empty(*left[:-1], n)
     if split:
         parts = a.new_empty(grid[1], left[0], n, dtype=torch.float32)
-        run(product, grid, a, b, (), (), parts, None, tf32, tile)
+        run(product, grid, a, b, (), (), parts, None, *precision, tile)
         add_parts(parts, out, bias, activation, addend)
     else:
-        run(product, grid, a, b, optional(bias), optional(addend), out, activation, tf32, tile)
+        run(product, grid, a, b, optional(bias), optional(addend), out, activation, *precision, tile)
     return out
 
 
@@ -319,7 +345,10 @@ def scaled_matmul(
     if input_scale.shape != (m, blocks) or other_scale.shape not in ((blocks, n), (blocks, cdiv(n, block))):
         rule = f"the scales must be {[m, blocks]}, and {[blocks, n]} or {[blocks, cdiv(n, block)]}"
         raise wrong_shapes(name, rule, input_scale=input_scale, other_scale=other_scale)
-    out, tile = input.new_empty((m, n), dtype=out_dtype), (side(m, 128, 64), 128, block)
+    out, tile = (
+        input.new_empty((m, n), dtype=out_dtype),
+        (side(m, 128 if machine(input).has_wgmma else 64, 64), 128, block),
+    )
     sharing = 1 if other_scale.shape[1] == n else block
     run(
         scaled_product,

@@ -12,7 +12,7 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.ops._activations import activate, gate_and_slope
 from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, run, wrong_shapes
-from tilewright.ops._matmul import choose_tile, multiply, tile_count, uses_tf32, weight_gradient
+from tilewright.ops._matmul import choose_fused_tile, choose_tile, multiply, tile_count, uses_tf32, weight_gradient
 from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read, strips, write
 from tilewright.ops._torch import autocast, first_order
 
@@ -90,7 +90,7 @@ class _GatedMLP(torch.autograd.Function):
         rows, d_rows = as_rows(x), as_rows(d_out.to(x.dtype).contiguous())
         d_gates, d_ups = blank(gates), blank(ups)
         hidden = (blank(gates),) if wants_down else ()
-        tile = choose_tile(1, *gates.shape, d_rows.shape[1], x.itemsize, machine(x))
+        tile = choose_fused_tile(*gates.shape, d_rows.shape[1], x.dtype, machine(x))
         grid = (tile_count(*gates.shape, tile),)
         run(gated_backward, grid, d_rows, down, gates, ups, d_gates, d_ups, hidden, uses_tf32(x), tile)
         d_x = blank(x) if wants_x else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._host import as_rows, check, given, machine, needs_gradient, optional, run, shaped, side
-from tilewright.ops._matmul import choose_tile, multiply, project, tile_count, uses_tf32
+from tilewright.ops._matmul import choose_fused_tile, multiply, project, tile_count, uses_tf32
 from tilewright.ops._rotary import rotate_into
 from tilewright.ops._tiles import Flag, Int, Shape, matmul_tile, own_output_tile, read, read_matrix, write
 from tilewright.ops._torch import autocast, first_order
@@ -42,7 +42,7 @@ def _rotated(x: Tensor, weight: Tensor, bias: Tensor | None, cos: Tensor, sin: T
     rows, head = as_rows(x), 2 * cos.shape[-1]
     out = x.new_empty(*x.shape[:-1], weight.shape[0])
     matrix = as_rows(out)
-    height, width, depth = choose_tile(1, *matrix.shape, rows.shape[1], x.itemsize, machine(x))
+    height, width, depth = choose_fused_tile(*matrix.shape, rows.shape[1], x.dtype, machine(x))
     tile = height, max(width, head), depth
     arrays = rows, weight.T, optional(bias), as_rows(cos), as_rows(sin), matrix
     run(rotated_product, (tile_count(*matrix.shape, tile),), *arrays, head, uses_tf32(x), tile)

@@ -96,10 +96,10 @@ def cross_entropy_forward(
     logits, targets, losses, log_totals, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag
 ):
     block, count, classes = ct.bid(0), ct.num_tiles(logits, 1, TILE), logits.shape[1]
-    peak, total = peak_and_total(row_reader(logits, TILE, False, _NEG_INF), count)
-    log_total = peak + ct.log(total)
     target = ct.load(targets, (block, 0), (TILE[0], 1), padding_mode=ct.PaddingMode.ZERO)
     ct.assert_((target == ignored) | ((target >= 0) & (target < classes)), "a target is not one of the classes")
+    peak, total = peak_and_total(row_reader(logits, TILE, False, _NEG_INF), count)
+    log_total = peak + ct.log(total)
     chosen = ct.gather(logits, (positions(block, TILE[0])[:, None], target.astype(ct.int32))).astype(ct.float32)
     if SMOOTH:
         mean = row_sums(row_reader(logits, TILE, False), count) / classes
