@@ -31,10 +31,35 @@ def test_a_wrong_result_is_reported_by_name(monkeypatch, capsys):
 
 
 def test_a_crash_and_a_hang_cost_one_result_each(monkeypatch):
-    tally = trial._run_all([("crash", os._exit, (3,)), ("fine", os.getpid, ())], seconds=600, width=1)
+    tally = trial._run_all([("crash", os._exit, (3,)), ("fine", time.sleep, (0,))], seconds=600)
     assert (tally.passed, tally.faults) == (1, {"crash": "crashed: the process ended with status 3"})
     monkeypatch.setattr(trial, "_HANG_SECONDS", 0.2)
-    assert trial._run_all([("hang", time.sleep, (99,))], 0, 1).faults == {"hang": "no answer within 0.2 s"}
+    assert trial._run_all([("hang", time.sleep, (99,))], 0).faults == {"hang": "no answer within 0.2 s"}
+
+
+def test_the_soak_tells_faults_from_what_a_small_card_cannot_run(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from tilewright.bench import soak
+
+    def soak_row(suite, name, seconds):
+        if name == "exact_fp8_16":
+            raise torch.OutOfMemoryError
+        faults = {"exact_fp8_32": "TileUnsupportedFeatureError: no", "exact_bf16_16": "3 of 10 runs differ"}
+        return [soak.Outcome("tiles", 10, faults.get(name))]
+
+    monkeypatch.setattr(soak, "soak_row", soak_row)
+    monkeypatch.setattr(trial, "_SOAKED_SUITES", ["exact"])
+    monkeypatch.setattr(trial, "_fault_of", lambda worker, function, args: function(*args))
+    summary, fault = trial.soak_findings(seconds=600, seed=0)
+    assert summary.state == "FAULT" and re.match("9 of 10 workloads .*; 2 more are too large", summary.text)
+    assert fault == ("FAULT", "  exact_bf16_16", "tiles: 3 of 10 runs differ")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(monkeypatch, capsys):
+    monkeypatch.delenv("TILEWRIGHT_BACKEND")
+    assert main(["doctor", "--test", "--seconds", "0"]) == 0
+    assert re.search(r"(?s)cuda back end on .*ok +conformance .* soak ", capsys.readouterr().out)
 
 
 def test_every_family_is_tried_before_any_is_tried_again():

@@ -64,4 +64,10 @@ def _test(seconds: float, seed: int) -> Iterator[Finding]:
         return
     place = f"{driver.device().name}, for {choice.target.name}" if on_gpu else "the CPU"
     yield Finding("ok", "test", f"the {choice.backend.name} back end on {place}, for about {seconds:g} s")
-    yield from trial.conformance_findings(device, seconds, seed)
+    obstacle = trial.soak_obstacle() if on_gpu else "left out, since it looks for races on a GPU"
+    if obstacle:
+        yield from trial.conformance_findings(device, seconds, seed)
+        yield Finding("-", "soak", obstacle)
+    else:
+        yield from trial.conformance_findings(device, seconds / 2, seed)
+        yield from trial.soak_findings(seconds / 2, seed)

@@ -3,9 +3,12 @@
 They run in worker processes, so that a crash, a fault of the GPU or a hang costs one result and not the report.
 """
 
+import importlib.util
+import itertools
 import os
+import random
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +22,11 @@ from tilewright.runtime.choice import choose
 from tilewright.tune.rig import rig_for
 
 _MOST_WORKERS = 4  # each takes a context's worth of the GPU's memory
-_HANG_SECONDS = 60
+_HANG_SECONDS = 120
+_SOAKED_SUITES = "exact", "field", "gpu"
+_SECONDS_A_CONFIGURATION = 0.1
+_BEYOND_THIS_CARD = "OutOfMemoryError:", "TileUnsupportedFeatureError:"  # the workloads were sized for an H100
+_SKIPPED = "skipped"
 _MOST_FAULTS_SHOWN = 20
 _MOST_CHARACTERS = 300
 
@@ -27,14 +34,14 @@ _MOST_CHARACTERS = 300
 @dataclass
 class _Tally:
     passed: int = 0
+    skipped: int = 0
     faults: dict[str, str] = field(default_factory=dict)
     """What went wrong, by the test's name."""
 
 
 def conformance_findings(device: Device, seconds: float, seed: int) -> Iterator[Finding]:
     cases = conformance.shuffled(seed)
-    width = min(system.usable_cores(), _MOST_WORKERS)
-    tally = _run_all([(case["name"], _replay, (case, device)) for case in cases], seconds, width)
+    tally = _run_all([(case["name"], _replay, (case, device)) for case in cases], seconds)
     tried = tally.passed + len(tally.faults)
     summary = f"{tally.passed} of {tried} cases are right, drawn from {len(cases)} with --seed {seed}"
     yield Finding("FAULT" if tally.faults else "ok", "conformance", summary)
@@ -45,6 +52,28 @@ def conformance_findings(device: Device, seconds: float, seed: int) -> Iterator[
     yield from _faults(tally)
 
 
+def soak_obstacle() -> str | None:
+    """What keeps the soak from running on a GPU. Its inputs and references are PyTorch's."""
+    if importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
+        return None
+    return "left out, since it needs a PyTorch that was built for this GPU: pip install torch"
+
+
+def soak_findings(seconds: float, seed: int) -> Iterator[Finding]:
+    """Runs the benchmark's workloads many times beside a noisy neighbour, taking from each suite in turn."""
+    from tilewright.bench.suites import SUITES
+
+    suites = [[(name, _soak, (suite, name)) for name in SUITES[suite].rows] for suite in _SOAKED_SUITES]
+    shuffle = random.Random(seed).sample
+    turns = itertools.zip_longest(*(shuffle(rows, len(rows)) for rows in suites))
+    tests: list[Test] = [row for turn in turns for row in turn if row]
+    tally = _run_all(tests, seconds)
+    summary = f"{tally.passed} of {tally.passed + len(tally.faults)} workloads are right and steady on a busy GPU"
+    skips = f"; {tally.skipped} more are too large or too new for it" if tally.skipped else ""
+    yield Finding("FAULT" if tally.faults else "ok" if tally.passed else "-", "soak", summary + skips)
+    yield from _faults(tally)
+
+
 def _faults(tally: _Tally) -> Iterator[Finding]:
     for name, fault in sorted(tally.faults.items())[:_MOST_FAULTS_SHOWN]:
         yield Finding("FAULT", f"  {name}", fault)
@@ -52,12 +81,13 @@ def _faults(tally: _Tally) -> Iterator[Finding]:
         yield Finding("FAULT", "  ...", f"and {len(tally.faults) - _MOST_FAULTS_SHOWN} more")
 
 
-Test = tuple[str, Callable[..., None], tuple]
-"""A name, a function that raises if the test fails, and its arguments."""
+Test = tuple[str, Callable[..., str | None], tuple]
+"""A name, a function that raises or says what went wrong, and its arguments."""
 
 
-def _run_all(tests: list[Test], seconds: float, width: int) -> _Tally:
-    """Starts tests until the time is up, but at least one, on `width` workers."""
+def _run_all(tests: list[Test], seconds: float) -> _Tally:
+    """Starts tests until the time is up, but at least one."""
+    width = min(system.usable_cores(), _MOST_WORKERS)
     pending, outcomes = deque(tests), {}
     end = time.monotonic() + seconds
 
@@ -77,11 +107,12 @@ def _run_all(tests: list[Test], seconds: float, width: int) -> _Tally:
     with tasks.Pool(width) as pool:
         for task in [pool.submit(work) for _ in range(width)]:
             task.result()
-    faults = {name: fault for name, fault in outcomes.items() if fault}
-    return _Tally(len(outcomes) - len(faults), faults)
+    counts = Counter(outcomes.values())
+    faults = {name: fault for name, fault in outcomes.items() if fault and fault != _SKIPPED}
+    return _Tally(counts[None], counts[_SKIPPED], faults)
 
 
-def _fault_of(worker: workers.Worker, function: Callable[..., None], args: tuple) -> str | None:
+def _fault_of(worker: workers.Worker, function: Callable[..., str | None], args: tuple) -> str | None:
     try:
         fault = worker.call(_attempt, function, *args, is_late=tasks.after(_HANG_SECONDS))
     except tasks.Late:
@@ -96,15 +127,14 @@ def _fault_of(worker: workers.Worker, function: Callable[..., None], args: tuple
 # ---- In a worker
 
 
-def _attempt(function: Callable[..., None], *args: Any) -> str | None:
+def _attempt(function: Callable[..., str | None], *args: Any) -> str | None:
     """What went wrong, on one line. The compiler is on trial too, so the disk cache is off."""
     os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
     try:
-        function(*args)
+        fault = function(*args)
     except Exception as error:
-        kind = "wrong result" if isinstance(error, AssertionError) else type(error).__name__
-        return f"{kind}: {' '.join(str(error).split())}"[:_MOST_CHARACTERS]
-    return None
+        fault = f"{'wrong result' if isinstance(error, AssertionError) else type(error).__name__}: {error}"
+    return fault and " ".join(fault.split())[:_MOST_CHARACTERS]
 
 
 def _replay(case: conformance.Case, device: Device) -> None:
@@ -112,3 +142,17 @@ def _replay(case: conformance.Case, device: Device) -> None:
     with rig_for(choice, 0) as rig, conformance.OnDevice(device, rig) as home:
         conformance.launch(case, home)
         conformance.compare(home.results(), case)
+
+
+def _soak(suite: str, name: str) -> str | None:
+    import torch
+
+    from tilewright.bench import soak
+
+    try:
+        outcomes = soak.soak_row(suite, name, _SECONDS_A_CONFIGURATION)
+    except torch.OutOfMemoryError:
+        return _SKIPPED
+    tried = [each for each in outcomes if not (each.fault or "").startswith(_BEYOND_THIS_CARD)]
+    faults = "; ".join(f"{each.label}: {each.fault}" for each in tried if each.fault)
+    return (faults or None) if tried else _SKIPPED
