@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 NEEDS = {
     "../README": [],
+    "benchmarking": [],
     "cpu": [],
     "frameworks": ["torch", "jax"],
     "from-triton": [],

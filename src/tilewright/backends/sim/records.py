@@ -131,7 +131,7 @@ def near_writes(accesses: Sequence[Access]) -> list[Access]:
     stops = (np.maximum.reduceat(units, firsts) + 1) * sizes
     begun = np.sort(starts[writes]).searchsorted(stops)
     ended = np.sort(stops[writes]).searchsorted(starts, "right")
-    return [accesses[number] for number in np.flatnonzero(begun > ended)]
+    return [accesses[number] for number in np.flatnonzero(begun > ended).tolist()]
 
 
 def contested(pieces: Sequence[Access], owners: Callable[[], Array], nobody: int = -1) -> Array:
