@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from tilewright.compilation import CallingConvention, KernelSignature, export_ke
 from tilewright.core import settings
 from tilewright.jobs import tasks, workers
 from tilewright.jobs.deadline import Deadline
+
+needs_nvrtc = pytest.mark.skipif(not find_spec("cuda"), reason="needs NVRTC")
 
 
 def test_a_late_front_end_is_stopped():
@@ -30,6 +33,8 @@ def test_a_late_front_end_is_stopped():
     def stuck():
         ct.static_eval(forever())
 
+    with ct.backend("interp"):  # so that the front end has been imported
+        ct.launch(None, (1,), clear_tiles, ARGS)
     with ct.compiler_timeout(0.5), pytest.raises(ct.TileCompilerTimeoutError, match=r"stuck .* 0\.5 s"):
         ct.launch(None, (1,), stuck, ())
     time.sleep(0.2)
@@ -127,6 +132,7 @@ def test_the_limit_holds_for_every_way_to_compile(way):
         WAYS_TO_COMPILE[way](stuck_tiles, stuck_threads)
 
 
+@needs_nvrtc
 @pytest.mark.parametrize("way", WAYS_TO_COMPILE)
 def test_under_a_limit_nvrtc_runs_where_it_can_be_killed(way, monkeypatch):
     monkeypatch.setattr(nvrtc, "_output", lambda *args: pytest.fail("NVRTC ran in this process"))
@@ -162,6 +168,7 @@ except KeyboardInterrupt:
 """
 
 
+@needs_nvrtc
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 @pytest.mark.parametrize(
     "call",

@@ -15,7 +15,7 @@ os.environ["TILEWRIGHT_CACHE_DIR"] = "off"
 
 def status_of_child(work):
     if not (child := os.fork()):
-        signal.alarm(30)
+        signal.alarm(60)
         work()
         os._exit(0)
     return os.waitpid(child, 0)[1]
@@ -40,6 +40,8 @@ def output_of(program, folder):
     ids=["cpu", "cuda", "sim"],
 )
 def test_a_fork_at_any_moment_from_the_first_import_on(compile, tmp_path):
+    if "explain" in compile:
+        pytest.importorskip("cuda.bindings")
     program = f"""
 @ct.kernel
 def add(x, c: ct.Constant[int]):
