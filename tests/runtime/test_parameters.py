@@ -115,7 +115,7 @@ def test_a_function_whose_variable_has_changed_stands_for_no_other():
     assert (first(applying, other), first(applying, one)) == (18, 21)
 
 
-@ct.tune.autotune([{"TILE": 3}, {"TILE": 4}], grid=lambda: (1,))
+@ct.tune.autotune([{"TILE": 1 << 30}, {"TILE": 4}], grid=lambda: (1,))
 @ct.kernel
 def tuned(out, TILE: ct.Constant[int], EPILOGUE: ct.Constant = ct.negative):
     ct.store(out, 0, EPILOGUE(ct.ones(TILE, ct.int32)))

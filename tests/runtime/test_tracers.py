@@ -102,7 +102,9 @@ def sum_list(parts, out, scale: ct.ScalarFloat64, flag, TILE: ct.Constant[int]):
     ct.store(out, ct.bid(0), (total * scale + flag).astype(out.dtype))
 
 
-tuned = ct.tune.autotune([{"TILE": 3}, {"TILE": 4}], grid=lambda out, TILE: (ct.cdiv(out.shape[0], TILE),))(sum_list)
+tuned = ct.tune.autotune([{"TILE": 1 << 30}, {"TILE": 4}], grid=lambda out, TILE: (ct.cdiv(out.shape[0], TILE),))(
+    sum_list
+)
 
 
 def mixed(x):
@@ -223,3 +225,23 @@ def test_a_launch_bumps_no_version_and_a_watching_mode_leaves_it_alone():
     with FlopCounterMode(display=False), torch.device("cpu"):
         ct.launch(None, (1,), times, (torch.ones(4), out, 2.0, 0))
     assert out[0] == 2 and out._version == 0
+
+
+def test_compile_sees_a_closure_inside_a_lambda_change():
+    @torch.compile(backend="aot_eager")
+    def compiled(x, inner):
+        return model(x, 1.0, lambda tile: inner(tile) + 1)
+
+    assert [compiled(torch.zeros(4), scaling(factor))[0].item() for factor in (2, 3)] == [10, 14]
+
+
+def test_jit_traces_a_tuned_kernel_that_has_never_run():
+    configs = [{"TILE": 4, "opt_level": 0}, {"TILE": 4096}]
+    fresh = ct.tune.autotune(configs, grid=lambda out, TILE: (ct.cdiv(out.shape[0], TILE),))(sum_list)
+
+    def doubled(x):
+        fresh.launch(None, ([x, x], out := torch.empty_like(x), 1.0, x.shape[0]))
+        return out
+
+    x = torch.ones(1 << 16)
+    assert torch.equal(torch.jit.trace(doubled, x)(x), 2 * x + len(x))

@@ -37,6 +37,9 @@ class Tuned(Protocol):
     def launch(self, stream: Any, args: Any, /, *, programmatic_dependent_launch: bool = False) -> None:
         """Runs the best configuration, on its own grid."""
 
+    def best(self, stream: Any, args: Any, /) -> Mapping[str, Any]:
+        """The best configuration, after a search if need be."""
+
     def _calls(self, args: Any) -> list[Call]:
         """What each configuration would launch."""
 

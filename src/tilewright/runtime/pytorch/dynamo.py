@@ -20,7 +20,7 @@ from tilewright.runtime import tracing
 from tilewright.runtime.buffers import dtype_named
 from tilewright.runtime.pytorch.recording import record
 from tilewright.runtime.recipes import Recipe
-from tilewright.runtime.tracing import DEFINED, Hinted
+from tilewright.runtime.tracing import DEFINED, Hinted, substituted
 
 _objects: dict[str, Any] = {}
 """The classes and functions that graphs refer to, by token."""
@@ -50,13 +50,34 @@ def _spell(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return "partial", _spell(value.func), _spell(value.args), _spell(value.keywords)
     if isinstance(value, FunctionType):
-        id(value)  # Dynamo now guards on the function itself, and not only on its code, which other closures share
+        _guard_on(value)
     if isinstance(value, (FunctionType, BuiltinFunctionType)):
         return "object", _token_of(value)
     if value is not None and hasattr(type(value), "__dataclass_fields__"):
         fields = [_spell(getattr(value, field.name)) for field in dataclasses.fields(value)]
         return "record", _token_of(type(value)), *fields
     return value
+
+
+def _guard_on(function: FunctionType) -> None:
+    """By itself, Dynamo guards only on a function's code, which closures over other values share."""
+    origin = f"{_origin(function, function)}"  # a copy, since Dynamo cannot guard on the result itself
+    if origin == "outside":
+        id(function)  # which guards on its identity
+    elif origin == "around a closure":
+        torch._dynamo.graph_break(msg="a kernel's constant is a function, made in compiled code, that holds a closure")
+
+
+@torch.compiler.assume_constant_result
+def _origin(function: FunctionType, again: FunctionType) -> str:
+    """Dynamo makes a function of the compiled code anew for each use, and guards on the plain values that it holds."""
+    if function is again:
+        return "outside"
+    held: list[Any] = []
+    parts = [cell.cell_contents for cell in function.__closure__ or ()], function.__defaults__, function.__kwdefaults__
+    substituted(parts, (FunctionType, functools.partial), held.append)
+    is_plain = all(isinstance(each, FunctionType) and not (each.__closure__ or each.__defaults__) for each in held)
+    return "inside" if is_plain else "around a closure"
 
 
 def _read(spelled: Any) -> Any:

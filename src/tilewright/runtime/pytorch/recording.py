@@ -11,7 +11,7 @@ from tilewright.runtime.naming import Arguments
 from tilewright.runtime.pytorch.registration import operator, script_operator
 from tilewright.runtime.recipes import Operand
 from tilewright.runtime.traces import Trace
-from tilewright.runtime.tracing import substituted
+from tilewright.runtime.tracing import Tuned, substituted
 
 _UNKNOWN_SIZE = 2  # an example for a size that depends on data
 
@@ -24,6 +24,9 @@ def record(grid: Any, function: Any, args: Arguments, dependent: bool, is_portab
     sizes = [tensor for tensor in tensors if _is_traced_size(tensor)]
     sizes += [tensor for tensor in tensors_in(grid) if not any(tensor is each for each in tensors)]
     operands = _Operands(sizes)
+    if isinstance(function, Tuned) and torch._C._is_tracing():
+        with _hidden_from_jit():  # It runs what it traces, and then checks that a second trace has the same winner.
+            function.best(None, substituted(args, torch.Tensor, operands.concrete))
     trace = Trace(operands, grid, function, args, dependent)
     operands.put_first(trace.written, tensors)
     recipe = trace.recipe(operands.place, is_portable)
@@ -55,6 +58,10 @@ class _Operands:
             if self._is_number(value):
                 return _UNKNOWN_SIZE if arrays.is_abstract(value) else value.item()
             return arrays.example_of(value, number=_hint)
+
+    def concrete(self, tensor: torch.Tensor) -> Any:
+        """A tensor that has data, or the number that it stands for."""
+        return tensor.item() if self._is_number(tensor) else tensor
 
     def pin(self, value: Any) -> None:
         with _hidden_from_jit():
