@@ -32,6 +32,7 @@ _NAME = "scaled_dot_product_attention"
 MOST_SHARES = 64
 MOST_FEATURES = 256
 _TALLEST = 128  # tile of queries
+_LONG = 4096  # queries, rounded up: so many that one large block on a multiprocessor is faster than two small ones
 
 
 class _Tiles(NamedTuple):
@@ -57,24 +58,26 @@ _SIDES_WITHOUT_TENSOR_CORES = {
 
 
 def _tiles(q: Tensor, v: Tensor) -> _Tiles:
-    return _choose(side(q.shape[2], _TALLEST), q.shape[3], v.shape[3], q.dtype, machine(q))
+    return _choose(side(q.shape[2], _LONG), q.shape[3], v.shape[3], q.dtype, machine(q))
 
 
 @cached
 def _choose(queries: int, key_features: int, value_features: int, dtype: torch.dtype, target: Machine) -> _Tiles:
     features = side(key_features, least=16), side(value_features, least=16)
     if not target.is_gpu:
-        sides = (queries, 128), (64, 64), (64, 64)
+        sides = (min(queries, _TALLEST), 128), (64, 64), (64, 64)
     elif not target.has_wgmma:
         table = _MMA_SYNC_SIDES if target.has_tensor_cores(dtype) else _SIDES_WITHOUT_TENSOR_CORES
         (tallest, keys), of_queries, of_keys = table[max(*features, 64)]
         sides = (min(max(queries, 64), tallest), keys), of_queries, of_keys
     elif dtype == torch.float32 or max(features) > 128:
         sides = (64, 64), (64, 32), (32, 64)
+    elif max(features) <= 64 and queries == _LONG:
+        sides = (64, 128), (128, 128), (128, 128)
     elif max(features) <= 64:  # Small enough for several blocks to share a multiprocessor.
         sides = (64, 128), (64, 64), (64, 128)
     else:
-        sides = (max(queries, 64), 128), (128, 64), (64, 128)
+        sides = (min(max(queries, 64), _TALLEST), 128), (128, 64), (64, 128)
     return _Tiles(*(each + features for each in sides))
 
 

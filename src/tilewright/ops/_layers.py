@@ -5,7 +5,6 @@ fuses its submodules' work only while they are `plain`. Otherwise it calls them,
 LoRA, and wrappers such as FSDP's all take effect.
 """
 
-import inspect
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -200,6 +199,8 @@ class DecoderLayer(Layer):
 class CausalLM(Layer):
     """In training, the loss comes straight from the last hidden states, and there are no logits."""
 
+    argument_names: tuple[str, ...]  # of the model's own forward pass, which differ between versions of transformers
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         from transformers.loss.loss_utils import ForCausalLMLoss
         from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -207,7 +208,7 @@ class CausalLM(Layer):
         own_forward = super().forward  # type: ignore[misc]
         if not (self.training and plain(Linear, self.lm_head) and self.loss_function is ForCausalLMLoss):
             return own_forward(*args, **kwargs)
-        options = dict(zip(inspect.signature(own_forward).parameters, args), **kwargs)
+        options = dict(zip(self.argument_names, args), **kwargs)
         labels, kept = options.pop("labels", None), options.pop("logits_to_keep", 0)
         if labels is None or isinstance(kept, Tensor) or kept:
             return own_forward(*args, **kwargs)

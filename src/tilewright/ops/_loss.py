@@ -82,7 +82,7 @@ def exponentiate(x, weight, targets, shifts, repeats, out, peaks, sums, TF32: Fl
     """
     TM, TN, _ = TILE
     classes = weight.shape[1]
-    i, j = own_output_tile(x.shape[0], classes, TILE)
+    i, j = own_output_tile((x.shape[0], classes), TILE)
     if len(repeats) and ct.load(repeats[0], (i,), ()) == 0:
         return
     shift = read(shifts, (i,), (TM,))[:, None]
@@ -161,7 +161,7 @@ def _chunk_losses(
     chosen, shifts = blank(losses), blank(losses)
     peaks, sums = (losses.new_empty(cdiv(classes, tile[1]), tokens) for _ in range(2))
     repeats = targets.new_empty(row_tiles, dtype=torch.int32)
-    grid, results = (tile_count(tokens, classes, tile),), (exponentials, peaks, sums, uses_tf32(x), tile)
+    grid, results = (tile_count((tokens, classes), tile),), (exponentials, peaks, sums, uses_tf32(x), tile)
     run(target_logits, (tokens,), x, weight, targets, chosen, ignored, side(width, 2048))
     run(exponentiate, grid, x, weight.T, targets, chosen, (), *results)
     run(correct_shifts, (row_tiles,), peaks, chosen, shifts, repeats, by_rows)

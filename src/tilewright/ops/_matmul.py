@@ -97,7 +97,7 @@ def choose_tile(batch: int, m: int, n: int, k: int, item: int, target: Machine) 
 
     def time(tile: tuple[int, int]) -> int:
         """Waves, times a wave's cost: its multiplications, or for a small tile its loads."""
-        waves = cdiv(batch * tile_count(m, n, tile), target.processors)
+        waves = cdiv(batch * tile_count((m, n), tile), target.processors)
         return waves * max(tile[0] * tile[1], 84 * (tile[0] + tile[1]))
 
     if not target.is_gpu:
@@ -107,9 +107,9 @@ def choose_tile(batch: int, m: int, n: int, k: int, item: int, target: Machine) 
     return *min(_gpu_tiles(target), key=time), 128 // item
 
 
-def choose_fused_tile(m: int, n: int, k: int, dtype: torch.dtype, target: Machine) -> tuple[int, int, int]:
+def choose_fused_tile(shape: Sequence[int], k: int, dtype: torch.dtype, target: Machine) -> tuple[int, int, int]:
     """For a matmul whose epilogue loads tiles of its own, and so needs registers beside the accumulator's."""
-    rows, columns, depth = choose_tile(1, m, n, k, dtype.itemsize, target)
+    rows, columns, depth = choose_tile(1, shape[0], shape[1], k, dtype.itemsize, target)
     if target.is_gpu and not target.has_tensor_cores(dtype):
         return min(rows, 64), min(columns, 64), depth
     if target.is_gpu and not target.has_wgmma:
@@ -117,8 +117,8 @@ def choose_fused_tile(m: int, n: int, k: int, dtype: torch.dtype, target: Machin
     return rows, columns, depth
 
 
-def tile_count(m: int, n: int, tile: Sequence[int]) -> int:
-    return cdiv(m, tile[0]) * cdiv(n, tile[1])
+def tile_count(shape: Sequence[int], tile: Sequence[int]) -> int:
+    return cdiv(shape[0], tile[0]) * cdiv(shape[1], tile[1])
 
 
 @cached
@@ -126,7 +126,7 @@ def _plan(left: torch.Size, n: int, item: int, target: Machine) -> tuple[tuple[i
     """The tile, the grid, and whether the grid's second axis splits K."""
     batch, (m, k) = math.prod(left[:-2]), left[-2:]
     tile = choose_tile(batch, m, n, k, item, target)
-    tiles = tile_count(m, n, tile)
+    tiles = tile_count((m, n), tile)
     resident = 3 if target.is_gpu and tile[:2] == (64, 64) else 1
     parts = min(resident * target.processors // max(tiles, 1), k // (16 * tile[2]))
     split = len(left) == 2 and tiles < target.processors and parts > 1

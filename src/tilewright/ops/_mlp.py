@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._activations import activate, gate_and_slope
-from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, run, wrong_shapes
+from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, optional, run, wrong_shapes
 from tilewright.ops._matmul import choose_fused_tile, choose_tile, multiply, tile_count, uses_tf32, weight_gradient
 from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read, strips, write
 from tilewright.ops._torch import autocast, first_order
@@ -23,7 +23,7 @@ _NAME = "gated_mlp"
 def gated_forward(x, gate_weight, up_weight, hidden, saved, TF32: Flag, TILE: Shape):
     """Multiplies each tile of x by both weights. `saved` is empty, or gets the two products."""
     TM, TN, TK = TILE
-    i, j = own_output_tile(*hidden.shape, TILE)
+    i, j = own_output_tile(hidden.shape, TILE)
     gate, up = ct.zeros((TM, TN), ct.float32), ct.zeros((TM, TN), ct.float32)
     for k in range(ct.cdiv(x.shape[1], TK)):
         rows = operand(x, (i, k), (TM, TK), TF32)
@@ -38,7 +38,7 @@ def gated_forward(x, gate_weight, up_weight, hidden, saved, TF32: Flag, TILE: Sh
 @ct.kernel
 def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32: Flag, TILE: Shape):
     """Takes the gradient back through the last matmul and SwiGLU. `hidden` is empty, or gets SwiGLU's result again."""
-    i, j = own_output_tile(*gates.shape, TILE)
+    i, j = own_output_tile(gates.shape, TILE)
     for column, d_hidden in strips(matmul_tile(d_out, down_weight, i, j, TF32, TILE), j, STRIP):
         at = i, column
         gate, up = read(gates, at, d_hidden.shape), read(ups, at, d_hidden.shape)
@@ -52,7 +52,7 @@ def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32:
 
 @ct.kernel
 def gated_backward_input(d_gates, gate_weight, d_ups, up_weight, d_x, TF32: Flag, TILE: Shape):
-    i, j = own_output_tile(*d_x.shape, TILE)
+    i, j = own_output_tile(d_x.shape, TILE)
     through_gate = matmul_tile(d_gates, gate_weight, i, j, TF32, TILE)
     write(d_x, (i, j), matmul_tile(d_ups, up_weight, i, j, TF32, TILE, through_gate))
 
@@ -68,7 +68,7 @@ def _forward(
 ) -> Tensor:
     rows, width = as_rows(x), gate.shape[0]
     hidden, tile = rows.new_empty(rows.shape[0], width), _tile(rows, width)
-    run(gated_forward, (tile_count(*hidden.shape, tile),), rows, gate.T, up.T, hidden, saved, uses_tf32(x), tile)
+    run(gated_forward, (tile_count(hidden.shape, tile),), rows, gate.T, up.T, hidden, saved, uses_tf32(x), tile)
     out = x.new_empty(*x.shape[:-1], down.shape[0]) if residual is None else blank(residual)
     multiply(hidden, down.T, out=as_rows(out), addend=None if residual is None else as_rows(residual))
     return out
@@ -89,20 +89,20 @@ class _GatedMLP(torch.autograd.Function):
         wants_x, wants_gate, wants_up, wants_down, wants_residual = ctx.needs_input_grad
         rows, d_rows = as_rows(x), as_rows(d_out.to(x.dtype).contiguous())
         d_gates, d_ups = blank(gates), blank(ups)
-        hidden = (blank(gates),) if wants_down else ()
-        tile = choose_fused_tile(*gates.shape, d_rows.shape[1], x.dtype, machine(x))
-        grid = (tile_count(*gates.shape, tile),)
-        run(gated_backward, grid, d_rows, down, gates, ups, d_gates, d_ups, hidden, uses_tf32(x), tile)
+        hidden = blank(gates) if wants_down else None
+        tile = choose_fused_tile(gates.shape, d_rows.shape[1], x.dtype, machine(x))
+        grid = (tile_count(gates.shape, tile),)
+        run(gated_backward, grid, d_rows, down, gates, ups, d_gates, d_ups, optional(hidden), uses_tf32(x), tile)
         d_x = blank(x) if wants_x else None
         if d_x is not None:
-            tile = choose_tile(1, *rows.shape, gates.shape[1], x.itemsize, machine(x))
+            tile = choose_tile(1, rows.shape[0], rows.shape[1], gates.shape[1], x.itemsize, machine(x))
             arrays = d_gates, gate, d_ups, up, as_rows(d_x)
-            run(gated_backward_input, (tile_count(*rows.shape, tile),), *arrays, uses_tf32(x), tile)
+            run(gated_backward_input, (tile_count(rows.shape, tile),), *arrays, uses_tf32(x), tile)
         return (
             d_x,
             weight_gradient(d_gates, rows, gate) if wants_gate else None,
             weight_gradient(d_ups, rows, up) if wants_up else None,
-            weight_gradient(d_rows, hidden[0], down) if wants_down else None,
+            None if hidden is None else weight_gradient(d_rows, hidden, down),
             d_out if wants_residual else None,
         )
 

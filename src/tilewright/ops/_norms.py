@@ -186,7 +186,8 @@ class _Norm(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
-        d_x, sums = _backward(*ctx.saved_tensors, d_out, None, ctx.centred)
+        x, weight, saved = ctx.saved_tensors
+        d_x, sums = _backward(x, weight, saved, d_out, None, ctx.centred)
         totals = _totals(sums, 1 + wants_bias, ctx.parameter_dtype) if wants_weight or wants_bias else ()
         return d_x, totals[0] if wants_weight else None, totals[1] if wants_bias else None, None, None
 

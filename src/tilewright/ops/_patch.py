@@ -1,6 +1,7 @@
 """Putting a Hugging Face model on the library: which models qualify, and how a module gets another forward pass."""
 
 import functools
+import inspect
 from typing import Any, TypeVar
 
 from torch import nn
@@ -28,7 +29,7 @@ _REPLACEMENTS = {
 
 
 @functools.cache
-def _patched_class(layer: type[Layer], own: type) -> type:
+def _patched_class(layer: type, own: type) -> type:
     """A subclass of `own` with the forward pass of `layer`.
 
     It has the same name, and shows the same signature, since transformers saves the one and inspects the other.
@@ -37,23 +38,23 @@ def _patched_class(layer: type[Layer], own: type) -> type:
     def reduce(module: nn.Module, protocol: int) -> tuple:
         return _new_module, (layer, own), module.__getstate__()
 
-    members = {"__module__": own.__module__, "__doc__": own.__doc__, "__reduce_ex__": reduce}
+    members: dict[str, Any] = {"__module__": own.__module__, "__doc__": own.__doc__, "__reduce_ex__": reduce}
     if layer is _layers.CausalLM:
 
         @functools.wraps(own.forward)  # type: ignore[attr-defined]
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return _layers.CausalLM.forward(self, *args, **kwargs)
 
-        members["forward"] = forward
+        members |= {"forward": forward, "argument_names": tuple(inspect.signature(forward).parameters)[1:]}
     return type(own.__name__, (layer, own), members)
 
 
-def _new_module(layer: type[Layer], own: type) -> Any:
+def _new_module(layer: type, own: type) -> Any:
     """What copies and pickles of a patched module start from."""
     return object.__new__(_patched_class(layer, own))
 
 
-def _replacement(module: nn.Module) -> type[Layer] | None:
+def _replacement(module: nn.Module) -> type | None:
     """A subclass gets none, since it may compute something else."""
     kind = type(module)
     return None if isinstance(module, Layer) else _REPLACEMENTS.get(f"{kind.__module__}.{kind.__qualname__}")
@@ -123,10 +124,13 @@ def patch(model: Model, *, fused_loss: bool = True) -> Model:
             raise ValueError("patch: the model has been patched with `fused_loss` already")
         if _replacement(module) is _layers.CausalLM:
             chosen |= {module.get_submodule("lm_head"), *([module] if fused_loss else [])}
-    plan = {name: module for name, module in model.named_modules() if module in chosen and _replacement(module)}
-    for name, module in plan.items():
+    plan: dict[nn.Module, type] = {}
+    for name, module in model.named_modules():
+        if module not in chosen or (layer := _replacement(module)) is None:
+            continue
         if "forward" in module.__dict__:
             raise refusal(f"`{name or 'model'}.forward` has been replaced, by another patch or by a `device_map`")
-    for module in plan.values():
-        module.__class__ = _patched_class(_replacement(module), type(module))
+        plan[module] = _patched_class(layer, module.__class__)  # type: ignore[arg-type]
+    for module, patched in plan.items():
+        module.__class__ = patched
     return model

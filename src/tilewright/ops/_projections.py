@@ -20,7 +20,7 @@ from tilewright.ops._torch import autocast, first_order
 @ct.kernel
 def rotated_product(x, weight, bias, cosines, sines, out, HEAD: Int, TF32: Flag, TILE: Shape):
     """A tile holds whole heads. The angles have a row for each token, and a column for each pair of features."""
-    i, j = own_output_tile(*out.shape, TILE)
+    i, j = own_output_tile(out.shape, TILE)
     half = TILE[0], HEAD // 2
     acc = matmul_tile(x, weight, i, j, TF32, TILE)
     if len(bias):
@@ -42,10 +42,10 @@ def _rotated(x: Tensor, weight: Tensor, bias: Tensor | None, cos: Tensor, sin: T
     rows, head = as_rows(x), 2 * cos.shape[-1]
     out = x.new_empty(*x.shape[:-1], weight.shape[0])
     matrix = as_rows(out)
-    height, width, depth = choose_fused_tile(*matrix.shape, rows.shape[1], x.dtype, machine(x))
+    height, width, depth = choose_fused_tile(matrix.shape, rows.shape[1], x.dtype, machine(x))
     tile = height, max(width, head), depth
     arrays = rows, weight.T, optional(bias), as_rows(cos), as_rows(sin), matrix
-    run(rotated_product, (tile_count(*matrix.shape, tile),), *arrays, head, uses_tf32(x), tile)
+    run(rotated_product, (tile_count(matrix.shape, tile),), *arrays, head, uses_tf32(x), tile)
     return out
 
 

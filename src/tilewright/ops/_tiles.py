@@ -86,9 +86,9 @@ def strips(tile, j, width):
     return [(j * count + s, ct.extract(tile, (0, s), (rows, width))) for s in ct.static_iter(range(count))]
 
 
-def own_output_tile(rows, columns, TILE):
+def own_output_tile(shape, TILE):
     """Which tile of a matmul's result this block computes."""
-    return grouped(ct.bid(0), ct.cdiv(rows, TILE[0]), ct.cdiv(columns, TILE[1]))
+    return grouped(ct.bid(0), ct.cdiv(shape[0], TILE[0]), ct.cdiv(shape[1], TILE[1]))
 
 
 def grouped(block, rows, columns):
