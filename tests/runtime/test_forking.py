@@ -80,6 +80,17 @@ print(status_of_child(run), end="")
     assert output_of(program, tmp_path) == "0"
 
 
+def test_a_fork_waits_for_an_import_that_is_half_done(tmp_path):
+    (tmp_path / "slow.py").write_text("import __main__, time; __main__.entered.set(); time.sleep(0.3); whole = True")
+    program = """
+entered = threading.Event()
+in_background(lambda: workers.load("slow"))
+entered.wait()
+status_of_child(lambda: print(__import__("slow").whole, end=""))
+"""
+    assert output_of(program, tmp_path) == "True"
+
+
 def test_locks_are_free_in_the_child(tmp_path):
     program = """
 import llvmlite.binding as llvm

@@ -7,18 +7,22 @@ work to end, and the locks that can be held for longer than a fork may wait are 
 
 import concurrent.futures.thread  # noqa: F401 (see the end of this file)
 import functools
+import importlib  # noqa: F401 (it gives the import system's frames the name that is looked for below)
 import logging  # noqa: F401 (likewise)
 import math
 import sys
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tilewright.core import system
 
 _NAP_SECONDS = 0.001
+_PATIENCE_SECONDS = 5.0
+"""With work that runs a user's code, or imports it, since that could be waiting for the thread that forks."""
 
 
 class Lock:
@@ -67,9 +71,7 @@ class Work:
     def _drain(self) -> None:
         """Lets no more work start, and waits for that of other threads."""
         self._door.acquire()
-        end = time.monotonic() + self._patience
-        while self.is_under_way_elsewhere() and time.monotonic() < end:
-            time.sleep(_NAP_SECONDS)
+        _wait_while(self.is_under_way_elsewhere, self._patience)
 
     def _reopen(self) -> None:
         with suppress(RuntimeError):  # Ctrl-C came before the door was closed
@@ -78,6 +80,22 @@ class Work:
     def _reset(self) -> None:
         self._door = threading.RLock()
         self._busy &= {threading.current_thread()}
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while condition() and time.monotonic() < end:
+        time.sleep(_NAP_SECONDS)
+
+
+def _is_importing_elsewhere() -> bool:
+    """Whether our code, in another thread, is inside an import. It imports much only when first needed."""
+    for thread, top in sys._current_frames().items():
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(top)]
+        is_ours = any(name.startswith("tilewright.") for name in modules)
+        if is_ours and "importlib._bootstrap" in modules and thread != threading.get_ident():
+            return True
+    return False
 
 
 def _renew_locks() -> None:
@@ -97,12 +115,12 @@ def _cached_properties() -> Iterator[functools.cached_property]:
 
 
 # Before a fork, hooks run from the last registered to the first. So a compilation is waited for while it can still call
-# a native compiler, and both before the hooks of `logging` and `concurrent.futures` take locks that they might need.
+# a native compiler, and all before the hooks of `logging` and `concurrent.futures` take locks that they might need.
+
+system.at_fork(before=lambda: _wait_while(_is_importing_elsewhere, _PATIENCE_SECONDS), after_in_child=_renew_locks)
 
 native_call = Work(patience=math.inf)
 """A call into LLVM, NVRTC or Triton. It always ends, and a child cannot mend what it leaves half done."""
 
-compilation = Work(patience=5.0)
-"""A compilation imports its modules early. Later it may run a user's code, which could be waiting for the forker."""
-
-system.at_fork(after_in_child=_renew_locks)
+compilation = Work(patience=_PATIENCE_SECONDS)
+"""From the front end to the loaded code."""
