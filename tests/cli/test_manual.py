@@ -28,6 +28,7 @@ NEEDS = {
     "frameworks": ["torch", "jax"],
     "from-triton": [],
     "memory": [],
+    "models": ["transformers"],
     "ops": ["torch"],
     "running": ["cuda.bindings"],
     "sizes": [],

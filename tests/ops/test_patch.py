@@ -94,6 +94,16 @@ def test_a_mask_with_holes():
     assert_same_training(*twins(), inputs)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_changed_in_place_between_calls(mode):
+    (ours, stock), ids = twins(), batch()["input_ids"]
+    with mode():
+        mask = torch.ones(4, 1, 32, 32, dtype=torch.bool).tril()
+        for start in 0, 10:
+            mask[:, :, start:, :start] = False
+            assert_close(ours(ids, attention_mask=mask).logits, stock(ids, attention_mask=mask).logits)
+
+
 @pytest.mark.parametrize("family, cache", [("Llama", "dynamic"), ("Llama", "static"), ("Mistral", "dynamic")])
 def test_greedy_text(device, family, cache):
     inputs = batch(device)

@@ -98,10 +98,8 @@ def _forward(
     inputs = q, k, v, optional(sees.mask), sees.spans.of_queries if sees.spans else ()
     shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tile[1]), MOST_SHARES)
     if shares < 2 or sees.causal or sees.spans or keep:
-        if by_position:
-            out = q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
-        else:
-            out = q.new_empty(batch, heads, queries, v.shape[3])
+        order = (0, 2, 1, 3) if by_position else (0, 1, 2, 3)
+        out = torch.empty_permuted((batch, heads, queries, v.shape[3]), order, dtype=q.dtype, device=q.device)
         run(_flash.attention_forward, (blocks, heads, batch), *inputs, out, keep, scale, sees.causal, False, tile)
         return out
     parts = q.new_empty(shares * batch, heads, queries, v.shape[3], dtype=torch.float32)

@@ -26,6 +26,7 @@ from tilewright.ops._torch import autocast, first_order
 
 _GROUP_SIZES = (32, 64, 128, 256)
 _GREATEST_CODE = 15
+_BITS_OF_SIXTEEN = 0x41800000
 _FEW_TOKENS = 64  # up to here, reading the weights takes longer than multiplying by them
 _RESIDENT = 4  # blocks on a multiprocessor, to keep enough of the weights in flight
 
@@ -49,18 +50,20 @@ class Weight4bit(NamedTuple):
         return 2 * self.codes.shape[1] // max(self.scales.shape[0], 1)
 
 
-def unpacked(codes, dtype):
-    """The low and the high four bits of each byte, as floats."""
+def sixteen_more(codes):
+    """The low and the high four bits of each byte, plus 16, as float32.
+
+    They become the top of the mantissa of 16.0. That takes two cheap instructions, where a conversion takes a slow one.
+    """
     wide = codes.astype(ct.int32)
-    return (wide & 15).astype(dtype), (wide >> 4).astype(dtype)
+    return tuple(ct.bitcast((wide << shift) & (15 << 19) | _BITS_OF_SIXTEEN, ct.float32) for shift in (19, 15))
 
 
 def group_halves(codes, scales, offsets, j, group, shape, dtype):
     """The two halves of one group of weights, for the j-th tile of rows."""
     scale = read(scales, (group, j), (1, shape[0])).reshape((shape[0], 1))
-    offset = read(offsets, (group, j), (1, shape[0])).reshape((shape[0], 1))
-    halves = unpacked(read_matrix(codes, (j, group), shape), ct.float32)
-    return tuple((half * scale + offset).astype(dtype) for half in halves)
+    offset = read(offsets, (group, j), (1, shape[0])).reshape((shape[0], 1)) - 16 * scale
+    return tuple((half * scale + offset).astype(dtype) for half in sixteen_more(read_matrix(codes, (j, group), shape)))
 
 
 @ct.kernel

@@ -6,7 +6,7 @@ LoRA, and wrappers such as FSDP's all take effect.
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,15 +38,15 @@ def check_attention_implementation(config: Any) -> None:
         raise refusal(f"its `attn_implementation` is {config._attn_implementation!r}; use 'sdpa'")
 
 
+def _is_observed(module: nn.Module) -> bool:
+    """Whether a call would run anything but the forward pass of the module's class."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks or "forward" in module.__dict__ or torch_module._has_any_global_hook())
+
+
 def plain(kind: type, *modules: nn.Module) -> bool:
     """Whether calling these modules would run `kind.forward` and nothing else."""
-    return not torch_module._has_any_global_hook() and all(
-        type(module).__bases__[0] is kind
-        and "forward" not in module.__dict__
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        for module in modules
-    )
+    return all(type(module).__bases__[0] is kind and not _is_observed(module) for module in modules)
 
 
 def _worth_fusing(x: Tensor) -> bool:
@@ -92,33 +92,46 @@ class MLP(Layer):
         fusable = self.is_fusable() and (residual is None or _keeps_type(residual, x))
         if fusable and _worth_fusing(x):
             return gated_mlp(x, *(layer.weight for layer in layers), residual=residual)
-        if self.act_fn._forward_hooks or self.act_fn._forward_pre_hooks:
+        if _is_observed(self.act_fn):
             return _last_linear(down, self.act_fn(gate(x)) * up(x), residual)
         return _last_linear(down, swiglu(gate(x), up(x)), residual)
 
     def is_fusable(self) -> bool:
         layers = self.gate_proj, self.up_proj, self.down_proj
-        observed = self.act_fn._forward_hooks or self.act_fn._forward_pre_hooks
-        return plain(Linear, *layers) and not observed and all(layer.bias is None for layer in layers)
+        return plain(Linear, *layers) and not _is_observed(self.act_fn) and all(layer.bias is None for layer in layers)
 
 
-_SPANS: dict[int, Spans | None] = {}  # by the identity of a mask, for as long as that lives
+class _KnownSpans(NamedTuple):
+    spans: Spans | None
+    version: int | None  # of the mask, which under inference mode has none
+    layer: int  # the last that used them
 
 
-def _visibility(mask: Tensor | None, causal: bool, q: Tensor, k: Tensor) -> Visibility:
-    """What the model's mask means. All layers get the same tensor, so its spans are found only once."""
+_KNOWN_SPANS: dict[int, _KnownSpans] = {}  # by the identity of a mask, for as long as that lives
+
+
+def _spans(mask: Tensor, layer: int) -> Spans | None:
+    """All layers get the same mask, so its spans are found once, unless it may have been written to since."""
+    known, version = _KNOWN_SPANS.get(id(mask)), None if mask.is_inference() else mask._version
+    if known is None:
+        weakref.finalize(mask, _KNOWN_SPANS.pop, id(mask), None)
+    if known is not None and (layer > known.layer if version is None else version == known.version):
+        spans = known.spans
+    else:
+        spans = mask_spans(mask[:1, 0] if mask.stride(0) == 0 else mask[:, 0])
+    _KNOWN_SPANS[id(mask)] = _KnownSpans(spans, version, layer)
+    return spans
+
+
+def _visibility(mask: Tensor, q: Tensor, k: Tensor, layer: int) -> Visibility:
+    """The model's mask as spans if it has that form, and if the host can wait to find that out."""
     scores = (*q.shape[:3], k.shape[2])
-    if mask is None:
-        return Visibility(causal=causal and q.shape[2] > 1)
     mask = mask if mask.shape[-1] == k.shape[2] else mask[..., : k.shape[2]]
     dense = Visibility(mask=as_mask(mask, scores))
     skips_tiles = mask.dtype == torch.bool and mask.shape[1:] == (1, *scores[2:]) and q.shape[2] > _FEW_TOKENS
     if not skips_tiles or torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return dense
-    if id(mask) not in _SPANS:
-        _SPANS[id(mask)] = mask_spans(mask[:, 0])
-        weakref.finalize(mask, _SPANS.pop, id(mask), None)
-    spans = _SPANS[id(mask)]
+    spans = _spans(mask, layer)
     return Visibility(spans=spans) if spans else dense
 
 
@@ -141,9 +154,16 @@ class Attention(Layer):
             k, v = cache.update(k, v, self.layer_idx, *place)
         q, k, v = autocast(q, k, v)
         check("attention", query=q, key=k, value=v)
-        causal = self.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
-        heads = attend(q, k, v, _visibility(attention_mask, causal, q, k), self.scaling, by_position=True)
+        if attention_mask is None:
+            sees = Visibility(causal=q.shape[2] > 1 and self.implies_causality(kwargs.get("is_causal")))
+        else:
+            sees = _visibility(attention_mask, q, k, self.layer_idx)
+        heads = attend(q, k, v, sees, self.scaling, by_position=True)
         return _last_linear(self.o_proj, heads.transpose(1, 2).flatten(2), residual), None
+
+    def implies_causality(self, asked: bool | None) -> bool:
+        """What the lack of a mask means. Eager attention is causal only by its mask."""
+        return self.config._attn_implementation == "sdpa" and (self.is_causal if asked is None else asked)
 
     def check_call(self, cache: Any, options: dict[str, Any]) -> None:
         check_attention_implementation(self.config)

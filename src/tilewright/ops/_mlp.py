@@ -11,7 +11,17 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._activations import activate, gate_and_slope
-from tilewright.ops._host import as_rows, blank, check, machine, needs_gradient, optional, run, wrong_shapes
+from tilewright.ops._host import (
+    as_rows,
+    blank,
+    check,
+    check_devices,
+    machine,
+    needs_gradient,
+    optional,
+    run,
+    wrong_shapes,
+)
 from tilewright.ops._matmul import choose_fused_tile, choose_tile, multiply, tile_count, uses_tf32, weight_gradient
 from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read, strips, write
 from tilewright.ops._torch import autocast, first_order
@@ -124,6 +134,7 @@ def gated_mlp(input: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, residual
         raise wrong_shapes(_NAME, rule, input=input, gate=gate, up=up, down=down)
     if residual is not None:
         check(_NAME, residual=residual)
+        check_devices(_NAME, input=input, residual=residual)
         if residual.shape != (*input.shape[:-1], down.shape[0]):
             raise wrong_shapes(_NAME, "the residual must be [..., N]", input=input, down=down, residual=residual)
     function = _GatedMLP.apply if needs_gradient(input, gate, up, down, residual) else _forward

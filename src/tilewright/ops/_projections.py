@@ -10,7 +10,18 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, check, given, machine, needs_gradient, optional, run, shaped, side
+from tilewright.ops._host import (
+    as_rows,
+    check,
+    given,
+    machine,
+    needs_gradient,
+    optional,
+    refuse_gradient,
+    run,
+    shaped,
+    side,
+)
 from tilewright.ops._matmul import choose_fused_tile, multiply, project, tile_count, uses_tf32
 from tilewright.ops._rotary import rotate_into
 from tilewright.ops._tiles import Flag, Int, Shape, matmul_tile, own_output_tile, read, read_matrix, write
@@ -98,6 +109,7 @@ def rotary_projections(
     x, *parameters = autocast(x, *weights, *biases)
     names = "q_weight", "k_weight", "v_weight", "q_bias", "k_bias", "v_bias"
     check("linear", input=x, **given(**dict(zip(names, parameters))))
+    refuse_gradient("rotary_embedding's angle", cos, sin)
     tokens, head = x.shape[:-1], 2 * cos.shape[-1]
     cos, sin = (angles.expand(*tokens, -1).contiguous() for angles in (cos, sin))
     function = _Projections.apply if needs_gradient(x, *parameters) else _forward
