@@ -59,8 +59,8 @@ class Case:
         return tuple(map(bind, self.args))
 
     def launch(self, view: Callable[[Array], Any]) -> None:
-        for args in [self.bound(view, number) for number in range(self.launches)]:
-            ct.launch(None, self.grid, self.kernel, args, programmatic_dependent_launch=self.dependent)
+        for number, args in enumerate([self.bound(view, number) for number in range(self.launches)]):
+            ct.launch(None, self.grid, self.kernel, args, programmatic_dependent_launch=self.dependent and number > 0)
 
     def run(self, backend: str) -> Buffers:
         buffers = allocate(self.arrays)

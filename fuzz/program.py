@@ -60,7 +60,9 @@ class Program:
     """If given, `b` counts this far, and the grid's blocks take its values in turn."""
     launches: int = 1
     dependent: bool = False
-    """Whether each launch may start before the last has finished. The kernel then begins by waiting for it."""
+    """Whether each launch may start before the last has finished."""
+    waits: bool = False
+    """Whether the kernel begins by waiting for the last launch."""
 
     def statements(self) -> list[Statement]:
         return [inner for statement in self.body for inner in statement.walk()]
@@ -81,7 +83,7 @@ class Program:
         lines += ["ARGS = [", *(f"    {argument!r},  # {name}" for name, argument in arguments.items())]
         lines += ["]", "", "", "@ct.kernel" + (self.hints and f"({self.hints})")]
         lines += [f"def kernel({', '.join(annotated)}):"]
-        if self.dependent:
+        if self.waits:
             lines += ["    ct.grid_dependency_control_wait()"]
         return "\n".join([*lines, *suite(self._numbered(), "    "), ""])
 

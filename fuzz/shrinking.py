@@ -50,8 +50,8 @@ def _simpler(program: Program) -> Iterator[Program]:
 
     yield replace(program, hints="")
     yield replace(program, annotations={})
-    yield replace(program, launches=1, dependent=False)
-    yield replace(program, dependent=False)
+    yield replace(program, launches=1, dependent=False, waits=False)
+    yield replace(program, dependent=False, waits=False)
     yield replace(program, grid=(1,))
     if program.blocks:
         yield replace(program, grid=(program.blocks,), blocks=None)

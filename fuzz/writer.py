@@ -79,6 +79,7 @@ class Writer(random.Random):
         self.visible = [Tile("b", dt.int32, (), 0, self.blocks - 1)]
         self.scratches: list[list[Memory]] = []  # groups of arrays that alias, private to a block
         self.launches = 1
+        self.dependent = self.waits = False  # as in Program
         self.depth = 0
         self.repeats = 1  # the most times that a statement here runs in one block
         self._numbers = itertools.count(1)

@@ -40,5 +40,5 @@ def generate(seed: int, full: bool = False, messages: bool = False) -> Program:
     w.store_unused()
     hints = ", ".join(f"{name}={w.choice(values)}" for name, values in _HINTS.items() if w.chance(0.15))
     blocks = w.blocks if w.strides_the_grid else None
-    dependent = w.launches > 1 and w.chance(0.7)
-    return Program(w.grid, hints, w.arguments, w.annotations, tuple(w.statements), blocks, w.launches, dependent)
+    body = tuple(w.statements)
+    return Program(w.grid, hints, w.arguments, w.annotations, body, blocks, w.launches, w.dependent, w.waits)

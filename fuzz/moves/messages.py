@@ -14,6 +14,7 @@ from fuzz.writer import Memory, Writer
 from tilewright.core import dtypes as dt
 
 _REACH = 3  # of the numbers in a message
+_LET_DEPENDENTS_START = "ct.grid_dependency_control_launch_dependents()\n"
 _SIDES = (16, 32, 64, 64, 128)
 
 
@@ -50,8 +51,8 @@ class _Flag:
     def wait_for(self, value: str) -> str:
         """It acquires on every poll, or once afterwards with a read whose value is not used."""
         if self.w.chance(0.5):
-            return f"while ct.min({self._acquire()}) != {value}:\n    pass"
-        return f"while ct.min({self._load('RELAXED')}) != {value}:\n    pass\n{self._acquire()}"
+            return f"while ct.min({self._acquire()}) < {value}:\n    pass"
+        return f"while ct.min({self._load('RELAXED')}) < {value}:\n    pass\n{self._acquire()}"
 
     def raise_to(self, value: str) -> str:
         """A release, from one less than `value`."""
@@ -59,6 +60,9 @@ class _Flag:
         stored = f"ct.store({self.array}, 0, {tile}, {self._options('RELEASE')})"
         function, operand = self.w.choice([("add", "1"), ("max", value), ("xchg", value)])
         return self.w.choice([stored, self._atomic(function, operand, "RELEASE", "ACQ_REL")])
+
+    def count_one(self) -> str:
+        return self._atomic("add", "1", "RELEASE", "ACQ_REL")
 
     def if_last(self, count: int, body: str) -> str:
         """Every block releases. The last of each `count` acquires, and runs `body`."""
@@ -148,23 +152,56 @@ def overwrite_in_last_block(w: Writer) -> None:
     w.write(f"{reading}\n{overwriting}\n{w.storing(message)}")
 
 
+def _alternating(w: Writer, even: Memory, odd: Memory) -> Memory:
+    """An argument that is one array, and in the next launch another of the same layout."""
+    return replace(even, text=w.argument("a", Alternating(w.arguments[even.text], w.arguments[odd.text])))
+
+
+def _another(w: Writer, like: Memory, **changes: tuple[int, int]) -> Memory:
+    return w.memory(replace(w.arguments[like.text], buffer=w.name("m"), **changes))
+
+
+def _from_another_block(w: Writer, slots: Memory) -> tuple[str, Tile]:
+    return _received(w, slots, f"(b + {w.randrange(w.blocks)}) % {w.blocks}")
+
+
 def from_the_last_launch(w: Writer) -> None:
     """Each block reads what another stored in the launch before. The two arrays change places at each launch."""
-    side = min(_side(w), 64)
-    source = _slots(w, w.blocks, side)
-    one = w.arguments[source.text]
-    other = replace(one, buffer=w.name("m"))
-    w.arguments[source.text] = Alternating(one, other)
-    target = replace(source, text=w.argument("a", Alternating(other, one)))
-    reading, message = _received(w, source, f"(b + {w.randrange(w.blocks)}) % {w.blocks}")
-    early = "ct.grid_dependency_control_launch_dependents()\n" * w.chance(0.7)
-    w.write(f"{early}{reading}\n{_sent(target, 'b', message, 'b')}")
+    w.launches = w.repeats = w.randint(2, 4)
+    w.dependent = w.waits = w.chance(0.7)
+    one = _slots(w, w.blocks, min(_side(w), 64))
+    other = _another(w, one)
+    reading, message = _from_another_block(w, _alternating(w, one, other))
+    early = _LET_DEPENDENTS_START * w.chance(0.7)
+    w.write(f"{early}{reading}\n{_sent(_alternating(w, other, one), 'b', message, 'b')}")
+
+
+def between_running_launches(w: Writer) -> None:
+    """The second of two launches starts early, and waits for a flag alone. Nothing else may be in the kernel.
+
+    It reads what the first has stored, or overwrites what the first has read. Either way, the kernel only
+    reads one array and only writes another, and so its compiler sees nothing that the flag orders.
+    """
+    w.launches, w.dependent = 2, True
+    shared = _slots(w, w.blocks, min(_side(w), 64))
+    unread, unwritten = _another(w, shared), _another(w, shared)
+    done, at_once = _Flag.new(w), w.input(dt.int32, (1,), (0, 0))
+    due = _alternating(w, at_once, _another(w, at_once, values=(w.blocks, w.blocks)))
+    waiting = done.wait_for(f"ct.load({due}, 0, ())")
+    overwrites = w.chance(0.5)
+    source, target = ((shared, unwritten), (unread, shared)) if overwrites else ((unwritten, shared), (shared, unread))
+    reading, message = _from_another_block(w, _alternating(w, *source))
+    storing = _sent(_alternating(w, *target), "b", message, "b")
+    steps = [reading, done.count_one(), storing] if overwrites else [reading, storing, done.count_one()]
+    w.write(_LET_DEPENDENTS_START + "\n".join([waiting, *steps]))
 
 
 def pass_messages(w: Writer) -> None:
     """Writes a kernel's body around one or two protocols."""
-    if w.chance(0.35):
-        w.launches = w.repeats = w.randint(2, 4)
+    if w.chance(0.2):
+        between_running_launches(w)
+        return
+    if w.chance(0.3):
         from_the_last_launch(w)
     for _ in range(w.mostly(1, 2) - (w.launches > 1)):
         w.go_on(w.mostly(0, 1, 2))

@@ -43,6 +43,18 @@ def access(how, scope, width):
     return function
 
 
+def waiting(poll):
+    """A function that waits for a flag to reach a value, and gives whether it timed out."""
+
+    def wait(flags, at, value):
+        polls = 0
+        while poll(flags, at, 0) < value and polls < MOST_POLLS:
+            polls += 1
+        return polls == MOST_POLLS
+
+    return wait
+
+
 # ---- The PTX
 
 _PTX_SCOPES = ["cta", "cluster", "gpu", "sys"]
@@ -119,13 +131,8 @@ def pass_messages(place, write, read, scope, width):
     The first flag orders stores before loads, and the second loads before stores. Under a scope that
     covers only one block, each block plays both parts. Gives the counts of stale elements and of timeouts.
     """
-    send, poll, alone = access(write, scope, width), access(read, scope, width), scope in (BLOCK, CLUSTER)
-
-    def wait(flags, at, value):
-        polls = 0
-        while poll(flags, at, 0) < value and polls < MOST_POLLS:
-            polls += 1
-        return polls == MOST_POLLS
+    send, wait = access(write, scope, width), waiting(access(read, scope, width))
+    alone = scope in (BLOCK, CLUSTER)
 
     @ct.kernel
     def kernel(data, flags, faults, rounds):
@@ -175,6 +182,49 @@ def test_a_release_and_an_acquire_pass_a_message(write, read, scope, width, plac
 def test_the_simulator_reports_a_message_that_lacks_either(write, read, width):
     with pytest.raises(TileCheckError, match="race"):
         pass_messages("sim", write, read, DEVICE, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope", [DEVICE, SYS], ids=label)
+@pytest.mark.parametrize(("write", "read"), list(zip(WRITES, READS)), ids=label)
+def test_kernels_on_two_streams_pass_messages(write, read, scope):
+    """The reader never writes the message, so only its flags keep it from loading ahead, late or from a stale cache."""
+    torch = pytest.importorskip("torch")
+    send, wait = access(write, scope, 1), waiting(access(read, scope, 1))
+
+    @ct.kernel
+    def writer(data, flags, faults, rounds):
+        pair, timed_out = ct.bid(0), False
+        for round in range(1, rounds + 1):
+            timed_out = timed_out or wait(flags, 2 * pair + 1, round - 1)
+            ct.store(data, (pair, 0), ct.full((64, 256), round, ct.float16))
+            send(flags, 2 * pair, round)
+        ct.atomic_add(faults, TIMED_OUT, ct.int32(timed_out))
+
+    @ct.kernel
+    def reader(data, ones, flags, faults, rounds):
+        pair, stale, timed_out = ct.bid(0), 0, False
+        for round in range(1, rounds + 1):
+            timed_out = timed_out or wait(flags, 2 * pair, round)
+            sums = ct.zeros((64, 64), ct.float32)
+            for k in range(data.shape[1] // 64):
+                sums = ct.mma(ct.load(data, (pair, k), (64, 64)), ct.load(ones, (k, 0), (64, 64)), sums)
+            message = ct.load(data, (pair, 0), (64, 64))
+            send(flags, 2 * pair + 1, round)
+            stale += ct.sum(((sums != 256 * round) | (message != round)).astype(ct.int32))
+        ct.atomic_add(faults, STALE, stale)
+        ct.atomic_add(faults, TIMED_OUT, ct.int32(timed_out))
+
+    blocks, rounds = scale("cuda")
+    pairs, streams = blocks // 2, (torch.cuda.Stream(), torch.cuda.Stream())
+    data, ones = (torch.ones(shape, dtype=torch.float16, device="cuda") for shape in ((64 * pairs, 256), (256, 64)))
+    flags, faults = (torch.zeros(count, dtype=torch.int32, device="cuda") for count in (blocks * LINE, 2))
+    for count in (0, rounds):  # Loading a kernel may wait for the other one, so both are first launched idle.
+        torch.cuda.synchronize()
+        ct.launch(streams[0], (pairs,), writer, (data, flags, faults, count))
+        ct.launch(streams[1], (pairs,), reader, (data, ones, flags, faults, count))
+    torch.cuda.synchronize()
+    assert faults.tolist() == [0, 0] and flags[LINE] == rounds
 
 
 @pytest.mark.parametrize("place", PLACES)

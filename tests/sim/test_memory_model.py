@@ -346,3 +346,27 @@ def test_a_dependent_launch_waits_before_it_touches_the_last_ones_memory(names, 
         with verdict(pattern):
             args = [arrays[name] for name in names]
             ct.launch(None, (1,), copy_around_a_wait, args, programmatic_dependent_launch=dependent)
+
+
+def test_a_launch_has_finished_once_the_host_has_changed_its_arrays(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90")
+    a, b, c = np.zeros((3, 256), np.int32)
+    with ct.backend("sim"):
+        ct.launch(None, (1,), copy_one_way, (a, b))
+        b[:] = 5
+        ct.launch(None, (1,), copy_around_a_wait, (b, c, c, a), programmatic_dependent_launch=True)
+    assert (a == 5).all()
+
+
+@pytest.mark.parametrize(("releasing", "acquiring"), [(RELEASE, ACQUIRE), (RELAXED, ACQUIRE), (RELEASE, RELAXED)])
+def test_a_flag_may_stand_in_for_the_wait(releasing, acquiring):
+    data, flag = np.zeros((2, 1), np.int32)
+    first, second = (Threads(data, flag, threads=1) for _ in range(2))
+    first.emit(ops.GridDependency("launch_dependents"))
+    first.give(0, first.int(7))
+    add(first, first.element(1), 1, releasing)
+    first.run()
+    spin(second, lambda: add(second, second.element(1), 0, acquiring))
+    second.load(second.element(0))
+    with verdict(RELAXED in (releasing, acquiring) and "not after a griddepcontrol.wait"):
+        second.run(dependent=True)

@@ -41,10 +41,11 @@ class Threads(Builder):
         self.loc = Location(frame.f_code.co_filename, frame.f_lineno)
         return super().emit(op, *types)
 
-    def run(self, blocks=1, **options):
+    def run(self, blocks=1, dependent=False, **options):
         if not isinstance(self.block.ops[-1], Yield):
             self.emit(Yield())
-        simulate(self.kernel, **options).launch((blocks, 1, 1), [array.ctypes.data for array in self.arrays])
+        slots = [array.ctypes.data for array in self.arrays]
+        simulate(self.kernel, **options).launch((blocks, 1, 1), slots, dependent=dependent)
 
     def int(self, number):
         return number if isinstance(number, Value) else self.constant(number, int32)

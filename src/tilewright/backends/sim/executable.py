@@ -67,13 +67,16 @@ class Simulation:
         values = [numerics.constant(slot, argument.dtype).reshape(1, 1) for slot, argument in pairs]
         seed = settings.current().sim_seed if self.seed is None else self.seed
         launch = self.program.launch(grid, values, space, tensors)
-        if dependent and kernel.target.capability >= 90:
-            launch.ledger.primary = dependents.latest.primary
+        spans = [(region.start, region.stop) for region in space.regions if space.exact]
+        primary = dependents.latest.primary
+        if dependent and kernel.target.capability >= 90 and primary and primary.is_untouched(spans):
+            launch.overlap(primary)
         dependents.latest.primary = None
         with np.errstate(all="ignore"):
             Scheduler(self.program, launch, seed).run()
         if launch.has_dependents:
-            dependents.latest.primary = dependents.Primary(kernel.name, launch.ledger.accesses)
+            flags = launch.mailboxes.addresses()
+            dependents.latest.primary = dependents.Primary(kernel.name, launch.ledger.accesses, flags, spans)
         launch.ledger.accesses.clear()  # They are large, and the launch is in reference cycles.
 
 

@@ -13,12 +13,13 @@ import numpy as np
 
 from tilewright.backends.base import Grid
 from tilewright.backends.sim.clocks import LANES, Agents, Clock, Role
+from tilewright.backends.sim.dependents import Primary
 from tilewright.backends.sim.faults import Fault, Listing, Place, Wait, mention
 from tilewright.backends.sim.ledger import Ledger
 from tilewright.backends.sim.memory import AddressSpace, GlobalMemory, SharedMemory
 from tilewright.backends.sim.phases import Mbarrier
 from tilewright.backends.sim.records import Access, Sites
-from tilewright.backends.sim.releases import Mailboxes, Releases
+from tilewright.backends.sim.releases import PREVIOUS_LAUNCH, Mailboxes, Releases
 from tilewright.backends.sim.tensor_maps import Tensor
 from tilewright.backends.sim.timeline import Timeline
 from tilewright.core.errors import TileCheckError
@@ -276,7 +277,7 @@ class Launch:
 
     def __post_init__(self) -> None:
         self.beginning = self.agents.beginning
-        self.releases = Releases()
+        self.releases = Releases(self.beginning)
         self.mailboxes = Mailboxes()  # of global memory
         self.ledger = Ledger(self.agents, self.sites, self.releases, self.space.name)
         self.sequential_fences = 0  # the releases that are `fence.sc`s, which all have one order
@@ -288,6 +289,11 @@ class Launch:
         self.invariants: dict[int, list[Any]] = {}  # by warp index, the values that every block shares
         self.version = 0  # rises whenever memory or a variable changes
         self.polls = 0
+
+    def overlap(self, primary: Primary) -> None:
+        """Makes this the programmatic dependent of another launch."""
+        self.ledger.primary = primary
+        self.mailboxes.write(primary.flags, PREVIOUS_LAUNCH, kept=0)
 
     def later(self, warp: Warp, op: Op, land: Callable[[], None]) -> None:
         """Leaves it to the scheduler when asynchronous work lands."""

@@ -3,12 +3,12 @@
 import re
 import sys
 
-from tilewright.backends.sim.clocks import Clock
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import Step, Warp
 from tilewright.backends.sim.program import Program, rules
-from tilewright.backends.sim.releases import PREVIOUS_LAUNCH
+from tilewright.backends.sim.releases import PREVIOUS_LAUNCH, Reach
 from tilewright.core.errors import TileAssertionError
+from tilewright.core.modes import MemoryOrder
 from tilewright.thread import ops
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh|h|ll|l|z|)([diuoxXcpeEfFgGaA%])")
@@ -65,7 +65,7 @@ def grid_dependency(program: Program, op: ops.GridDependency) -> Step:
     program.require(op.action in ("wait", "launch_dependents"), op, f"griddepcontrol.{op.action}")
 
     def wait(warp: Warp) -> None:
-        warp.timeline.learn(Clock(warp.timeline.beginning.times, PREVIOUS_LAUNCH), warp.mask)
+        warp.timeline.receive(PREVIOUS_LAUNCH, MemoryOrder.ACQUIRE, Reach.DEVICE, warp.mask)
 
     def launch_dependents(warp: Warp) -> None:
         warp.block.launch.has_dependents = True

@@ -18,7 +18,7 @@ from tilewright.core.modes import MemoryScope
 from tilewright.ir.numerics import Array
 
 PREVIOUS_LAUNCH = 1
-"""The release that `griddepcontrol.wait` acquires: the end of the launch before. No address holds it."""
+"""The first release stands for the launch before. `griddepcontrol.wait` acquires it."""
 
 
 class Reach(enum.IntEnum):
@@ -34,15 +34,15 @@ class Reach(enum.IntEnum):
 
 
 class Releases:
-    def __init__(self) -> None:
-        self._clocks: list[Clock] = []  # of the releases after PREVIOUS_LAUNCH; each knows its own
+    def __init__(self, beginning: Clock) -> None:
+        self._clocks = [Clock(beginning.times, PREVIOUS_LAUNCH)]  # each knows its own release
         self._by_block: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._by_cluster: defaultdict[int, int] = defaultdict(int)
-        self._reaching = dict.fromkeys(Reach, 0)  # those that reach at least so far
+        self._reaching = dict.fromkeys(Reach, PREVIOUS_LAUNCH)  # those that reach at least so far
 
     def publish(self, place: Place, clock: Clock, reach: Reach) -> int:
         """Numbers a release of all that `clock` knows. Gives the message that holds it alone."""
-        message = 2 << len(self._clocks)
+        message = 1 << len(self._clocks)
         self._clocks.append(Clock(clock.times, clock.releases | message, clock.fenced_releases))
         self._by_block[place.cluster, place.rank] |= message
         self._by_cluster[place.cluster] |= message
@@ -81,7 +81,7 @@ class Releases:
     def _latest(self, message: int) -> Iterator[Clock]:
         """The clocks of a message's releases, less those that a later one knows."""
         while message:
-            release = self._clocks[message.bit_length() - 2]
+            release = self._clocks[message.bit_length() - 1]
             yield release
             message &= ~release.releases
 
@@ -91,6 +91,10 @@ class Mailboxes:
 
     def __init__(self) -> None:
         self._messages: dict[int, int] = {}
+
+    def addresses(self) -> Array:
+        """Those that hold a release."""
+        return np.array([address for address, message in self._messages.items() if message], np.int64)
 
     def read(self, addresses: Array) -> int:
         """What strong reads of all the addresses observe between them."""
