@@ -127,7 +127,7 @@ VECTOR, FLOAT = array(ct.float32, 1), ScalarConstraint(ct.float32)
         ([scaling()] * 2, {}, ValueError, "2 kernels have the symbol scale_256"),
         ([signature(VECTOR)], {}, ValueError, "takes 4 arguments, but the signature has 1"),
         ([signature(VECTOR, VECTOR, FLOAT, FLOAT)], {}, TypeError, "`TILE` of kernel scale is annotated as a constant"),
-        ([scaling(3)], {}, ct.TileError, "kernels.py:"),
+        ([scaling(0)], {}, ct.TileError, "kernels.py:"),
         ([scaling()], {"output_format": "elf"}, ValueError, "must be one of cubin,"),
         ([scaling()], {"output_format": "cubin"}, ValueError, "needs a gpu_code"),
         ([scaling()], {"bytecode_version": "14.1"}, ValueError, "must be one of 13.1,"),

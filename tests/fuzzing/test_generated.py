@@ -103,7 +103,7 @@ def test_a_wrong_pass_is_found_and_shrunk(monkeypatch):
 
 
 def test_a_missing_barrier_in_the_lowering_is_found(monkeypatch):
-    monkeypatch.setattr("tilewright.gpu.team.Team.sync", lambda team: None)
+    monkeypatch.setattr("tilewright.gpu.emit.emitter.Emitter.barrier", lambda emitter: None)
     failures = filter(None, (examine(str(generate(seed)), "sim") for seed in range(30)))
     assert any("race" in failure.kind for failure in failures)
 

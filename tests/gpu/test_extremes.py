@@ -95,7 +95,7 @@ def centre_often(x, out):
 
 def test_many_small_exchanges_leave_room_for_a_large_one(monkeypatch):
     monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
-    assert 63 * 1024 <= report(centre_often, (counting(512, 16), counting(16, 512)), "sm_75").shared_bytes <= 64 * 1024
+    assert 32 * 1024 < report(centre_often, (counting(512, 16), counting(16, 512)), "sm_75").shared_bytes <= 36 * 1024
 
 
 @ct.kernel
@@ -159,4 +159,4 @@ def test_long_chains_of_arithmetic_in_addresses_and_bounds():
 def test_blocks_are_renumbered_only_if_their_trips_grow(causal, monkeypatch):
     monkeypatch.setattr(nvrtc, "compile", lambda *_: nvrtc.Compiled(b"", "", ""))
     kernel, _, args, *_ = attention(128, 128, 128, causal)
-    assert ("more trips start first" in str(report(kernel, args))) == causal
+    assert ("more iterations start first" in str(report(kernel, args))) == causal

@@ -98,7 +98,7 @@ def signal_between_load_and_use(a, done, out):
 
 def test_an_asynchronous_load_does_not_finish_after_a_later_release():
     ptx = ptx_of(signal_between_load_and_use, empty(64, 64, dtype=f16), np.zeros(1, i32), empty(64, 64, dtype=f32))
-    assert in_order(ptx, r"ld\.global|mbarrier\.try_wait", r"bar\.sync", r"red\.release", "wgmma")
+    assert in_order(ptx, r"mbarrier\.try_wait", r"red\.release", r"wgmma\.mma_async")
 
 
 @ct.kernel

@@ -9,7 +9,7 @@ from gpu.running import HOPPER, PLACES, bf16, distance, empty, normal, run
 
 from tilewright import cdiv
 from tilewright.bench.kernels import classic as kernels
-from tilewright.gpu.lower import OPTIMISATIONS
+from tilewright.gpu.options import OPTIMISATIONS
 
 f32, f64 = np.float32, np.float64
 

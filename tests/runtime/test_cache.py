@@ -55,7 +55,7 @@ from tilewright.core import settings, target
 from tilewright.runtime import arguments, choice, pipeline
 specs = arguments.bind(add_kernel, (*np.zeros((3, 64), np.float32), 64)).specs
 pipeline.compiled(add_kernel, specs, choice.BACKENDS["cuda"], target.Target(90), settings.current())
-print(*(name in sys.modules for name in ("tilewright.tile.passes", "tilewright.gpu.lower", "cuda.bindings.nvrtc")))
+print(*(name in sys.modules for name in ("tilewright.tile.passes", "tilewright.gpu.compile", "cuda.bindings.nvrtc")))
 """
 
 

@@ -30,7 +30,7 @@ from tilewright.runtime.choice import HOST_ARCH
 from tilewright.runtime.explain import explain_binding
 from tilewright.runtime.kernel import kernel
 
-_STAGES = ("tile_ir", "thread_ir", "cuda", "ptx")
+_STAGES = ("tile_ir", "gpu_ir", "thread_ir", "cuda", "ptx")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from tilewright.compilation._cuda import banner, check_symbol
 from tilewright.core.dtypes import DType, bool_, float32, float64, int32
 from tilewright.core.signature import ArraySpec, ListSpec, ScalarSpec, Size
 from tilewright.core.target import Target
+from tilewright.gpu.options import Options
 from tilewright.thread.kernel import Slot, TensorMap
 from tilewright.tile.function import Function
 
@@ -39,7 +40,7 @@ def source(functions: Sequence[Function], target: Target) -> str:
         fast = compiler.compile_stages(function, target).binary()
         binaries = {f"tw_kernel{number}": fast}
         if fast.tensor_maps:
-            plain = compiler.compile_stages(function, target, fast.disabled | {"tma"})
+            plain = compiler.compile_stages(function, target, Options(fast.disabled, arrays_suit_tma=False))
             binaries[f"tw_kernel{number}_without_tma"] = plain.binary()
         parts += [_description(name, binary) for name, binary in binaries.items()]
         parts.append(_launcher(function, binaries))

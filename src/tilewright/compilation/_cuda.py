@@ -8,15 +8,15 @@ from tilewright.backends.cuda import nvrtc
 from tilewright.backends.cuda.source import emit
 from tilewright.backends.cuda.source.simt import foreign_sources
 from tilewright.core import VERSION, settings
-from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError, located
-from tilewright.core.target import Target
-from tilewright.gpu.lower import lower
+from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
+from tilewright.core.target import Feature, Target
+from tilewright.gpu.compile import lower
+from tilewright.gpu.options import Options
 from tilewright.ir.nodes import Block
 from tilewright.thread.kernel import Kernel
 from tilewright.tile.function import Function
 
 EXPORT_VERSION = 1
-_NEEDS_LAUNCHER = frozenset({"tma", "persistence"})
 _ADVICE = 'The format "c" has no such limit.'
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl const const_cast constexpr
@@ -26,14 +26,6 @@ _KEYWORDS = """
     template this thread_local throw true try typedef typeid typename union unsigned using virtual void volatile while
     xor xor_eq
 """.split()  # noqa: SIM905
-
-
-class _StaticTarget(Target):
-    """Only sm_90a lets a kernel declare more than 48 KiB of shared memory itself."""
-
-    @property
-    def shared_bytes(self) -> int:
-        return super().shared_bytes if self.has_hopper else 48 << 10
 
 
 def banner(what: str) -> str:
@@ -76,12 +68,9 @@ def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
 
 def _lowered(function: Function, target: Target) -> Kernel:
     try:
-        with located(function.loc):
-            kernel = lower(
-                function.clone(), _StaticTarget(target.capability), settings.current().disabled | _NEEDS_LAUNCHER
-            )
+        kernel = lower(function, target, Options(settings.current().disabled, has_launcher=False)).kernel
     except TileUnsupportedFeatureError as error:
-        if "shared memory" in error.message and not target.has_hopper:
+        if "shared memory" in error.message and not target.has(Feature.WGMMA):
             error.add_note(f"That is how much a kernel for {target.name} can declare itself. {_ADVICE}")
         raise
     if kernel.cooperative:

@@ -1,11 +1,58 @@
-"""GPU architectures, described by what they can do."""
+"""GPU architectures, as a table of what the compiler may use on each and of its limits."""
 
+import enum
 import re
 from dataclasses import dataclass
 
 from tilewright.core.errors import TileValueError
 
-_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+WARP_THREADS = 32
+WARPGROUP_THREADS = 128
+MOST_THREADS = 1024  # in a block
+REGISTER_FILE = 65536  # 32-bit registers on a multiprocessor
+MOST_REGISTERS = 255  # of one thread
+REGISTER_GRANULE = 8  # a thread's registers are granted in multiples of this
+MOST_CLUSTER_BLOCKS = 8  # that every GPU with clusters can run
+
+
+class Feature(enum.Flag):
+    NONE = 0
+    ASYNC_COPY = enum.auto()  # cp.async and mbarriers, and mma.sync for bfloat16, tfloat32 and float64
+    FP8 = enum.auto()  # mma.sync and conversions for 8-bit floats
+    TMA = enum.auto()  # bulk copies, the asynchronous proxy, and mbarriers that count bytes
+    STMATRIX = enum.auto()
+    CLUSTERS = enum.auto()  # and their distributed shared memory
+    MULTICAST = enum.auto()  # one TMA load that reaches several blocks of a cluster
+    WGMMA = enum.auto()
+    WIDE_FP64_MMA = enum.auto()  # mma.sync of 16 rows for float64
+    REGISTER_REALLOCATION = enum.auto()  # setmaxnreg
+
+
+@dataclass(frozen=True)
+class Architecture:
+    features: Feature
+    shared_kib: int  # the most that one block can have
+    resident_warps: int  # on one multiprocessor
+    resident_blocks: int
+    reserved_bytes: int = 1024  # the driver's share of shared memory, for each block
+
+
+_AMPERE = Feature.ASYNC_COPY
+_ADA = _AMPERE | Feature.FP8
+_HOPPER = ~Feature.NONE
+
+ARCHITECTURES = {
+    75: Architecture(Feature.NONE, 64, 32, 16, reserved_bytes=0),
+    80: Architecture(_AMPERE, 163, 64, 32),
+    86: Architecture(_AMPERE, 99, 48, 16),
+    87: Architecture(_AMPERE, 163, 48, 16),
+    89: Architecture(_ADA, 99, 48, 24),
+    90: Architecture(_HOPPER, 227, 64, 32),
+    100: Architecture(_ADA, 227, 64, 32),
+    103: Architecture(_ADA, 227, 64, 32),
+    110: Architecture(_ADA, 227, 48, 24),
+}
+"""By compute capability. A GPU that is not listed is taken for the least of its generation or of the one before."""
 
 
 @dataclass(frozen=True)
@@ -26,20 +73,26 @@ class Target:
         return f"sm_{self.capability}"
 
     @property
+    def architecture(self) -> Architecture:
+        nearest = max(known for known in (75, 86, 89) if known <= max(self.capability, 75))
+        return ARCHITECTURES.get(self.capability, ARCHITECTURES[nearest])
+
+    @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block can have."""
-        return _SHARED_KIB.get(self.capability, 99) * 1024
+        return self.architecture.shared_kib * 1024
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.architecture.features
 
     @property
     def has_async_copy(self) -> bool:
-        """cp.async and mbarriers, and mma.sync for bfloat16, tfloat32 and float64."""
-        return self.capability >= 80
+        return self.has(Feature.ASYNC_COPY)
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= 89
+        return self.has(Feature.FP8)
 
     @property
     def has_hopper(self) -> bool:
-        """TMA, wgmma, stmatrix, clusters and setmaxnreg. Later GPUs take the sm_80 path."""
         return self.capability == 90

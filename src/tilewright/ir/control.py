@@ -1,5 +1,6 @@
 """Structured control flow. Nothing leaves a region early: `break` and `return` arrive as flags."""
 
+from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values, operation
 
 
@@ -43,6 +44,14 @@ class For(Op):
     @property
     def updated(self) -> Values:
         return self.body.yielded
+
+    @property
+    def constant_range(self) -> range | None:
+        """The values of the index, if the bounds are constants."""
+        start, stop, step = map(constant_of, (self.start, self.stop, self.step))
+        if start is None or stop is None or not step:
+            return None
+        return range(int(start), int(stop), int(step))
 
 
 @operation("loop", Effect.OTHER)

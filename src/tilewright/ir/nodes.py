@@ -68,7 +68,9 @@ class Block:
     def walk(self) -> Iterator["Op"]:
         """Every operation, each before those in its regions."""
         for op in self.ops:
-            yield from op.walk()
+            yield op
+            for name in op.region_fields:
+                yield from getattr(op, name).walk()
 
     def clone(self, mapping: dict[Value, Value]) -> "Block":
         """A deep copy that uses `mapping` for operands, and adds the values that it defines to it."""

@@ -59,7 +59,7 @@ def _tokens(text: str) -> Iterator[Token]:
 
 
 @functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
+def annotations_of(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
@@ -187,7 +187,7 @@ class Parser:
             self.fail(f"expected a type, found {token}", token)
 
     def fields(self, cls: Any, closers: tuple[str, ...]) -> dict[str, Any]:
-        annotations = _annotations(cls)
+        annotations = annotations_of(cls)
         found: dict[str, Any] = {}
         while (token := self.peek()).text not in (*closers, *_LINE_ENDS):
             if self.peek(1).text == "=":
@@ -200,7 +200,7 @@ class Parser:
 
     def field_name(self, cls: Any, found: dict[str, Any]) -> str:
         token = self.take()
-        names = [name for name, annotation in _annotations(cls).items() if annotation is not Block]
+        names = [name for name, annotation in annotations_of(cls).items() if annotation is not Block]
         if token.text not in names:
             self.fail(f"expected a field of {cls.__name__} ({', '.join(names)}), found {token}", token)
         if token.text in found:
@@ -208,7 +208,7 @@ class Parser:
         return token.text
 
     def construct(self, cls: Any, fields: dict[str, Any], token: Token) -> Any:
-        for name in _annotations(cls):
+        for name in annotations_of(cls):
             if name not in fields and name not in defaults(cls):
                 self.fail(f"{token} needs `{name}`", token)
         return cls(**fields)
@@ -221,13 +221,14 @@ class Parser:
         if label.kind != "value":
             self.fail(f"expected a name such as %x, found {label}", label)
         self.expect(":")
+        hint = label.text[1:].partition(".")[0]
+        return label, Value(self.type(), name="" if hint.isdigit() else hint)
+
+    def type(self) -> Type:
         token = self.take()
         element, _, sides = token.text.removeprefix("&").partition("[")
-        dtype = self.dtype(element, token)
-        shape = tuple(map(int, re.findall(r"\d+", sides)))
-        hint = label.text[1:].partition(".")[0]
         kind = Handle if token.text.startswith("&") else Type
-        return label, Value(kind(dtype, shape), name="" if hint.isdigit() else hint)
+        return kind(self.dtype(element, token), tuple(map(int, re.findall(r"\d+", sides))))
 
     def declare(self, definitions: list[tuple[Token, Value]]) -> tuple[Value, ...]:
         for label, value in definitions:
@@ -295,7 +296,7 @@ def parse_unit(dialect: str, cls: type[T], text: str, file: str) -> T:
     parser.skip_blank_lines()
     while not parser.accept("body"):
         name = parser.field_name(cls, fields)
-        fields[name] = parser.literal(_annotations(cls)[name])  # type: ignore[arg-type]
+        fields[name] = parser.literal(annotations_of(cls)[name])  # type: ignore[arg-type]
         parser.skip_blank_lines()
     fields["body"] = parser.region()
     parser.finish()

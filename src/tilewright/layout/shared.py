@@ -6,17 +6,30 @@ from functools import cache
 from itertools import product
 
 from tilewright.layout.linear import Bases, compose, identity, log2, span, without
-from tilewright.layout.registers import Layout
+from tilewright.layout.registers import LANE_BITS, Layout
 
+WORD = 4  # bytes: the width of a bank
+BANKS = 32
 CHUNK = 16  # bytes: the widest access, and the unit that swizzles move
-BANK_GROUPS = (16, 32, 64)  # the offset bits that choose a chunk within the 128 bytes of the banks
+BANK_ROW = WORD * BANKS  # bytes that the banks serve in one wavefront
+BANK_GROUPS = (16, 32, 64)  # the offset bits that choose a chunk within a bank row
+SWIZZLE_ALIGNMENT = 8 * BANK_ROW  # the pattern of the widest swizzle repeats after this many bytes
+
+
+def aligned(size: int, alignment: int = SWIZZLE_ALIGNMENT) -> int:
+    """`size`, rounded up."""
+    return -(-size // alignment) * alignment
 
 
 @dataclass(frozen=True, slots=True)
 class SharedLayout:
     """For each bit of the tile's index, a bit of the byte offset, and what the swizzle XORs into that.
 
-    `width` is that of the hardware's swizzle (32, 64 or 128 bytes), if the layout has one.
+    `width` is that of the hardware's swizzle (32, 64 or 128 bytes), if the layout has one. Under it, chunk c of row r
+    lies at chunk c XOR r, so that a column of eight chunks covers all the banks. For 8 x 64 elements of two bytes:
+
+    >>> SharedLayout.panels(inner=(1, 2, 4, 8, 16, 32), outer=(64, 128, 256), element=2).offsets
+    (2, 4, 8, 16, 32, 64, 144, 288, 576)
     """
 
     element: int
@@ -29,12 +42,14 @@ class SharedLayout:
         """Consecutive in `order`, under the hardware's swizzle of `width` bytes, if any."""
         offsets = dict(zip(order, identity(len(order), element)))
         plain = tuple(offsets.get(bit, 0) for bit in identity(max(order, default=0).bit_length()))
-        return SharedLayout(element, plain, tuple(o >> 3 & max(width - CHUNK, 0) for o in plain), width)
+        swizzled_bits = max(width - CHUNK, 0)
+        swizzle = tuple((offset // BANK_ROW * CHUNK) & swizzled_bits for offset in plain)
+        return SharedLayout(element, plain, swizzle, width)
 
     @staticmethod
     def panels(inner: Bases, outer: Bases, element: int) -> "SharedLayout":
         """Swizzled rows of up to 128 bytes of the `inner` bits, as TMA writes and wgmma reads them."""
-        row = inner[: log2(128 // element)]
+        row = inner[: log2(BANK_ROW // element)]
         width = element << len(row)
         return SharedLayout.ordered(row + outer + inner[len(row) :], element, width if width > CHUNK else 0)
 
@@ -62,36 +77,48 @@ class Transfer:
     matrices: int = 0  # for ldmatrix and stmatrix, how many in one instruction
     transposed: bool = False
 
+    def cycles(self, element: int, conflicts: int) -> int:
+        """What it costs a warp, if the addresses of each phase fall `conflicts` deep on a bank."""
+        words_per_thread = max((element << len(self.inner)) // WORD, 1)
+        issue, wavefronts = 1, words_per_thread * conflicts
+        instructions = 1 << len(self.outer)
+        return (issue + wavefronts) * instructions
+
 
 def transfer(layout: Layout, shared: SharedLayout, matrices: bool) -> Transfer:
     """The widest way to move `layout`: by vectors or, if `matrices` allows, by 8x8 matrices."""
-    at = {offset: bit for bit, offset in zip(identity(len(shared.plain)), shared.plain)}
-    chunk = tuple(at.get(offset, 0) for offset in identity(log2(CHUNK // shared.element), shared.element))
+    bit_at = dict(zip(shared.plain, identity(len(shared.plain))))
+    chunk = tuple(bit_at.get(offset, 0) for offset in identity(log2(CHUNK // shared.element), shared.element))
     run = next((i for i, bit in enumerate(chunk) if bit not in layout.registers), len(chunk))
-    served = min(5, 7 - run - log2(shared.element))
-    best = Transfer(chunk[:run], without(layout.registers, chunk[:run]), layout.threads, layout.lanes[:served])
-    if not matrices or shared.element > 4 or not all(chunk):
-        return best
+    if matrices and shared.element <= WORD and all(chunk) and (found := _by_matrices(layout, chunk, shared.element)):
+        return found
+    lane_bits_in_a_phase = min(LANE_BITS, log2(BANK_ROW // (shared.element << run)))
+    vector = chunk[:run]
+    return Transfer(vector, without(layout.registers, vector), layout.threads, layout.lanes[:lane_bits_in_a_phase])
 
-    word, lanes = len(chunk) - 2, layout.lanes
-    if run >= word and lanes[:2] == chunk[word:]:
-        inner, rows, transposed = chunk[:word], lanes[2:], False
-    elif shared.element == 2 and lanes[2:] == chunk and layout.registers:
+
+def _by_matrices(layout: Layout, chunk: Bases, element: int) -> Transfer | None:
+    """A matrix is eight chunks. Four neighbouring lanes share a chunk or, transposed, eight lanes four apart do."""
+    word, words_of_chunk, lanes = chunk[:-2], chunk[-2:], layout.lanes
+    if lanes[:2] == words_of_chunk and set(word) <= set(layout.registers):
+        inner, rows, transposed = word, lanes[2:], False
+    elif element == 2 and lanes[2:] == chunk and layout.registers:
         inner, rows, transposed = layout.registers[:1], (layout.registers[0], *lanes[:2]), True
     else:
-        return best
+        return None
     rest = without(layout.registers, inner)
-    several = rest[:2]
-    threads = (*rows, *(*several, 0, 0)[:2], *layout.warps)
-    return Transfer(inner + several, rest[2:], threads, rows, 1 << len(several), transposed)
+    together, outer = rest[:2], rest[2:]  # one instruction moves up to four matrices
+    matrix_of_lane = (*together, 0, 0)[:2]
+    threads = (*rows, *matrix_of_lane, *layout.warps)
+    return Transfer(inner + together, outer, threads, rows, 1 << len(together), transposed)
 
 
 def cycles(layout: Layout, shared: SharedLayout, matrices: bool) -> int:
     """What it costs a warp to move `layout`, with its bank conflicts."""
     move = transfer(layout, shared, matrices)
-    words = {offset // 4 for offset in span(compose(shared.offsets, move.phase))}
-    conflicts = len(words) // len({word % 32 for word in words})
-    return 1 + max(shared.element << len(move.inner), 4) // 4 * conflicts << len(move.outer)
+    words = {offset // WORD for offset in span(compose(shared.offsets, move.phase))}
+    banks = {word % BANKS for word in words}
+    return move.cycles(shared.element, conflicts=len(words) // len(banks))
 
 
 @cache
@@ -99,12 +126,14 @@ def carrier(source: SharedLayout, target: SharedLayout, thread_bits: int) -> Lay
     """The cheapest layout in which to carry a tile from one place in shared memory to another."""
     bits, chunk = identity(len(source.plain)), log2(CHUNK // source.element)
     reading, writing = (tuple(sorted(bits, key=lambda bit: side.plain[log2(bit)])) for side in (source, target))
+    register_bits = max(len(bits) - thread_bits, 0)
 
     def candidates() -> Iterator[Layout]:
-        for kept, turns in product(range(chunk + 1), product((reading, writing), repeat=3)):
-            registers = without(dict.fromkeys(reading[:kept] + writing[:chunk]), ())[: max(len(bits) - thread_bits, 0)]
+        """A thread writes whole chunks and reads runs of any length. The lanes of a phase follow either side."""
+        for run, leaders in product(range(chunk + 1), product((reading, writing), repeat=len(BANK_GROUPS))):
+            registers = _distinct(reading[:run] + writing[:chunk])[:register_bits]
             order = registers
-            for side in turns:  # the lanes that the banks serve together
+            for side in leaders:
                 order += without(side, order)[:1]
             yield Layout.blocked(order + without(reading, order), len(registers), thread_bits)
 
@@ -115,28 +144,32 @@ def carrier(source: SharedLayout, target: SharedLayout, thread_bits: int) -> Lay
 def between(source: Layout, target: Layout, element: int, stmatrix: bool) -> tuple[int, SharedLayout]:
     """The cheapest layout to write from `source` and read into `target`, with its cost in cycles.
 
-    It tries several choices of the bits within a chunk. For each, the swizzle gives the bits that
-    vary in one phase different banks, on both sides.
+    It tries several choices of the bits within a chunk. For each, the swizzle gives the bits that vary in one phase
+    different banks, on both sides. Triton's generic swizzling works the same way.
     """
-    word, inside = max(log2(4 // element), 0), log2(CHUNK // element)
+    word_bits, chunk_bits = log2(max(WORD // element, 1)), log2(CHUNK // element)
     common = tuple(bit for bit in source.registers if bit in target.registers)
     starts = [common + side.lanes for side in (source, target)]
     for side in (target, source):
-        starts += [side.registers + side.lanes, side.registers[:word] + side.lanes, side.lanes[2:]]
+        starts += [side.registers + side.lanes, side.registers[:word_bits] + side.lanes, side.lanes[2:]]
 
     def attempt(start: Bases) -> tuple[int, SharedLayout]:
-        chunk = without(dict.fromkeys(start + source.bits), ())[:inside]
+        chunk = _distinct(start + source.bits)[:chunk_bits]
         trial = SharedLayout.ordered(chunk + without(source.bits, chunk), element)
         moves = transfer(source, trial, stmatrix), transfer(target, trial, True)
         written, read = (without(move.phase, chunk) for move in moves)
-        banked = without(dict.fromkeys(written + read + source.bits), chunk)
-        shared = SharedLayout.ordered(chunk + banked, element)
-        free = [group for bit, group in zip(banked, BANK_GROUPS) if bit not in read]
-        swizzle = dict(zip(without(read, banked[:3]), free))
-        cost = sum(
-            (1 + (max(element << len(move.inner), 4) // 4 << max(len(spread) - 3, 0))) << len(move.outer)
-            for move, spread in zip(moves, (written, read))
-        )
+        across_chunks = without(_distinct(written + read + source.bits), chunk)
+        shared = SharedLayout.ordered(chunk + across_chunks, element)
+
+        # The bits of a read's phase that would not change the bank are XORed into bank bits that it leaves constant.
+        unused_groups = [group for bit, group in zip(across_chunks, BANK_GROUPS) if bit not in read]
+        swizzle = dict(zip(without(read, across_chunks[: len(BANK_GROUPS)]), unused_groups))
+        conflicts = (1 << max(len(phase) - len(BANK_GROUPS), 0) for phase in (written, read))
+        cost = sum(move.cycles(element, depth) for move, depth in zip(moves, conflicts))
         return cost, replace(shared, swizzle=tuple(swizzle.get(bit, 0) for bit in identity(len(shared.plain))))
 
     return min(map(attempt, starts), key=lambda found: found[0])
+
+
+def _distinct(bits: Bases) -> Bases:
+    return without(dict.fromkeys(bits), ())

@@ -26,16 +26,6 @@ from tilewright.tile.text import format_function
 _INDENT = " " * 6
 _WARP = 32
 _PARTITIONS, _PARTITION_REGISTERS, _REGISTER_UNIT = 4, 16384, 256
-_RESIDENT = {
-    75: (32, 16),
-    80: (64, 32),
-    86: (48, 16),
-    87: (48, 16),
-    90: (64, 32),
-    100: (64, 32),
-    103: (64, 32),
-}
-"""The most warps and blocks on one multiprocessor. Other GPUs have 48 and 24."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +45,7 @@ class Explanation:
     decisions: tuple[Decision, ...]
     _launch_shape: str
     _arrays: tuple[str, ...]
+    gpu_ir: str = ""
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -71,12 +62,13 @@ class Explanation:
 
     @property
     def _resident(self) -> tuple[int, int]:
-        return _RESIDENT.get(Target.parse(self.gpu_code).capability, (48, 24))
+        architecture = Target.parse(self.gpu_code).architecture
+        return architecture.resident_warps, architecture.resident_blocks
 
     def _limits(self) -> dict[str, int]:
         """How many blocks each resource of a multiprocessor has room for."""
         target = Target.parse(self.gpu_code)
-        reserved = 1024 if target.capability >= 80 else 0
+        reserved = target.architecture.reserved_bytes
         warp_registers = -(-max(self.registers, 1) * _WARP // _REGISTER_UNIT) * _REGISTER_UNIT
         return {
             "threads": self._resident[0] // self._warps,
@@ -111,7 +103,7 @@ def explain(kernel: Kernel | Tuned, args: Arguments, gpu_code: str | None = None
     `args` are examples, and may be host arrays or meta tensors: their types, alignment and constants decide the code.
     An autotuned kernel is shown in the configuration that is known to win, or else in the first that compiles.
     `gpu_code`, such as "sm_80", is by default `TILEWRIGHT_ARCH`, else the arrays' GPU, else "sm_90".
-    Print the result for a report, or read its `tile_ir`, `thread_ir`, `cuda` and `ptx`.
+    Print the result for a report, or read its `tile_ir`, `gpu_ir`, `thread_ir`, `cuda` and `ptx`.
 
     >>> @ct.kernel
     ... def copy(x, out):
@@ -146,6 +138,7 @@ def _explain_tuned(tuned: Tuned, args: Arguments, gpu_code: str | None) -> Expla
 
 
 def explain_binding(function: Kernel, binding: Binding, target: Target) -> Explanation:
+    from tilewright.gpu.ir.text import format_module
     from tilewright.thread.text import format_kernel
 
     ir, stages = Deadline(function.__name__).run(pipeline.compiler_of(function).stages, binding.specs, target)
@@ -159,6 +152,7 @@ def explain_binding(function: Kernel, binding: Binding, target: Target) -> Expla
         name=function.__name__,
         gpu_code=target.name,
         tile_ir=format_function(ir) if ir else "",
+        gpu_ir=format_module(stages.module) if stages.module else "",
         thread_ir=format_kernel(lowered),
         cuda=stages.cuda,
         ptx=compiled.ptx,

@@ -203,10 +203,10 @@ def _built_or_fallen_back(
 
 def _check_names(disabled: frozenset[str]) -> None:
     """Only a warning, since a later release may drop an optimisation that a script names."""
-    from tilewright.gpu.lower import OPTIMISATIONS
+    from tilewright.gpu.options import NAMES
     from tilewright.tile.passes import PASSES
 
-    known = {"fastpath", *OPTIMISATIONS, *dict(PASSES)}
+    known = {"fastpath", *NAMES, *dict(PASSES)}
     if unknown := ", ".join(sorted(disabled - known)):
         message = f"TILEWRIGHT_DISABLE names {unknown}, but the optimisations are {', '.join(sorted(known))}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,29 +1,34 @@
 """From the tile IR to machine code, which needs no GPU."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda import nvrtc, source
 from tilewright.backends.cuda.binary import Binary
 from tilewright.core import settings
-from tilewright.core.errors import TileCompilerExecutionError, located
+from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError, located
 from tilewright.core.target import Target
-from tilewright.gpu.lower import lower
+from tilewright.gpu.compile import Lowered, lower
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Options
 from tilewright.thread.kernel import Decision, Kernel
 from tilewright.tile.function import Function
 
-_DEMANDING = frozenset({"wgmma", "pipeline"})  # what ptxas may find too few registers for
-_BEARABLE_SPILL = 128  # bytes
+BEARABLE_SPILL = 128
+"""Bytes. So little is addresses and counters outside the inner loop, which smaller tiles would not win back."""
+SERIALISATION = 1024
+"""What it counts as, in spilled bytes, if ptxas serialised wgmmas for want of registers."""
 
 
 @dataclass(frozen=True)
 class Stages:
-    """Every form that a kernel takes on its way."""
+    """Every form that a kernel takes on its way. A SIMT kernel has no `module`."""
 
     kernel: Kernel
     cuda: str
     compiled: nvrtc.Compiled
     disabled: frozenset[str]
+    module: Module | None = None
 
     def binary(self) -> Binary:
         kernel = self.kernel
@@ -46,40 +51,56 @@ class Stages:
         )
 
 
-def compile_stages(function: Function, target: Target, disabled: frozenset[str] | None = None) -> Stages:
-    """If ptxas refuses the code, plainer code takes its place, with a warning."""
-    disabled = settings.current().disabled if disabled is None else disabled
+def compile_stages(function: Function, target: Target, options: Options | None = None) -> Stages:
+    """Only ptxas knows for sure whether the registers suffice, so a kernel near the limit may take two tries."""
+    options = options or Options(settings.current().disabled)
+    return _settled(function, options, lower(function, target, options))
+
+
+def shipping_kernel(function: Function, target: Target, options: Options) -> Kernel:
+    """The thread IR that `compile_stages` ends with, for the simulator. It asks NVRTC only where that could matter."""
+    first = lower(function, target, options)
+    if not first.is_near_register_limit or not _has_nvrtc(target):
+        return first.kernel
+    return _settled(function, options, first).kernel
+
+
+def _settled(function: Function, options: Options, first: Lowered) -> Stages:
+    target = first.kernel.target
     try:
-        return _attempt(function, target, disabled)
+        tried = [_compiled(first, options)]
     except TileCompilerExecutionError as refusal:
-        if disabled >= _DEMANDING or "ptxas" not in refusal.message:
+        reason = next((line for line in refusal.message.splitlines() if "ptxas" in line), None)
+        if reason is None or not (first.module.config.wgmma or first.module.config.pipelined):
             raise
-        reason = next((line for line in refusal.message.splitlines() if "ptxas" in line), "")
-    stages = _attempt(function, target, disabled | _DEMANDING)
-    text = f"compiled without wgmma and pipelining, since the faster code was refused: {reason}"
-    stages.kernel.decisions.append(Decision(function.loc, text))
-    warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
-    return stages
+        stages = compile_stages(function, target, replace(options, refused=True))
+        text = f"compiled without wgmma and pipelining, since the faster code was refused: {reason}"
+        stages.kernel.decisions.append(Decision(function.loc, text))
+        warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
+        return stages
+
+    if first.is_near_register_limit and _spilled(tried[0]) > BEARABLE_SPILL:
+        smaller = lower(function, target, replace(options, spilled=True))
+        if smaller.module.config != first.module.config:
+            tried.append(_compiled(smaller, options))
+    return min(tried, key=_spilled)
 
 
-def _attempt(function: Function, target: Target, disabled: frozenset[str]) -> Stages:
-    """Only ptxas knows whether the registers suffice. If they do not, smaller parts may do better."""
-
-    def printed(cramped: bool) -> tuple[Kernel, str]:
-        kernel = lower(function.clone(), target, disabled, cramped)
-        return kernel, source.emit(kernel, watchdog=settings.current().watchdog)
-
-    with located(function.loc):
-        kernel, cuda = printed(cramped=False)
-        tried = [Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled)]
-        if _strain(tried[0]) > _BEARABLE_SPILL:
-            kernel, cuda = printed(cramped=True)
-            if cuda != tried[0].cuda:
-                tried.append(Stages(kernel, cuda, nvrtc.compile(cuda, target), disabled))
-        return min(tried, key=_strain)
+def _compiled(lowered: Lowered, options: Options) -> Stages:
+    kernel = lowered.kernel
+    with located(lowered.module.loc):
+        cuda = source.emit(kernel, watchdog=settings.current().watchdog)
+        return Stages(kernel, cuda, nvrtc.compile(cuda, kernel.target), options.disabled, lowered.module)
 
 
-def _strain(stages: Stages) -> int:
-    """The bytes that a thread spills. Wgmmas that were serialised for want of registers count as a great many."""
-    serialised = any("insufficient register" in line for line in stages.compiled.diagnostics)
-    return stages.compiled.spill_bytes + 1024 * serialised
+def _spilled(stages: Stages) -> int:
+    """The bytes that a thread spills."""
+    is_serialised = any("insufficient register" in line for line in stages.compiled.diagnostics)
+    return stages.compiled.spill_bytes + (SERIALISATION if is_serialised else 0)
+
+
+def _has_nvrtc(target: Target) -> bool:
+    try:
+        return target.capability in nvrtc.capabilities()
+    except TileUnsupportedFeatureError:
+        return False

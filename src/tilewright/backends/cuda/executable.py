@@ -60,8 +60,7 @@ class Executable:
 
     @functools.cached_property
     def _without_tma(self) -> "Executable":
-        assert "tma" not in self.binary.disabled, f"{self.binary.name} has tensor maps with TMA disabled"
-        return self._variant(self._function(), "tma")
+        return self._variant(self._function(), arrays_suit_tma=False)
 
     @functools.cached_property
     def _flattened(self) -> "Executable":
@@ -69,9 +68,10 @@ class Executable:
 
         return self._variant(flatten_grid(self._function()))
 
-    def _variant(self, function: Function, *disabled: str) -> "Executable":
+    def _variant(self, function: Function, arrays_suit_tma: bool = True) -> "Executable":
         from tilewright.backends.cuda.compiler import compile_stages
+        from tilewright.gpu.options import Options
 
-        without = self.binary.disabled.union(disabled)
-        stages = Deadline(function.name).run(compile_stages, function, self.binary.target, without)
+        options = Options(self.binary.disabled, arrays_suit_tma=arrays_suit_tma)
+        stages = Deadline(function.name).run(compile_stages, function, self.binary.target, options)
         return Executable(stages.binary(), lambda: function)

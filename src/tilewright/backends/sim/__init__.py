@@ -19,6 +19,7 @@ from tilewright.backends.sim import (  # noqa: F401 (each adds its rules)
 from tilewright.backends.sim.executable import LoweredFunction, Simulation
 from tilewright.core import settings
 from tilewright.core.target import Target
+from tilewright.gpu.options import Options
 from tilewright.thread.kernel import Kernel
 from tilewright.tile.function import Function
 
@@ -27,7 +28,7 @@ __all__ = ["build", "simulate"]
 
 def build(function: Function, target: Target) -> Executable:
     """Lowers a tile kernel as for that GPU, to be simulated."""
-    return LoweredFunction(function, target, settings.current().disabled)
+    return LoweredFunction(function, target, Options(settings.current().disabled))
 
 
 def simulate(kernel: Kernel, *, seed: int | None = None, clusters: int | None = None) -> Executable:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tilewright.core import settings
 from tilewright.core.errors import TileCheckError
 from tilewright.core.location import Location
 from tilewright.core.target import Target
+from tilewright.gpu.options import Options
 from tilewright.ir import numerics
 from tilewright.thread.kernel import Kernel
 from tilewright.thread.verifier import verify
@@ -99,23 +101,23 @@ def _check_resources(kernel: Kernel) -> None:
 class LoweredFunction:
     """A tile kernel, lowered as for a GPU. Its accesses are held to its arguments' memory."""
 
-    def __init__(self, function: Function, target: Target, disabled: frozenset[str]) -> None:
-        from tilewright.gpu.lower import lower
+    def __init__(self, function: Function, target: Target, options: Options) -> None:
+        from tilewright.backends.cuda.compiler import shipping_kernel
 
-        self.function, self.target, self.disabled = function, target, disabled
+        self.function, self.target, self.options = function, target, options
         self.reaches_anywhere = arguments.has_foreign_pointers(function)
         scatters = [op.loc for op in function.body.walk() if isinstance(op, Scatter)]
-        self.simulation = Simulation(lower(function, target, disabled), None, None, scatters)
+        self.simulation = Simulation(shipping_kernel(function, target, options), None, None, scatters)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         space = arguments.whole_process() if self.reaches_anywhere else arguments.argument_space(self.function, slots)
         try:
             self.simulation.run(grid, slots, space, dependent)
         except TensorMapError:  # As on a GPU, arrays that TMA cannot address take the plain path.
-            if "tma" in self.disabled:
+            if not self.options.arrays_suit_tma:
                 raise
             self._without_tma.launch(grid, slots, stream, dependent)
 
     @functools.cached_property
     def _without_tma(self) -> "LoweredFunction":
-        return LoweredFunction(self.function, self.target, self.disabled | {"tma"})
+        return LoweredFunction(self.function, self.target, replace(self.options, arrays_suit_tma=False))

@@ -1,5 +1,6 @@
 """Removing what no effect depends on."""
 
+from collections.abc import Callable
 from itertools import compress
 
 from tilewright.ir.control import For, If, Loop, Yield
@@ -9,12 +10,19 @@ from tilewright.ir.nodes import Block, Effect, Op, Value, Values
 _DROPPABLE = (Effect.NONE, Effect.READ)
 
 
-def remove_dead(block: Block) -> None:
-    """Removes unused operations, results of Ifs, and carried values, even those that feed each other."""
-    _sweep(block, _find_live(block))
+def has_effect(op: Op) -> bool:
+    return op.effect not in _DROPPABLE
 
 
-def _find_live(top: Block) -> set[Op | Value]:
+def remove_dead(block: Block, is_wanted: Callable[[Op], bool] = has_effect) -> None:
+    """Removes unused operations, results of Ifs, and carried values, even those that feed each other.
+
+    What stays is the backward slice of the operations that are wanted.
+    """
+    _sweep(block, _find_live(block, is_wanted))
+
+
+def _find_live(top: Block, is_wanted: Callable[[Op], bool]) -> set[Op | Value]:
     parents: dict[Op, Op] = {}
     sources: dict[Value, Values] = {}
     pending: list[Op | Value | None] = list(top.yielded)
@@ -23,7 +31,7 @@ def _find_live(top: Block) -> set[Op | Value]:
         for op in block.ops:
             if parent is not None:
                 parents[op] = parent
-            if op.effect not in _DROPPABLE:
+            if is_wanted(op):
                 pending.append(op)
             if op.region_fields:
                 sources.update(joins(op))

@@ -50,19 +50,12 @@ def _carry(out: Writer, op: For | Loop) -> Variables:
     return variables
 
 
-def _trips(op: For) -> int | None:
-    start, stop, step = map(constant_of, (op.start, op.stop, op.step))
-    if start is None or stop is None or step is None:
-        return None
-    return max(-((int(start) - int(stop)) // int(step)), 0)
-
-
 def _is_short(op: For) -> bool:
-    trips = _trips(op)
-    if trips is None or trips > _UNROLLED_WORK or any(isinstance(each, For | Loop) for each in op.body.walk()):
+    indices = op.constant_range
+    if indices is None or any(isinstance(each, For | Loop) for each in op.body.walk()):
         return False
     work = sum(max((value.size for value in (*each.results, *each.operands())), default=1) for each in op.body.walk())
-    return trips * work <= _UNROLLED_WORK
+    return len(indices[: _UNROLLED_WORK + 1]) * work <= _UNROLLED_WORK
 
 
 @rules(For)

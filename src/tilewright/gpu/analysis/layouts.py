@@ -1,0 +1,187 @@
+"""The layout that suits each tile, and the layouts in which operations want their operands.
+
+Anchors, the strongest first, flood their layout through the operations that can keep it: the accumulators of matmuls,
+then their left operands, then accesses to global memory from the largest down. The result is only a preference.
+Wherever two choices meet, there will be a conversion.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.program import Program, is_load, origin
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.types import is_tile
+from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
+from tilewright.ir.control import For, If, Loop
+from tilewright.ir.flow import joins
+from tilewright.ir.nodes import Op, Value
+from tilewright.layout import linear, shared
+from tilewright.layout.linear import Bases
+from tilewright.layout.registers import LANE_BITS, Layout
+from tilewright.tile import foreign, ops
+
+Link = tuple[Value, Value, Bases | None]
+"""From a tile to one that can follow its layout, with the map between their indices."""
+
+DEFAULT_VECTOR_BITS = 2
+"""Four neighbours in a thread make a 16-byte access to shared memory for the commonest element, of four bytes."""
+FEW_ELEMENTS = 2
+"""If each thread has no more, a conversion's barrier costs more than any order of accesses can."""
+
+
+class Layouts:
+    """The preferred layouts within one partition."""
+
+    def __init__(self, program: Program, thread_bits: int, block_bits: int = 0) -> None:
+        self.program, self.thread_bits, self.block_bits = program, thread_bits, block_bits
+
+    def default(self, tile: Value) -> Layout:
+        bits = linear.index_bits(tile.shape)
+        return Layout.blocked(bits, DEFAULT_VECTOR_BITS, self.thread_bits, block_bits=self.block_bits)
+
+    def flood(self) -> dict[Value, Layout]:
+        """A layout for every tile that is not rematerialised."""
+        rematerialised = self.program.rematerialised
+        followers: dict[Value, list[tuple[Value, Bases | None]]] = defaultdict(list)
+        for op in self.program.ops:
+            for source, follower, mapping in _links(op):
+                if source not in rematerialised or source.op is op:
+                    followers[source].append((follower, mapping))
+
+        found: dict[Value, Layout] = {}
+        for anchor in self._anchors():
+            pending = deque([anchor])
+            while pending:
+                value, layout = pending.popleft()
+                if value.size > 1 and value not in found:
+                    found[value] = layout
+                    for follower, mapping in followers[value]:
+                        pending.append((follower, layout if mapping is None else layout.through(mapping)))
+        return {value: layout for value, layout in found.items() if value not in rematerialised}
+
+    def _anchors(self) -> Iterator[tuple[Value, Layout]]:
+        program = self.program
+        for op in program.all(g.Mma):
+            yield op.result, op.tiling.layout("acc")
+        for op in program.all(g.Mma):
+            source = origin(op.a).op
+            if is_tile(op.a) and not is_load(source) and not isinstance(source, g.SharedLoad):
+                yield op.a, op.tiling.layout("a")
+
+        accesses = program.all(g.Load, g.Store, g.Atomic)
+        ranked = [(op.where.footprint.vector, op.at, self.coalesced(op)) for op in accesses]
+        ranked += [(len(op.vector), op.at, self.one_thread_each(op.at, op.vector)) for op in program.all(g.AsyncCopy)]
+        tiles = (tile for op in program.ops for tile in op.results if is_tile(tile))
+        ranked += [(-1, tile, self.default(tile)) for tile in tiles if tile not in program.rematerialised]
+        for _, value, layout in sorted(ranked, key=lambda anchor: (anchor[1].size, anchor[0]), reverse=True):
+            yield value, layout
+
+    # ---- Global memory
+
+    def coalesced(self, access: g.Access) -> Layout:
+        """The layout that suits an access. If rows are to be reduced, warps take different rows."""
+        footprint = access.where.footprint
+        vector = 0 if isinstance(access, g.Atomic) else footprint.vector
+        rows = footprint.order[footprint.run :] if self.program.has(ops.Reduce, ops.Scan) else ()
+        if len(rows) < self.thread_bits - LANE_BITS and self._joins_rows(access.at, rows):
+            rows = ()  # Warps must share rows anyway; with columns of their own, they need not also share those.
+        return Layout.blocked(footprint.order, vector, self.thread_bits, rows, self.block_bits)
+
+    def one_thread_each(self, at: Value, unit: Bases) -> Layout:
+        """The layout in which neighbouring threads take neighbouring units, whose elements the bits `unit` count."""
+        assert isinstance(at.op, g.Locate)
+        order = at.op.footprint.order
+        units = Layout.blocked(linear.without(order, unit), 0, self.thread_bits, block_bits=self.block_bits)
+        return Layout.around(units.threads, order, units.blocks)
+
+    def suits(self, access: g.Access, layout: Layout) -> bool:
+        """Whether to make an access straight in `layout`, rather than convert from or to a better one.
+
+        L1 gathers a warp's loads, so those need only fill chunks. Stores go through to L2, and must fill sectors.
+        """
+        footprint = access.where.footprint
+        wanted = min(
+            shared.CHUNK if isinstance(access, g.Load) else SECTOR, footprint.coalesced(self.coalesced(access))
+        )
+        return footprint.coalesced(layout) >= wanted or access.at.size <= FEW_ELEMENTS << self.thread_bits
+
+    def for_store(self, op: g.Store, held: Layout, stmatrix: bool) -> Layout:
+        """`held` if that will do, else a coalesced layout that is cheap to reach from it."""
+        if self.suits(op, held):
+            return held
+        footprint, choices = op.where.footprint, [self.coalesced(op)]
+        # With only four lanes along a row, the others can take what `held` has in registers, as ldmatrix transposes.
+        run = footprint.order[: footprint.vector + 2]
+        order = run + linear.without(held.registers, run)[:3]
+        narrow = Layout.blocked(order + linear.without(footprint.order, order), footprint.vector, self.thread_bits)
+        if self.block_bits:
+            return choices[0]
+        if footprint.coalesced(narrow) >= 2 * SECTOR:
+            choices.append(narrow)
+        return min(choices, key=lambda choice: shared.between(held, choice, footprint.element, stmatrix)[0])
+
+    def _joins_rows(self, tile: Value, rows: Bases) -> bool:
+        """Whether a tile of this shape is reduced to one row, or made by repeating one."""
+        pairs = [(op.result, op.source) for op in self.program.all(ops.Broadcast)]
+        pairs += [(op.sources[0], op.results[0]) for op in self.program.all(ops.Reduce)]
+        return any(
+            large.shape == tile.shape
+            and small.size << len(rows) == tile.size
+            and small not in self.program.rematerialised
+            and not any(linear.compose(linear.project(large.shape, small.shape), rows))
+            for large, small in pairs
+        )
+
+
+def operand_layout(op: Op, operand: Value, layout: Layout) -> Layout:
+    """Where an operand must be for `op` to give its result in `layout` without moving data between threads."""
+    if isinstance(op, ops.Permute):
+        return layout.through(linear.unpermute(op.source.shape, op.axes))
+    if isinstance(op, ops.Broadcast | ops.Cat | ops.Insert):
+        return layout.through(linear.project(op.result.shape, operand.shape))
+    return layout
+
+
+def _alike(first: Value, *others: Value) -> Iterator[Link]:
+    for other in others:
+        if other.size == first.size:
+            yield from ((first, other, None), (other, first, None))
+
+
+def _smaller(large: Value, small: Value) -> Link:
+    return large, small, linear.project(large.shape, small.shape)
+
+
+def _links(op: Op) -> Iterator[Link]:
+    match op:
+        case Elementwise() | Cast() | Select() | Bitcast() | ops.Reshape():
+            yield from _alike(op.result, *op.operands())
+        case foreign.PerElement():
+            yield from _alike(*op.results, *op.args)
+        case ops.Permute(source, axes):
+            yield source, op.result, linear.permute(source.shape, axes)
+            yield op.result, source, linear.unpermute(source.shape, axes)
+        case ops.Broadcast() | ops.Cat():
+            yield from (_smaller(op.result, operand) for operand in op.operands())
+        case ops.Insert(source, _, part):
+            yield from _alike(op.result, source)
+            yield _smaller(op.result, part)
+        case ops.Extract(source):
+            yield _smaller(source, op.result)
+        case ops.Take(_, indices):
+            yield from _alike(op.result, indices)
+        case ops.Reduce(sources):
+            yield from _alike(*sources)
+            yield from (_smaller(sources[0], result) for result in op.results)
+        case ops.Scan(sources):
+            yield from _alike(*sources, *op.results)
+        case ops.Mma(_, _, acc):
+            yield from _alike(op.result, acc)
+        case If() | For() | Loop():
+            for value, sources in joins(op):
+                yield from _alike(value, *sources)
+        case g.ElementsAt():
+            yield from _alike(op.result, *filter(is_tile, op.operands()))
+        case g.Load() | g.Store() | g.Atomic():
+            yield from _alike(op.at, *op.results, *filter(is_tile, op.operands()))

@@ -1,0 +1,134 @@
+"""What flows into and out of matmuls."""
+
+from collections.abc import Mapping
+from typing import TypeGuard
+
+from tilewright.core.target import Target
+from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.instructions import choose_tiling
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.types import is_tile, memory_layout_of
+from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
+from tilewright.ir.control import For
+from tilewright.ir.nodes import Op, Value
+from tilewright.layout import linear
+from tilewright.layout.mma import MmaTiling, Unit
+from tilewright.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout
+from tilewright.tile import ops
+
+Matmul = ops.Mma | g.Wgmma
+
+MINOR_SHARE = 4
+"""A matmul is minor if another tile is over this many times larger than its own: memory then sets the pace."""
+
+
+def matmuls(program: Program) -> list[Matmul]:
+    return [op for op in program.ops if isinstance(op, Matmul)]
+
+
+def waits_for_matmul(program: Program, op: Op, value: Value) -> bool:
+    """Whether `value`, which `op` uses, needs the result of a matmul of the same iteration of the loop around `op`."""
+    loop = program.loop_around(op)
+    results = [each.result for each in matmuls(program) if program.loop_around(each) is loop]
+    return value in program.downstream(results, stopping_at=loop.carried + loop.results if loop else ())
+
+
+def is_chained(program: Program, op: Matmul) -> bool:
+    """Whether the left operand is made from another matmul's result, as attention's weights are from its scores.
+
+    The tensor cores then idle during the arithmetic between the two, unless other warps have work for them.
+    """
+    return waits_for_matmul(program, op, op.a)
+
+
+def feeds_matmul(program: Program, tile: Value, repeated: bool = False) -> bool:
+    """Whether `tile` reaches a left or right operand element by element: `repeated` by a broadcast, or as it is."""
+    pending, seen = [tile], {tile}
+    while pending:
+        value = pending.pop()
+        for op in program.users.get(value, ()):
+            if isinstance(op, Matmul) and value in (op.a, op.b):
+                return repeated == (value.size > tile.size)
+            passes_on = isinstance(op, Reindexing | Cast | Bitcast | Elementwise | Select)
+            if (passes_on or (repeated and isinstance(op, ops.Broadcast))) and op.result not in seen:
+                seen.add(op.result)
+                pending.append(op.result)
+    return False
+
+
+def major_matmuls(program: Program) -> list[Matmul]:
+    """Those whose tiles are among the kernel's largest, so that the tensor cores' needs come first."""
+    largest = largest_tile(program)
+    return [op for op in matmuls(program) if MINOR_SHARE * max(op.a.size, op.b.size, op.result.size) >= largest]
+
+
+def largest_tile(program: Program) -> int:
+    return max((result.size for op in program.ops for result in op.results if is_tile(result)), default=1)
+
+
+def tilings(program: Program, target: Target, thread_bits: int, wgmma: bool) -> dict[ops.Mma, MmaTiling]:
+    """How each matmul is dealt out to warps."""
+    reductions = program.all(ops.Reduce)
+    reduced = program.downstream(result for op in reductions for result in op.results)
+    row_users = {source for op in reductions for source in op.sources} | {op.a for op in program.all(ops.Mma)}
+
+    def works_on_rows(op: ops.Mma) -> bool:
+        """Whether what comes before or after it is cheaper if each row of the result stays within one warp."""
+        later = program.downstream([op.result])
+        return is_chained(program, op) or not later.isdisjoint(row_users) or not later.isdisjoint(reduced)
+
+    return {op: choose_tiling(op, target, thread_bits, wgmma, works_on_rows(op)) for op in program.all(ops.Mma)}
+
+
+def layout_in_memory(value: Value, known: Mapping[Value, SharedLayout]) -> SharedLayout | None:
+    """How `value` lies in shared memory, if it is one of the `known` tiles, at most reshaped and permuted."""
+    if value in known or not isinstance(value.op, Reindexing):
+        return known.get(value)
+    layout = layout_in_memory(value.op.source, known)
+    if layout and isinstance(value.op, ops.Permute):
+        return layout.behind(linear.unpermute(value.op.source.shape, value.op.axes))
+    return layout
+
+
+def reads_in_place(tiling: MmaTiling, operand: str, layout: SharedLayout | None) -> bool:
+    """Whether a matmul's instructions can take an operand straight from shared memory, where it lies as `layout`."""
+    if layout is None or tiling.unit is Unit.FMA:
+        return False
+    return tiling.unit is Unit.MMA or tiling.descriptor(operand, layout) is not None
+
+
+def readers_in_memory(program: Program, tile: Value) -> list[Op]:
+    """The operations that read a Stage or a Shared tile, through any slots and views of it."""
+    found = []
+    for op in program.users.get(tile, ()):
+        if isinstance(op, g.Slot | g.SharedView):
+            found += readers_in_memory(program, op.result)
+        elif not isinstance(op, g.Release | g.Commit):
+            found.append(op)
+    return found
+
+
+def memory_read_by(op: g.Mma | g.Wgmma) -> set[Value]:
+    """The stages, and the results of ToShared, in which a matmul's operands lie."""
+    sources = map(g.underlying, (op.a, op.b))
+    return {source.stage if isinstance(source, g.Slot) else source.result for source in sources if source}
+
+
+def is_wgmma(op: Op | None) -> TypeGuard[g.Mma | g.Wgmma]:
+    return isinstance(op, g.Mma | g.Wgmma) and op.tiling.unit is Unit.WGMMA
+
+
+def needs_two_copies(program: Program, op: g.ToShared) -> bool:
+    """Whether the next iteration would write an operand while a wgmma in flight still reads this iteration's."""
+    readers = [each for each in readers_in_memory(program, op.result) if program.blocks[each] is program.blocks[op]]
+    overlaps = any(may_stay_in_flight(program, reader) for reader in readers)
+    is_whole_swizzles = memory_layout_of(op.result).bytes >= SWIZZLE_ALIGNMENT
+    return overlaps and is_whole_swizzles and not waits_for_matmul(program, op, op.source)
+
+
+def may_stay_in_flight(program: Program, op: Op | None) -> bool:
+    """Whether `op` is a wgmma whose result only the next iteration of its loop needs."""
+    if not is_wgmma(op):
+        return False
+    loop = program.parents.get(op)
+    return isinstance(loop, For) and program.users.get(op.result) == [loop.body.ops[-1]]

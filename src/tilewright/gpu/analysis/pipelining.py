@@ -1,0 +1,252 @@
+"""Which loads a producer can run ahead of the computation, and which of them share a stage or a pipeline."""
+
+from dataclasses import dataclass, field
+
+from tilewright.core.dtypes import float32, tfloat32
+from tilewright.core.modes import MemoryOrder, RoundingMode
+from tilewright.gpu.analysis import tma
+from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
+from tilewright.gpu.analysis.program import Program, acquires, origin, releases
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Route
+from tilewright.gpu.ir.types import is_tile
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import Cast
+from tilewright.ir.nodes import Block, Op, Value
+from tilewright.layout import linear
+from tilewright.layout.shared import WORD, SharedLayout, aligned
+from tilewright.tile import ops
+from tilewright.tile.foreign import PerBlock, PerElement
+
+PRODUCER_WARPS = 4  # a warpgroup, since only whole ones can give up registers
+BARRIER_BYTES = 8
+SMALLEST_LOAD = 256
+"""Bytes. Less is two requests to L2, which a stage's two barriers would cost more than."""
+LARGEST_INDEX_TILE = 1024
+"""Elements that the producer loads for its own addresses: eight for each thread, in its few registers."""
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncLoad:
+    """A load whose tile arrives in shared memory."""
+
+    op: g.Load
+    route: Route
+    layout: SharedLayout
+    rounding: Cast | None = None  # to tfloat32, which TMA does on the way
+
+    @property
+    def tile(self) -> Value:
+        """What the rest of the program sees of it."""
+        return (self.rounding or self.op).result
+
+    @property
+    def tile_layout(self) -> SharedLayout:
+        """How that lies, which differs from `layout` if it is permuted before it is rounded."""
+        seen = self.rounding.source if self.rounding else self.op.result
+        return layout_in_memory(seen, {self.op.result: self.layout}) or self.layout
+
+
+@dataclass(eq=False)
+class StageGroup:
+    """Loads that share a stage and its barriers. They must have landed before `first`, and are read until `last`."""
+
+    block: Block
+    first: Op
+    last: Op
+    loads: list[AsyncLoad] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(aligned(load.layout.bytes) for load in self.loads)
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        return tuple(route for route in Route if any(load.route is route for load in self.loads))
+
+
+def stage_groups(program: Program, context: Context) -> list[StageGroup]:
+    """The loads that are worth running ahead and can be, in groups. The report says why others cannot."""
+    rows = {op for op in program.all(g.Load) if _is_repeated_row(program, context, op)}
+    candidates = [op for op in program.all(g.Load) if op in rows or _is_operand(program, op)]
+    if not candidates:
+        return []
+    if reason := context.obstacle("pipeline") or _kernel_obstacle(program):
+        for op in candidates:
+            context.explain(op, f"not pipelined: {reason}")
+        return []
+
+    unrepeatable = (op for op in program.ops if op in rows or not _producer_can_repeat(program, op))
+    unknown = program.downstream(result for op in unrepeatable for result in op.results)
+    groups: list[StageGroup] = []
+    for op in candidates:
+        if reason := _load_obstacle(program, op, unknown):
+            context.explain(op, f"not pipelined: {reason}")
+        elif load := _as_row(op) if op in rows else _as_operand(program, context, op):
+            _join(program, groups, load, is_row=op in rows)
+    return sorted(groups, key=lambda group: program.ops.index(group.first))
+
+
+def pipelines(program: Program, groups: list[StageGroup], shared_stages: bool) -> list[list[StageGroup]]:
+    """The groups that use each pipeline.
+
+    A loop carries on in the pipeline of an earlier loop, which the producer then fills without a gap. With
+    `shared_stages`, groups of like size also take turns within an iteration.
+    """
+
+    def can_follow(group: StageGroup, earlier: StageGroup) -> bool:
+        if group.routes != earlier.routes:
+            return False
+        if group.block is earlier.block:
+            small, large = sorted((group.bytes, earlier.bytes))
+            position = group.block.ops.index
+            return shared_stages and large <= 2 * small and position(earlier.last) < position(group.first)
+        is_nested = group.first in earlier.block.walk() or earlier.first in group.block.walk()
+        return not is_nested and program.loop_depth(group.first) == program.loop_depth(earlier.first)
+
+    found: list[list[StageGroup]] = []
+    for group in groups:
+        free = [users for users in found if all(can_follow(group, earlier) for earlier in users)]
+        if free:
+            min(free, key=lambda users: abs(stage_bytes(users) - group.bytes)).append(group)
+        else:
+            found.append([group])
+    return found
+
+
+def has_scalar_producer(program: Program, groups: list[StageGroup]) -> bool:
+    """Whether the producer would hold no tile: it works out coordinates, and TMA does the rest."""
+    loads = [load for group in groups for load in group.loads]
+    needed = [load.op.at for load in loads]
+    for op in (*(load.op for load in loads), *program.all(ops.AwaitGrid)):
+        needed += program.controls(op)
+    from_tiles = program.downstream(result for op in program.ops for result in op.results if is_tile(result))
+    return from_tiles.isdisjoint(needed) and all(load.route is Route.TMA for load in loads)
+
+
+def stage_bytes(users: list[StageGroup]) -> int:
+    return max(group.bytes for group in users)
+
+
+def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: bool) -> None:
+    """Adds a load to the group that is needed at the same point. A row joins the group before it, and adds no wait."""
+    block = program.blocks[load.op]
+    position = block.ops.index
+    read_at = [program.position(reader, block) for reader in program.readers(load.tile)]
+    waiting = block.ops[position(load.op) : min(read_at)]
+    # A release promises that the loads before it have finished, even if their tiles are not needed yet.
+    first = next((op for op in waiting if any(map(releases, op.walk()))), block.ops[min(read_at)])
+    last = block.ops[max(read_at)]
+
+    neighbours = [group for group in groups if group.block is block]
+    earlier = [group for group in neighbours if position(group.first) <= position(first)]
+    group = earlier[-1] if is_row and earlier else next((each for each in neighbours if each.first is first), None)
+    if group is None:
+        groups.append(group := StageGroup(block, first, last))
+    group.last = max(group.last, last, key=position)
+    group.loads.append(load)
+
+
+# ---- Which loads are worth it
+
+
+def _is_large(op: g.Load) -> bool:
+    return op.result.size * op.result.dtype.bytes >= SMALLEST_LOAD
+
+
+def _is_operand(program: Program, op: g.Load) -> bool:
+    return _is_large(op) and feeds_matmul(program, op.result)
+
+
+def _is_repeated_row(program: Program, context: Context, op: g.Load) -> bool:
+    """Whether each iteration of a loop waits for one row, which it repeats across a matmul's operand."""
+    if not (_is_large(op) and program.loop_around(op) and op.result.dtype.is_float and op.fill is None):
+        return False
+    if not feeds_matmul(program, op.result, repeated=True) or tma.obstacle(program, context, op, swizzled=False):
+        return False
+    columns, _ = tma.columns_and_rows(op.where)
+    return op.result.size == 1 << len(columns) and context.allows("pipelined_rows", op)
+
+
+# ---- Which loads may run early
+
+
+def _kernel_obstacle(program: Program) -> str | None:
+    if program.has(PerBlock, ops.GridBarrier):
+        return "per-thread code and grid barriers need the whole block"
+    return None
+
+
+def _load_obstacle(program: Program, op: g.Load, unknown: set[Value]) -> str | None:
+    if reason := _why_it_may_change(program, op):
+        return reason
+    if not unknown.isdisjoint([*op.operands(), *program.controls(op)]):
+        return "where or whether it loads depends on computed tiles or changing memory"
+    if any(not unknown.isdisjoint(program.controls(wait)) for wait in program.all(ops.AwaitGrid)):
+        return "whether the kernel waits for the one before depends on computed tiles or changing memory"
+    return None
+
+
+def _why_it_may_change(program: Program, op: g.Load) -> str | None:
+    """Why a load might give something else if it ran earlier."""
+    if op.order is not MemoryOrder.WEAK:
+        return "the access is ordered"
+    if not program.aliasing.is_read_only(op):
+        return "the kernel may write the same memory"
+    outermost = [op, *program.loops_around(op)][-1]
+    earlier = program.ops[: program.ops.index(outermost)] + list(outermost.walk())
+    if acquire := next(filter(acquires, earlier), None):
+        line = f" at line {acquire.loc.line}" if acquire.loc else ""
+        return f"it must follow the acquire{line}; an atomic that orders nothing can be RELAXED"
+    return None
+
+
+def _producer_can_repeat(program: Program, op: Op) -> bool:
+    """Whether the producer can compute an operation's results too, given its operands."""
+    if isinstance(op, g.Load):
+        is_index = op.result.size <= LARGEST_INDEX_TILE and not _is_operand(program, op)
+        return is_index and not _why_it_may_change(program, op)
+    if isinstance(op, PerElement):
+        return op.pure
+    return not isinstance(op, g.Atomic | ops.Mma)
+
+
+# ---- How they travel
+
+
+def _as_row(op: g.Load) -> AsyncLoad:
+    return AsyncLoad(op, Route.TMA, SharedLayout.ordered(linear.index_bits(op.result.shape), op.result.dtype.bytes))
+
+
+def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | None:
+    reason = tma.obstacle(program, context, op) or (op.fill and "it pads only with zeros")
+    if not reason:
+        return AsyncLoad(op, Route.TMA, tma.landing_layout(op.where), _rounding(program, op.result))
+    context.explain(op, f"no TMA: {reason}")
+    if not program.loop_around(op):
+        context.explain(op, "not pipelined: without TMA, only the loads of a loop gain by it")
+        return None
+
+    footprint, shape = op.where.footprint, op.result.shape
+    columns = next(bits for bits in linear.axis_bits(shape) if footprint.order[0] in bits)
+    layout = SharedLayout.panels(columns, linear.without(linear.index_bits(shape), columns), footprint.element)
+    vector = copied_bits(op)
+    can_copy = op.fill is None and footprint.element << len(vector) >= WORD and vector == columns[: len(vector)]
+    return AsyncLoad(op, Route.ASYNC_COPY if can_copy else Route.THREADS, layout)
+
+
+def copied_bits(op: g.Load) -> linear.Bases:
+    """The index bits that one cp.async would cover: they lie in one row, and are all in bounds or all out."""
+    footprint = op.where.footprint
+    columns = next(bits for bits in linear.axis_bits(op.result.shape) if footprint.order[0] in bits)
+    return footprint.order[: min(footprint.uniform, len(columns))]
+
+
+def _rounding(program: Program, tile: Value) -> Cast | None:
+    """The cast to tfloat32, if that is all that happens to a float32 tile."""
+    reader, *others = program.readers(tile)
+    if others or not isinstance(reader, Cast) or origin(reader.source) is not tile:
+        return None
+    is_rounding = tile.dtype is float32 and reader.result.dtype is tfloat32
+    in_same_block = program.blocks[reader] is program.blocks[tile.op] if tile.op else False
+    return reader if is_rounding and in_same_block and reader.rounding in (None, RoundingMode.RN) else None

@@ -1,0 +1,83 @@
+"""Register pressure: how many words of tiles are live at once, and whether that is too many."""
+
+from tilewright.core.target import REGISTER_FILE
+from tilewright.gpu.analysis.matmuls import major_matmuls
+from tilewright.gpu.analysis.program import Program, is_load, origin
+from tilewright.gpu.ir.types import is_tile
+from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
+from tilewright.ir.control import For, Loop
+from tilewright.ir.nodes import Block, Op, Value
+from tilewright.layout.shared import WORD
+from tilewright.tile import ops
+
+TILE_REGISTERS = 200
+"""Of a thread's 232 to 255, those that tiles may fill before ptxas spills addresses and temporaries."""
+
+MOST_TILE_WORDS = 256 * TILE_REGISTERS
+"""In one block: two warpgroups already take the whole register file."""
+
+STREAMING_BLOCKS = 4
+"""A kernel that memory bounds wants this many blocks on a multiprocessor, so that some load while others compute."""
+
+
+def peak_words(program: Program) -> int:
+    """The most 32-bit words that tiles occupy at once. What only tensor cores read stays in shared memory."""
+    around_matmuls = bool(major_matmuls(program))
+
+    def held(op: Op) -> set[Value]:
+        tiles = {origin(operand) for inner in op.walk() for operand in inner.operands() if is_tile(operand)}
+        return {tile for tile in tiles if tile not in program.rematerialised and not _is_only_multiplied(program, tile)}
+
+    def peak_in(block: Block, live_after: set[Value]) -> int:
+        live, peak = set(live_after), 0
+        for op in reversed(block.ops):
+            live -= set(op.results)
+            inside = _defined_in(op)
+            if isinstance(op, For | Loop):
+                invariant = set().union(*map(held, op.body.ops)) - inside
+                peak = max(peak, peak_in(op.body, live | invariant))
+            elif not isinstance(op, ops.Reduce | ops.Scan):
+                peak = max([peak, *(peak_in(region, live) for region in op.regions())])
+            live |= held(op) - inside
+            # Between matmuls, ptxas works through a chain of elementwise steps a few elements at a time.
+            if not (around_matmuls and isinstance(op, Elementwise | Cast | Select | ops.Broadcast | Constant)):
+                peak = max(peak, sum(tile.size * tile.dtype.bytes for tile in live) // WORD)
+        return peak
+
+    return peak_in(program.body, set())
+
+
+def overflows(program: Program) -> bool:
+    """Whether the tiles leave too few registers for anything else, or where memory bounds, for enough other blocks."""
+    blocks = 1 if major_matmuls(program) else resident_blocks(program) or STREAMING_BLOCKS
+    return peak_words(program) > min(REGISTER_FILE // blocks, MOST_TILE_WORDS)
+
+
+def resident_blocks(program: Program) -> int | None:
+    """How many blocks share a multiprocessor, in a kernel whose small grid strides over the work. Else None."""
+
+    def strides(loop: For) -> bool:
+        return loop.start in program.varying and loop.stop not in program.varying and constant_of(loop.step) != 1
+
+    if any(map(strides, program.all(For))):
+        return program.function.hints.occupancy or 1
+    return None
+
+
+def _defined_in(op: Op) -> set[Value]:
+    arguments = {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
+    return arguments | {result for inner in op.walk() for result in inner.results}
+
+
+def _is_only_multiplied(program: Program, tile: Value) -> bool:
+    """Whether `tile` comes from memory and goes, at most converted, into matmuls."""
+
+    def is_multiplied(value: Value) -> bool:
+        return all(
+            (isinstance(op, ops.Mma) and origin(op.acc) is not value)
+            or (isinstance(op, Cast) and is_multiplied(op.result))
+            for op in program.readers(value)
+        )
+
+    source = origin(tile.op.source) if isinstance(tile.op, Cast) else tile
+    return is_load(source.op) and is_multiplied(tile)

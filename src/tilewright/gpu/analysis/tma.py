@@ -1,0 +1,141 @@
+"""Whether TMA can make an access, and how it then sees the array."""
+
+from tilewright.core.dtypes import DType, int32, unsigned
+from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.program import Program, acquires, releases
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Box, leading
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import constant_of
+from tilewright.ir.nodes import Value
+from tilewright.layout import linear
+from tilewright.layout.linear import Bases, log2
+from tilewright.layout.mma import CORE_ROWS
+from tilewright.layout.registers import Layout
+from tilewright.layout.shared import BANK_ROW, CHUNK, SharedLayout
+from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.tile import ops
+from tilewright.tile.foreign import PerBlock, PerElement
+
+MOST_AXES = 5
+LONGEST_SIDE = 256
+
+STORE_BOX_BYTES = 2048
+"""A warp's 16 rows of an accumulator, by one swizzled row of 128 bytes."""
+STORE_BUFFERS = 2
+"""For each warp: it fills one while TMA reads the other."""
+
+
+def obstacle(program: Program, context: Context, access: g.Access, swizzled: bool = True) -> str | None:
+    """Why TMA cannot make this access."""
+    if reason := context.obstacle("tma"):
+        return reason
+    where = access.where
+    if not isinstance(where, g.TileAt):
+        return "it cannot gather"
+    view, shape, rows = where.array, access.at.shape, where.footprint.rows
+    if not where.allow_tma:
+        return "`allow_tma` forbids it"
+    if access.order is not MemoryOrder.WEAK:
+        return "the access is ordered"
+    if program.whole_array(view) is None:
+        return "the array is computed inside the kernel"
+    if len(shape) > MOST_AXES or view.extents[0].dtype is not int32:
+        return "the array has over five axes, or 64-bit indices"
+    if rows is None:
+        return "no axis is known to be contiguous"
+    if rows.base < CHUNK:
+        return "the array's address is not a multiple of 16"
+    if rows.pitch < CHUNK:
+        return "the distance between rows is not a multiple of 16 bytes"
+    if shape[rows.axis] * where.footprint.element < CHUNK or rows.start < CHUNK:
+        return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
+    if swizzled and access.at.size < CORE_ROWS * shape[rows.axis]:
+        return "the tile has fewer than eight rows"
+    return None
+
+
+def map_axes(where: g.Locate) -> tuple[int, ...]:
+    """The tile's axes in the order of a tensor map's: the contiguous one, then the others from the last."""
+    assert where.footprint.rows is not None
+    inner = where.footprint.rows.axis
+    return inner, *(axis for axis in reversed(range(len(where.result.shape))) if axis != inner)
+
+
+def columns_and_rows(where: g.Locate) -> tuple[Bases, Bases]:
+    """The index bits along the contiguous axis, and those that count rows as far as one box covers them in order."""
+    columns, *others = (linear.axis_bits(where.result.shape)[axis] for axis in map_axes(where))
+    rows: Bases = ()
+    for bits in others:
+        rows += bits[: log2(LONGEST_SIDE)]
+        if len(bits) > log2(LONGEST_SIDE):
+            break
+    return columns, rows
+
+
+def landing_layout(where: g.Locate) -> SharedLayout:
+    """How a tile lies once TMA has loaded it."""
+    columns, rows = columns_and_rows(where)
+    further_rows = linear.without(linear.index_bits(where.result.shape), columns + rows)
+    return SharedLayout.panels(columns, rows + further_rows, where.footprint.element)
+
+
+def load_box(program: Program, where: g.Locate, layout: SharedLayout, dtype: DType, paired: bool) -> Box:
+    """The largest box that lands as `layout`. Each block of a pair must have one of its own to fetch."""
+    columns, rows = columns_and_rows(where)
+    bits = columns[: log2(BANK_ROW // layout.element)] + rows
+    if paired and 1 << len(bits) == where.result.size and 1 << len(rows) > CORE_ROWS:
+        bits = bits[:-1]
+    return _box(program, where, bits, dtype, layout.width)
+
+
+def store_box(program: Program, context: Context, op: g.Store, layout: Layout) -> Box | str:
+    """The box in which each warp stores its share of a tile that it holds as `layout`, or why it cannot."""
+    if reason := obstacle(program, context, op) or _store_obstacle(program, op):
+        return reason
+    element, own = op.where.footprint.element, layout.registers + layout.lanes
+    all_columns, all_rows = columns_and_rows(op.where)
+    columns = leading(all_columns[: log2(BANK_ROW // element)], among=own)
+    rows = leading(all_rows, among=own)[: log2(STORE_BOX_BYTES // element) - len(columns)]
+    if layout.replicas or layout.blocks:
+        return "the tile is too small for each warp to have a share of its own"
+    width = element << len(columns)
+    if width < SECTOR or 1 << len(rows) < CORE_ROWS or not set(layout.lanes) <= set(columns + rows):
+        return "a warp does not hold whole boxes of the tile"
+    return _box(program, op.where, columns + rows, unsigned(8 * element), width)
+
+
+def is_stored_by_one_thread(program: Program, op: g.Access) -> bool:
+    """Whether each element that a store writes is written by the same thread whenever it runs."""
+    where, array = op.where, program.whole_array(op.array)
+    tiles_are_disjoint = isinstance(op, g.Store) and isinstance(where, g.TileAt) and where.steps == op.at.shape
+    return tiles_are_disjoint and array is not None and not array.overlaps_itself
+
+
+def _store_obstacle(program: Program, op: g.Store) -> str | None:
+    if (rows := op.where.footprint.rows) and rows.length < CHUNK:
+        return "it would write past the end of a row that is not a multiple of 16 bytes long"
+    if not is_stored_by_one_thread(program, op):
+        return "its tiles may overlap each other"
+    # TMA writes through another proxy, and later than the program says. Nothing may be able to tell.
+    for other in program.function.body.walk():
+        if acquires(other) or releases(other) or isinstance(other, ops.GridBarrier):
+            return "it must be ordered with other blocks"
+        if isinstance(other, ops.Access) and other is not op and program.aliasing.may_overlap(op, other):
+            return "other accesses to the array must be ordered with it"
+        if isinstance(other, PerBlock | PerElement) and any(arg.dtype.is_pointer for arg in other.args):
+            return "per-thread code may access the same memory"
+    return None
+
+
+def _box(program: Program, where: g.Locate, bits: Bases, dtype: DType, swizzle: int) -> Box:
+    view, slots, axes = where.array, program.function.body.args, map_axes(where)
+
+    def at_launch(value: Value) -> Slot | int:
+        return Slot(slots.index(value)) if value in slots else int(constant_of(value) or 0)
+
+    extents = tuple(at_launch(view.extents[axis]) for axis in axes)
+    strides = tuple(at_launch(view.strides[axis]) for axis in axes[1:])
+    sides = tuple(1 << len(set(linear.axis_bits(where.result.shape)[axis]) & set(bits)) for axis in axes)
+    return Box(bits, axes, TensorMap(dtype, Slot(slots.index(view.base)), extents, strides, sides, swizzle))

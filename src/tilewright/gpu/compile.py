@@ -1,0 +1,130 @@
+"""From a function in the tile IR to a kernel in the thread IR: the passes, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.core.errors import located
+from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, Target
+from tilewright.gpu.emit import emit
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context, Options
+from tilewright.gpu.passes.allocate import allocate
+from tilewright.gpu.passes.assign_layouts import assign_layouts
+from tilewright.gpu.passes.budget import budget
+from tilewright.gpu.passes.choose_schedule import choose_schedule
+from tilewright.gpu.passes.configure import configure
+from tilewright.gpu.passes.fence_orders import fence_orders
+from tilewright.gpu.passes.fence_proxies import fence_proxies
+from tilewright.gpu.passes.from_tile_ir import from_tile_ir
+from tilewright.gpu.passes.insert_barriers import insert_barriers
+from tilewright.gpu.passes.partition_warps import partition_warps
+from tilewright.gpu.passes.pingpong import pingpong
+from tilewright.gpu.passes.pipeline_loads import pipeline_loads
+from tilewright.gpu.passes.prefetch import prefetch
+from tilewright.gpu.passes.read_in_place import read_in_place
+from tilewright.gpu.passes.release_stages import release_stages
+from tilewright.gpu.passes.remove_conversions import remove_conversions
+from tilewright.gpu.passes.report_hints import report_hints
+from tilewright.gpu.passes.schedule_blocks import schedule_blocks
+from tilewright.gpu.passes.schedule_waits import schedule_waits
+from tilewright.gpu.passes.select_mma import select_mma
+from tilewright.gpu.passes.select_stores import select_stores
+from tilewright.gpu.passes.vectorise import vectorise
+from tilewright.gpu.tiling.late_reductions import postpone_reductions
+from tilewright.gpu.tiling.legalise import legalise_matmuls
+from tilewright.gpu.tiling.reindexings import shorten_reindexings
+from tilewright.gpu.tiling.sentinels import mask_sentinels
+from tilewright.gpu.tiling.split_k_tile import split_k_tiles
+from tilewright.gpu.tiling.strip_mine import split_blocks, strip_mine
+from tilewright.gpu.tiling.unroll import unroll
+from tilewright.gpu.tiling.widen_late import widen_late
+from tilewright.gpu.verify import verify_synchronisation
+from tilewright.thread.kernel import Kernel
+from tilewright.tile.function import Function
+from tilewright.tile.passes.padding import remove_sides
+
+TILE_PASSES: list[Callable[[Function, Context], None]] = [
+    legalise_matmuls,
+    shorten_reindexings,
+    widen_late,
+    split_blocks,
+    unroll,
+    strip_mine,
+    split_k_tiles,
+    mask_sentinels,
+    postpone_reductions,
+]
+
+GPU_PASSES: list[Callable[[Module, Context], None]] = [
+    # Who does what
+    configure,
+    choose_schedule,
+    prefetch,
+    select_mma,
+    pipeline_loads,
+    schedule_blocks,
+    partition_warps,
+    # Where each tile lies
+    read_in_place,
+    assign_layouts,
+    remove_conversions,
+    budget,
+    select_stores,
+    vectorise,
+    # Who waits for what
+    release_stages,
+    fence_proxies,
+    fence_orders,
+    schedule_waits,
+    allocate,
+    insert_barriers,
+    pingpong,
+    report_hints,
+]
+
+NEAR_THE_LIMIT = 0.7
+"""Among the benchmark's kernels, none spills whose estimate is a smaller share of its registers."""
+
+Observer = Callable[[str, Function], None]
+"""Is shown the name of each pass, and the function or module as that pass has left it."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: Module
+    kernel: Kernel
+
+    @property
+    def is_near_register_limit(self) -> bool:
+        """Whether the estimate of a thread's registers is so near to what it may have that ptxas could spill."""
+        blocks = max(self.kernel.min_blocks, 1)
+        granted = self.module.partitions[0].registers or REGISTER_FILE // (self.kernel.threads * blocks)
+        return self.module.config.registers >= NEAR_THE_LIMIT * min(granted, MOST_REGISTERS)
+
+
+def lower(
+    function: Function, target: Target, options: Options | None = None, observe: Observer | None = None
+) -> Lowered:
+    """Leaves `function` unchanged."""
+    context = Context(target, options or Options())
+    with located(function.loc):
+        module = to_gpu_ir(function, context, observe or _ignore)
+        verify_synchronisation(module)
+        return Lowered(module, emit(module, context.decisions))
+
+
+def to_gpu_ir(function: Function, context: Context, observe: Observer) -> Module:
+    function = remove_sides(function).clone()
+    for rewrite in TILE_PASSES:
+        rewrite(function, context)
+        observe(rewrite.__name__, function)
+    module = from_tile_ir(function, context)
+    observe(from_tile_ir.__name__, module)
+    for run in GPU_PASSES:
+        run(module, context)
+        observe(run.__name__, module)
+    return module
+
+
+def _ignore(name: str, function: Function) -> None:
+    pass

@@ -1,0 +1,66 @@
+"""The choices that shape a whole kernel, as a value."""
+
+import enum
+from dataclasses import dataclass
+
+from tilewright.core.target import WARP_THREADS
+from tilewright.layout.linear import log2
+
+LARGEST_SCRATCH = 32 * 1024
+"""Bytes. With it, four stages of a 128 x 256 x 64 matmul still fit in Hopper's shared memory."""
+
+
+class Schedule(enum.Enum):
+    """Which of the grid's blocks each hardware block runs. The language promises no order among them."""
+
+    HARDWARE = "hardware"  # its own
+    LONGEST_FIRST = "longest_first"  # one, renumbered so that those with the highest bid(0) start first
+    PERSISTENT = "persistent"  # many in turn, so that the loads of one overlap the stores of the one before
+
+
+@dataclass(frozen=True)
+class Config:
+    """`passes.configure` chooses all but the last group, from estimates that are upper bounds: what it chooses fits.
+
+    `passes.budget` chooses the last group once layouts are known, by sharing out the memory that is left.
+    """
+
+    warps: int = 4
+    """That compute."""
+    registers: int = 0
+    """An estimate of what each of their threads needs."""
+    wgmma: bool = False
+    pipelined: bool = False
+    shared_stages: bool = False
+    """Whether operands that an iteration reads one after another take turns in the same stages."""
+    stages_left_operands: bool = True
+    """Whether there is room to hand wgmma a left operand through shared memory, where registers would also do."""
+    scratch_bytes: int = LARGEST_SCRATCH
+    """The most that one round of a conversion may take."""
+
+    schedule: Schedule = Schedule.HARDWARE
+    parts: int = 1
+    """Each of the grid's blocks runs as this many, which are independent of each other."""
+    paired: bool = False
+    """Whether blocks run in clusters of two, and share the tiles that both load."""
+    tile_blocks: int = 1
+    """Each of the grid's blocks runs as a cluster of this many, over which its tiles are spread."""
+
+    occupancy: int = 0
+    """The blocks that must fit on a multiprocessor, which caps a thread's registers. At 0, ptxas chooses."""
+    in_flight: bool = False
+    """Whether a wgmma may stay in flight from one iteration into the next."""
+    tma_stores: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_THREADS
+
+    @property
+    def block_bits(self) -> int:
+        """The length of a layout's `blocks`."""
+        return log2(self.tile_blocks)
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.paired else self.tile_blocks

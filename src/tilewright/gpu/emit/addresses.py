@@ -1,0 +1,87 @@
+"""The global addresses of a tile's elements, and whether each is to be accessed.
+
+An access asks for those of its instructions' first elements: one for each combination of some of its layout's
+`registers`, with the other registers at 0.
+"""
+
+from tilewright.core.dtypes import int32, int64, uint64, unsigned
+from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.ir import ops as g
+from tilewright.ir.nodes import Op, Value
+from tilewright.layout import linear
+from tilewright.layout.linear import Bases, log2
+from tilewright.tile import ops
+
+LARGEST_IMMEDIATE = 1 << 20
+"""In elements. An instruction's offset has 24 bits with its sign, and an element up to eight bytes."""
+
+
+@rules(ops.View, g.TileAt, g.ElementsAt)
+def left_to_the_access(e: Emitter, op: Op) -> None:
+    """An access reads their operands itself."""
+
+
+def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
+    """Registers that are a known distance apart share the arithmetic, and differ by a constant."""
+    footprint, layout, shape = where.footprint, e.layout(where.result), where.result.shape
+    distances = {bit: footprint.steps[log2(bit)] or 0 for bit in registers}
+    immediates = {bit: distance for bit, distance in distances.items() if 0 < distance < LARGEST_IMMEDIATE}
+    computed = linear.without(registers, immediates)
+
+    start, spread = e.constant(0, int64), e.constant(0, int64)
+    for axis, stride in enumerate(e.cast(e[stride], int64) for stride in where.array.strides):
+        if isinstance(where, g.TileAt):
+            along = linear.coordinate(shape, axis)
+            first = e.apply("mul", e.cast(e[where.index[axis]], int64), where.steps[axis])
+            start = e.add(start, e.apply("mul", e.add(first, e.cast(e.own(layout, along), int64)), stride))
+            index = e.linear(linear.compose(along, computed))
+        else:
+            assert isinstance(where, g.ElementsAt)
+            index = e.arrange(e[where.indices[axis]], layout.registers, computed)
+        spread = e.add(spread, e.apply("mul", e.cast(index, int64), stride))
+
+    def in_bytes(elements: Value) -> Value:
+        return e.cast(e.apply("mul", e.cast(elements, int64), footprint.element), uint64)
+
+    result = e.arrange(e.add(e[where.array.base], in_bytes(start), in_bytes(spread)), computed, registers)
+    # A linear map XORs its bases, which is their sum if each is a bit of its own. Otherwise each gets a map.
+    are_distinct_bits = sum(immediates.values()).bit_count() == sum(each.bit_count() for each in immediates.values())
+    terms = [immediates] if are_distinct_bits else [{bit: distance} for bit, distance in immediates.items()]
+    return e.add(result, *(in_bytes(e.linear(tuple(term.get(bit, 0) for bit in registers))) for term in terms))
+
+
+def validity(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
+    """Whether the same elements are in bounds and not masked. None if they always are."""
+    held = e.layout(where.result).registers
+    extents = [e[extent] for extent in where.array.extents] if where.checked else []
+    if isinstance(where, g.TileAt):
+        return e.all(*(_within(e, where, axis, extent, registers) for axis, extent in enumerate(extents)))
+
+    assert isinstance(where, g.ElementsAt)
+    conditions = [e.arrange(e[where.mask], held, registers)] if where.mask else []
+    for index, extent in zip(where.indices, extents):
+        wide = unsigned(max(index.dtype.bitwidth, extent.dtype.bitwidth))  # so a negative index is too large
+        conditions.append(e.apply("lt", e.cast(e.arrange(e[index], held, registers), wide), e.cast(extent, wide)))
+    return e.all(*conditions)
+
+
+def _within(e: Emitter, where: g.TileAt, axis: int, extent: Value, registers: Bases) -> Value:
+    """Compares each register's constant coordinate with the room that this thread has."""
+    shape = where.result.shape
+    along, side = linear.coordinate(shape, axis), shape[axis]
+    index, step, natural = e[where.index[axis]], where.steps[axis], unsigned(extent.dtype.bitwidth)
+    if step == side == 1:
+        return e.apply("lt", e.cast(index, natural), e.cast(extent, natural))
+    own, coordinates = e.own(e.layout(where.result), along), e.linear(linear.compose(along, registers))
+    if side <= step <= extent.dtype.limits[1]:  # A tile that starts before the array also ends before it.
+        starts_inside = e.apply("le", e.cast(index, natural), e.apply("div", e.cast(extent, natural), step))
+        room = e.cast(e.apply("min", e.apply("sub", extent, e.apply("mul", index, step)), side), int32)
+        return e.apply("lt", coordinates, e.apply("sub", e.select(starts_inside, room, e.int32(0)), own))
+
+    def clamped(distance: Value) -> Value:
+        return e.cast(e.apply("max", e.apply("min", distance, side), 0), int32)
+
+    first = e.apply("mul", e.cast(index, int64), step)
+    room = clamped(e.apply("sub", e.cast(extent, int64), first))
+    has_started = e.apply("le", e.apply("sub", clamped(e.apply("neg", first)), own), coordinates)
+    return e.apply("and", has_started, e.apply("lt", coordinates, e.apply("sub", room, own)))

@@ -1,0 +1,66 @@
+"""Matmuls that have finished when they end: by mma.sync, or by ordinary arithmetic."""
+
+from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.emit.shared import Scratch, SharedTile
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.types import Shared
+from tilewright.ir.nodes import Value
+from tilewright.layout import linear
+from tilewright.layout.linear import Bases
+from tilewright.layout.mma import Unit
+from tilewright.layout.shared import SharedLayout
+from tilewright.thread import ops as t
+
+
+@rules(g.Mma)
+def mma(e: Emitter, op: g.Mma) -> Value:
+    assert op.tiling.unit is not Unit.WGMMA, "`schedule_waits` makes these asynchronous"
+    return _by_warps(e, op) if op.tiling.unit is Unit.MMA else _by_threads(e, op)
+
+
+def _by_warps(e: Emitter, op: g.Mma) -> Value:
+    """Operands in shared memory are loaded one step of K at a time."""
+    tiling, layout = op.tiling, op.tiling.layout("acc")
+
+    def fragments(name: str, value: Value, have: Bases) -> list[Value]:
+        """One for each of the warp's instructions in a step."""
+        wanted, starts = tiling.bits(name, tiling.fragment(name)), linear.span(tiling.bits(name, tiling.repeats))
+        distinct = {at: e.arrange(value, have, wanted, at) for at in dict.fromkeys(starts)}
+        return [distinct[at] for at in starts]
+
+    def operand(name: str, tile: Value, step: int) -> list[Value]:
+        at, part = tiling.index(name, tiling.steps, step), tiling.layout(name, whole=False)
+        if isinstance(tile.type, Shared):
+            return fragments(name, SharedTile.of(e, tile).read(e, part, at), part.registers)
+        return fragments(name, e.arrange(e[tile], e.layout(tile).registers, part.registers, at), part.registers)
+
+    sums = fragments("acc", e[op.acc], layout.registers)
+    for step in range(1 << len(tiling.steps)):
+        triples = zip(operand("a", op.a, step), operand("b", op.b, step), sums)
+        sums = [e.emit(t.Mma(tiling.instruction, left, right, acc), acc.type)[0] for left, right, acc in triples]
+    return e.arrange(e.concat(sums), tiling.bits("acc", tiling.fragment("acc") + tiling.repeats), layout.registers)
+
+
+def _by_threads(e: Emitter, op: g.Mma) -> Value:
+    """Both operands go to shared memory with K outermost, and a loop adds one outer product at a time."""
+    tiling, scratch, depth = op.tiling, Scratch(e, op.scratch), op.a.shape[-1]
+    tiles = {}
+    for name, tile in (("a", op.a), ("b", op.b)):
+        order = tiling.layout(name, whole=False).bits + tiling.bits(name, tiling.steps)
+        layout = SharedLayout.ordered(order, tiling.element)
+        tiles[name] = SharedTile(scratch.take(layout.bytes), layout, tile.dtype)
+        tiles[name].write(e, e[tile], e.layout(tile))
+    e.barrier()
+
+    def factor(name: str, k: Value) -> Value:
+        tile, part = tiles[name], tiling.layout(name, whole=False)
+        row = SharedTile(e.add(tile.address, e.apply("mul", k, tile.layout.bytes // depth)), tile.layout, tile.dtype)
+        return e.arrange(e.cast(row.read(e, part), op.acc.dtype), part.registers, tiling.bits(name, tiling.repeats))
+
+    def add_outer_product(k: Value, total: Value) -> list[Value]:
+        left, right = factor("a", k), factor("b", k)
+        if total.dtype.is_float:
+            return [e.apply("fma", left, right, total)]
+        return [e.add(total, e.apply("mul", left, right))]
+
+    return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], add_outer_product)[0]

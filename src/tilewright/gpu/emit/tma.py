@@ -1,0 +1,115 @@
+"""Loads and stores by the tensor memory accelerator."""
+
+from functools import partial
+
+from tilewright.gpu.analysis.tma import STORE_BOX_BYTES, STORE_BUFFERS
+from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.emit.pipelines import full_barrier
+from tilewright.gpu.emit.shared import SharedTile
+from tilewright.gpu.ir import ops as g
+from tilewright.ir.nodes import Value, Values
+from tilewright.layout import linear
+from tilewright.layout.registers import Layout
+from tilewright.layout.shared import CHUNK, SharedLayout
+from tilewright.thread import ops as t
+
+BOTH_BLOCKS = 0b11
+
+
+def _corner(e: Emitter, op: g.TmaLoad | g.TmaStore) -> list[Value]:
+    """The coordinates of the tile's first element, in the order of the tensor map's axes.
+
+    An index far outside the array is pulled in so that no coordinate overflows, to a multiple of 16 so that the
+    coordinate stays aligned.
+    """
+    where, corner = op.where, []
+    assert isinstance(where, g.TileAt)
+    for axis in op.box.axes:
+        index, step, side = e[where.index[axis]], where.steps[axis], op.at.shape[axis]
+        if step > 1 or side > 1:
+            lowest, highest = -CHUNK * side, ((1 << 31) - side) // step // CHUNK * CHUNK - CHUNK
+            index = e.apply("min", e.apply("max", index, lowest), highest)
+        corner.append(e.apply("mul", index, step))
+    return corner
+
+
+def _coordinates(e: Emitter, op: g.TmaLoad | g.TmaStore, corner: list[Value], at: int) -> Values:
+    """Of the element with the index `at`."""
+    offsets = (linear.apply(linear.coordinate(op.at.shape, axis), at) for axis in op.box.axes)
+    return tuple(map(e.add, corner, offsets))
+
+
+@rules(g.TmaLoad)
+def tma_load(e: Emitter, op: g.TmaLoad) -> None:
+    """The leader issues all boxes. In a pair, its neighbouring lane has followed the other block's code."""
+    slot = op.slot.op
+    assert isinstance(slot, g.Slot)
+    tile, barrier = SharedTile.of(e, op.slot), full_barrier(e, slot.holder.pipeline, e[slot.stage])
+    number, corner = e.tensor_map(op.box.map), _corner(e, op)
+    starts = linear.span(linear.without(linear.index_bits(op.at.shape), op.box.bits))
+
+    def issue(boxes: list[int], multicast: int = 0) -> None:
+        for at in boxes:
+            address = e.add(tile.address, linear.apply(tile.layout.plain, at))
+            e.emit(t.TensorLoad(number, _coordinates(e, op, corner, at), address, barrier, multicast))
+
+    def issue_own_half() -> None:
+        odd, even = (partial(issue, starts[first::2], BOTH_BLOCKS) for first in (1, 0))
+        e.if_(e.apply("ne", e.rank, 0), odd, even)
+
+    theirs = [e.shuffle("bfly", start, e.int32(1)) for start in corner] if op.multicast else []
+    both_want_it = e.all(*(e.apply("eq", *pair) for pair in zip(corner, theirs)))
+
+    def issue_all() -> None:
+        if both_want_it:
+            e.if_(both_want_it, issue_own_half, partial(issue, starts))
+        else:
+            issue(starts)
+
+    if leader := e.is_leader():
+        e.if_(leader, issue_all)
+    else:
+        issue_all()
+
+
+@rules(g.TmaStore)
+def tma_store(e: Emitter, op: g.TmaStore) -> None:
+    where, layout, box, dtype = op.where, e.layout(op.tile), op.box, op.tile.dtype
+    assert isinstance(where, g.TileAt) and op.staging is not None
+    columns = box.bits[: linear.log2(box.map.box[0])]
+    only_the_box = tuple(bit if bit in box.bits else 0 for bit in linear.index_bits(op.tile.shape))
+    in_buffer = SharedLayout.panels(columns, box.bits[len(columns) :], dtype.bytes).behind(only_the_box)
+    counting = linear.without(layout.registers, box.bits)
+    one_box = Layout(linear.without(layout.registers, counting), layout.lanes)
+
+    number, buffers = (
+        e.tensor_map(box.map),
+        e.add(e[op.staging], e.apply("mul", e.warp, STORE_BUFFERS * STORE_BOX_BYTES)),
+    )
+    of_warps = (linear.compose(linear.coordinate(op.tile.shape, axis), layout.warps) for axis in box.axes)
+    corner = [e.add(start, e.image(e.warp, bases)) for start, bases in zip(_corner(e, op), of_warps)]
+    # TMA refuses to store from a negative coordinate. Such a tile lies wholly outside the array.
+    sends = e.all(e.elect(), e.optional(op.when), *(e.apply("le", 0, e[index]) for index in where.index))
+    assert sends is not None
+
+    def send(at: int, buffer: Value) -> None:
+        e.emit(t.TensorStore(number, _coordinates(e, op, corner, at), buffer))
+        e.emit(t.AsyncCommit(bulk=True))
+
+    for i, at in enumerate(linear.span(counting)):
+        if i == 0:
+            e.emit(t.AsyncWait(0, bulk=True, reads=not op.overwrites))
+            e.emit(t.WarpSync())
+        elif i >= STORE_BUFFERS:
+            e.emit(t.AsyncWait(STORE_BUFFERS - 1, bulk=True, reads=True))
+            e.emit(t.WarpSync())
+        buffer = SharedTile(e.add(buffers, i % STORE_BUFFERS * STORE_BOX_BYTES), in_buffer, dtype)
+        buffer.write(e, e.arrange(e[op.tile], layout.registers, one_box.registers, at), one_box)
+        e.proxy_fence()
+        e.emit(t.WarpSync())
+        e.if_(sends, partial(send, at, buffer.address))
+
+
+@rules(g.DrainStores)
+def drain_stores(e: Emitter, op: g.DrainStores) -> None:
+    e.emit(t.AsyncWait(0, bulk=True, reads=True))

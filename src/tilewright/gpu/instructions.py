@@ -1,0 +1,110 @@
+"""The tensor cores' instructions on each target, and how a matmul is dealt out to warps for them."""
+
+from dataclasses import dataclass
+
+from tilewright.core import dtypes
+from tilewright.core.dtypes import DType
+from tilewright.core.target import Feature, Target
+from tilewright.layout.linear import log2
+from tilewright.layout.mma import ACCUMULATOR_LANES, NOWHERE, Labels, MmaTiling, Unit, labels
+from tilewright.layout.registers import LANE_BITS
+from tilewright.tile.ops import Mma
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Form:
+    """One form of mma.sync."""
+
+    operands: tuple[DType, ...]
+    shape: Shape
+    needs: Feature = Feature.NONE
+
+
+_INT8 = dtypes.int8, dtypes.uint8
+MMA_SYNC = (
+    Form((dtypes.float16, dtypes.bfloat16), (16, 8, 16), Feature.ASYNC_COPY),
+    Form((dtypes.float16,), (16, 8, 8)),
+    Form((dtypes.bfloat16, dtypes.tfloat32), (16, 8, 8), Feature.ASYNC_COPY),
+    Form((dtypes.tfloat32,), (16, 8, 4), Feature.ASYNC_COPY),
+    Form((dtypes.float64,), (16, 8, 8), Feature.WIDE_FP64_MMA),
+    Form((dtypes.float64,), (16, 8, 4), Feature.WIDE_FP64_MMA),
+    Form((dtypes.float64,), (8, 8, 4), Feature.ASYNC_COPY),
+    Form(_INT8, (16, 8, 32), Feature.ASYNC_COPY),
+    Form(_INT8, (16, 8, 16), Feature.ASYNC_COPY),
+    Form(_INT8, (8, 8, 16)),
+    Form((dtypes.float8_e4m3fn, dtypes.float8_e5m2), (16, 8, 32), Feature.FP8),
+)
+"""The fastest first."""
+
+WGMMA_ROWS = 64
+WGMMA_COLUMNS = range(8, 257, 8)
+WGMMA_DEPTH_BYTES = 32
+
+LARGEST_ACCUMULATOR = 1 << 17
+"""Elements. Twice the register file: beyond it, unrolled instructions only spill, and take minutes to compile."""
+
+
+def shape_of(op: Mma) -> tuple[int, int, int, int]:
+    """The batch, M, N and K."""
+    batch, m, n = (1, *op.acc.shape)[-3:]
+    return batch, m, n, op.a.shape[-1]
+
+
+def mma_sync_shape(op: Mma, target: Target) -> Shape | None:
+    """The shape of the mma.sync for these operands, if the target has one that K can fill."""
+    forms = (form for form in MMA_SYNC if op.a.dtype in form.operands and target.has(form.needs))
+    return next((form.shape for form in forms if form.shape[2] <= op.a.shape[-1]), None)
+
+
+def is_oversized(op: Mma) -> bool:
+    return max(op.a.size // 2, op.b.size // 2, op.acc.size) > LARGEST_ACCUMULATOR
+
+
+def wgmma_obstacle(op: Mma) -> str | None:
+    """Why wgmma cannot do this matmul."""
+    batch, m, n, k = shape_of(op)
+    if op.a.dtype in (dtypes.float32, dtypes.float64):
+        return f"it does not take {op.a.dtype}"
+    if batch > 1:
+        return "the tiles have a batch axis"
+    if m < WGMMA_ROWS or n < WGMMA_COLUMNS.start:
+        return f"the result is smaller than {WGMMA_ROWS} x {WGMMA_COLUMNS.start}"
+    if k * op.a.dtype.bytes < WGMMA_DEPTH_BYTES:
+        return f"the operands are less than {WGMMA_DEPTH_BYTES} bytes deep"
+    return None
+
+
+def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_rows: bool) -> MmaTiling:
+    """The fastest instruction for a matmul. `by_rows` keeps each row of the result within a warp where it can."""
+    shape, element, warp_bits = shape_of(op), op.a.dtype.bytes, thread_bits - LANE_BITS
+    _, m, n, _ = shape
+    if wgmma and not wgmma_obstacle(op):
+        # Each warp has 16 rows. Warpgroups that find no more rows split the columns, down to one swizzled panel.
+        rows, columns = labels("m", 4, log2(m)), labels("n", 6, log2(n))[::-1]
+        warps = (*rows, *columns, *[NOWHERE] * warp_bits)[:warp_bits]
+        width = min(n >> len(set(columns) & set(warps)), WGMMA_COLUMNS[-1])
+        instruction = WGMMA_ROWS, width, WGMMA_DEPTH_BYTES // element
+        return MmaTiling(Unit.WGMMA, shape, instruction, element, ACCUMULATOR_LANES + warps)
+    if not is_oversized(op) and (found := mma_sync_shape(op, target)):
+        warps = _deal(shape, found, warp_bits, by_rows)
+        return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps)
+    threads = _deal(shape, (1, 1, 1), thread_bits, by_rows=False)
+    columns_first = sorted(threads, key=lambda label: (label[0] != "n", int(label[1:])))
+    return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, tuple(columns_first))
+
+
+def _deal(shape: tuple[int, int, int, int], instruction: Shape, count: int, by_rows: bool) -> Labels:
+    """Halves the accumulator `count` times: by batch, then so that the parts stay nearly square."""
+    left = dict(zip("bmn", map(log2, shape)))
+    least = {"b": 0, "m": log2(instruction[0]), "n": log2(instruction[1])}
+    dealt = []
+    for _ in range(count):
+        preferred = "bmn" if by_rows or left["m"] > left["n"] else "bnm"
+        if dimension := next((each for each in preferred if left[each] > least[each]), None):
+            left[dimension] -= 1
+            dealt.append(f"{dimension}{left[dimension]}")
+        else:
+            dealt.append(NOWHERE)
+    return tuple(dealt)

@@ -1,0 +1,71 @@
+"""Records that the GPU IR's operations hold."""
+
+import enum
+from dataclasses import dataclass
+
+from tilewright.layout.linear import Bases
+from tilewright.layout.registers import Layout
+from tilewright.thread.kernel import TensorMap
+
+
+class Route(enum.Enum):
+    """How a tile gets from global memory into a stage."""
+
+    TMA = "tma"
+    ASYNC_COPY = "cp.async"
+    THREADS = "threads"  # ordinary loads and stores
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The contiguous axis of a tiled access, and known divisors, in bytes, of what TMA and L2 care about."""
+
+    axis: int
+    base: int  # the array's address
+    pitch: int  # the distances between rows
+    start: int  # where the tile starts in its rows
+    length: int  # of the array's rows
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Where the elements of an access lie in global memory, relative to each other.
+
+    `order` has the tile's index bits, from the one that moves least in memory. Its first `run` bits count consecutive
+    elements. Of those, the first `vector` make an aligned access of at most 16 bytes, and of those, the first
+    `uniform` are all in bounds or all out. `steps` has the distance in elements for each index bit, where it is known.
+    """
+
+    element: int
+    steps: tuple[int | None, ...]
+    order: Bases
+    run: int
+    vector: int
+    uniform: int
+    rows: Rows | None = None
+
+    def vector_in(self, layout: Layout) -> Bases:
+        """The registers of `layout` that one instruction can move."""
+        return leading(self.order[: self.vector], among=layout.registers)
+
+    def coalesced(self, layout: Layout) -> int:
+        """How many consecutive bytes one instruction of a warp covers."""
+        together = leading(self.order[: self.run], among=self.vector_in(layout) + layout.lanes)
+        return self.element << len(together)
+
+
+@dataclass(frozen=True)
+class Box:
+    """What one TMA instruction moves: the elements of a tile that differ only in the index bits `bits`.
+
+    `axes` are the tile's, in the order of the tensor map's: the contiguous one first.
+    """
+
+    bits: Bases
+    axes: tuple[int, ...]
+    map: TensorMap
+
+
+def leading(bits: Bases, among: Bases) -> Bases:
+    """The longest start of `bits` that lies wholly `among` others."""
+    return bits[: next((i for i, bit in enumerate(bits) if bit not in among), len(bits))]

@@ -1,0 +1,470 @@
+"""The GPU IR's own operations. It keeps the tile IR's arithmetic, control flow and changes of shape.
+
+All threads of a partition run each operation together. Operations on shared memory that take a `scratch` write it,
+wait at a barrier of their own, and read it back; any other ordering between threads is an operation in the program.
+"""
+
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.core.target import WARP_THREADS
+from tilewright.gpu.config import Schedule
+from tilewright.gpu.ir.attributes import Box, Footprint, Route
+from tilewright.ir.nodes import Block, Effect, Op, Value, Values, operation
+from tilewright.layout.linear import Bases
+from tilewright.layout.mma import MmaTiling
+from tilewright.tile import foreign, ops
+
+# ---- Warps and blocks
+
+
+@operation("g.partition", Effect.OTHER)
+class Partition(Op):
+    """What some of the block's warps do. Partitions end the kernel's body, run side by side, and take warps in order.
+
+    If `threads` is given, only that many of the first warp's run the body. `registers` is what a thread gets by
+    setmaxnreg, if it differs from the launch's.
+    """
+
+    role: str
+    warps: int
+    body: Block
+    threads: int | None = None
+    registers: int | None = None
+
+    @property
+    def thread_bits(self) -> int:
+        """The length of a layout's `threads`."""
+        return (self.warps * WARP_THREADS - 1).bit_length()
+
+
+@operation("g.for_each_block", Effect.OTHER)
+class ForEachBlock(Op):
+    """Runs the body for each of the grid's blocks that the schedule gives this one. `block_id` inside names that block.
+
+    If `mirrored`, the odd lanes follow the other block of the pair instead.
+    """
+
+    schedule: Schedule
+    body: Block
+    mirrored: bool = False
+
+
+@operation("g.part")
+class Part(Op):
+    """The int32 number of the part of a block that is running."""
+
+
+@operation("g.has_own_block")
+class HasOwnBlock(Op):
+    """False while the odd block out of a pair only keeps its neighbour company, and so must store nothing."""
+
+
+@operation("g.barrier", Effect.OTHER)
+class Barrier(Op):
+    """Waits for all threads that hold the partition's tiles, in a cluster too, and orders their accesses to memory."""
+
+
+@operation("g.fence", Effect.OTHER)
+class Fence(Op):
+    """Makes a release of the relaxed writes after it, or an acquire of the relaxed reads before it."""
+
+    order: MemoryOrder
+    scope: MemoryScope
+
+
+@operation("g.proxy_fence", Effect.OTHER)
+class ProxyFence(Op):
+    """Orders the threads' own accesses to shared memory before those of TMA and wgmma, which use another proxy."""
+
+
+@operation("g.take_turn", Effect.OTHER)
+class TakeTurn(Op):
+    """Waits until the warpgroup before this one gives up the tensor cores. With `only`, just that warpgroup does."""
+
+    only: int | None = None
+
+
+@operation("g.give_turn", Effect.OTHER)
+class GiveTurn(Op):
+    only: int | None = None
+
+
+# ---- Layouts and shared memory
+
+
+@operation("g.convert_layout")
+class ConvertLayout(Op):
+    """The same tile in the result's layout."""
+
+    source: Value
+    scratch: Value | None = None
+
+
+@operation("g.share")
+class Share(Op):
+    """Hands what the first replica holds to the others, after an access that only it has made."""
+
+    source: Value
+    scratch: Value | None = None
+
+
+@operation("g.alloc", Effect.READ)
+class Alloc(Op):
+    """Shared memory from `offset` on. A `temporary` is in use during one operation only, so others may overlap it."""
+
+    offset: int
+    temporary: bool = False
+
+
+@operation("g.to_shared", Effect.READ)
+class ToShared(Op):
+    """Writes a tile to `memory`. If that holds two `copies`, successive runs write them in turn."""
+
+    source: Value
+    memory: Value | None = None
+    copies: int = 1
+
+
+@operation("g.shared_view")
+class SharedView(Op):
+    """The same shared memory, as a tile that is reshaped or permuted in the way that the result's type says."""
+
+    source: Value
+
+
+@operation("g.shared_load", Effect.READ)
+class SharedLoad(Op):
+    source: Value
+
+
+@operation("g.shared_store", Effect.OTHER)
+class SharedStore(Op):
+    tile: Value
+    slot: Value
+
+
+# ---- Global memory
+
+
+class Locate(Op):
+    """Gives the Addresses of a tile in a View. Unless `checked`, the kernel promises that all lie inside it."""
+
+    view: Value
+    footprint: Footprint
+    checked: bool
+    latency: int | None
+
+    @property
+    def array(self) -> ops.View:
+        assert isinstance(self.view.op, ops.View)
+        return self.view.op
+
+
+@operation("g.tile_at")
+class TileAt(Locate):
+    """The tile that starts at `index * steps`. With `sides`, only that leading corner of it."""
+
+    view: Value
+    index: Values
+    steps: tuple[int, ...]
+    footprint: Footprint
+    checked: bool = True
+    latency: int | None = None
+    allow_tma: bool = True
+    sides: tuple[int, ...] | None = None
+
+
+@operation("g.elements_at")
+class ElementsAt(Locate):
+    """An element for each position of the `indices` at which the `mask` holds."""
+
+    view: Value
+    indices: Values
+    mask: Value | None
+    footprint: Footprint
+    checked: bool = True
+    latency: int | None = None
+
+
+class Access(ops.Access):
+    """An operation on the elements `at` some Addresses. Of threads that hold replicas, only the first writes."""
+
+    at: Value
+    order = MemoryOrder.WEAK
+    scope = MemoryScope.NONE
+
+    @property
+    def where(self) -> Locate:
+        assert isinstance(self.at.op, Locate)
+        return self.at.op
+
+    @property
+    def array(self) -> ops.View:
+        return self.where.array
+
+
+@operation("g.load", Effect.READ)
+class Load(Access):
+    """Elements that are not accessed are `fill`, or zero. If it is ordered, only the first replica gets the result.
+
+    One instruction moves the index bits `vector`. `read_only` says that nothing writes the memory meanwhile.
+    """
+
+    at: Value
+    fill: Value | None = None
+    order: MemoryOrder = MemoryOrder.WEAK
+    scope: MemoryScope = MemoryScope.NONE
+    vector: Bases = ()
+    read_only: bool = False
+
+
+@operation("g.store", Effect.WRITE)
+class Store(Access):
+    """If there is a scalar `when`, it stores only if that holds."""
+
+    at: Value
+    tile: Value
+    when: Value | None = None
+    order: MemoryOrder = MemoryOrder.WEAK
+    scope: MemoryScope = MemoryScope.NONE
+    vector: Bases = ()
+
+
+@operation("g.atomic", Effect.READ | Effect.WRITE)
+class Atomic(Access):
+    """The tile IR's Atomic. Only the first replica gets the old values. Without a result it is PTX's `red`."""
+
+    function: str
+    at: Value
+    update: Value
+    expected: Value | None = None
+    order: MemoryOrder = MemoryOrder.RELAXED
+    scope: MemoryScope = MemoryScope.DEVICE
+
+
+@operation("g.prefetch", Effect.OTHER)
+class Prefetch(Op):
+    """Asks L2 for the lines that hold some Addresses. The index bits `line` count the elements of one."""
+
+    at: Value
+    line: Bases
+
+
+@operation("g.tma_store", Effect.WRITE)
+class TmaStore(Access):
+    """Each warp sends its own boxes, through buffers of its own in `staging`, so no warp waits for another.
+
+    If it `overwrites` what an earlier run stored, it first waits for that to reach memory.
+    """
+
+    at: Value
+    tile: Value
+    box: Box
+    when: Value | None = None
+    staging: Value | None = None
+    overwrites: bool = False
+
+
+@operation("g.drain_stores", Effect.OTHER)
+class DrainStores(Op):
+    """Waits until TMA has read all that was staged for it, so that the block may end."""
+
+
+# ---- Pipelines. Each stage has two mbarriers, *full* and *empty*.
+
+
+@operation("g.pipeline", Effect.OTHER)
+class Pipeline(Op):
+    """Declares a Pipe. A stage is full after `commits` arrivals, and empty after `releases`.
+
+    `latency` is the user's hint. `data` and `barriers` are offsets in shared memory.
+    """
+
+    stage_bytes: int
+    routes: tuple[Route, ...]
+    stages: int = 1
+    commits: int = 0
+    releases: int = 0
+    latency: int | None = None
+    data: int | None = None
+    barriers: int | None = None
+
+
+@operation("g.start_pipelines", Effect.OTHER)
+class StartPipelines(Op):
+    """Initialises the mbarriers, and waits until every thread of the cluster can see that."""
+
+    pipes: Values
+
+
+class OnPipe(Op):
+    pipe: Value
+
+    @property
+    def pipeline(self) -> Pipeline:
+        assert isinstance(self.pipe.op, Pipeline)
+        return self.pipe.op
+
+
+@operation("g.acquire", Effect.OTHER)
+class Acquire(OnPipe):
+    """The producer waits until the next stage is empty, and announces the `bytes` that TMA will bring."""
+
+    pipe: Value
+    bytes: int = 0
+
+
+@operation("g.commit", Effect.OTHER)
+class Commit(OnPipe):
+    """The producer gives up a stage, which becomes full once the copies into it have landed."""
+
+    pipe: Value
+    stage: Value
+
+
+@operation("g.wait", Effect.OTHER)
+class Wait(OnPipe):
+    """The consumer waits until the next stage is full."""
+
+    pipe: Value
+
+
+@operation("g.release", Effect.OTHER)
+class Release(OnPipe):
+    """Each warp of the consumer gives up a stage, in every block of the pair."""
+
+    pipe: Value
+    stage: Value
+
+
+@operation("g.no_stage")
+class NoStage(Op):
+    """What a loop holds before its first iteration. To release it does nothing."""
+
+
+@operation("g.slot")
+class Slot(Op):
+    """The Shared tile that starts `offset` bytes into a stage."""
+
+    stage: Value
+    offset: int = 0
+
+    @property
+    def holder(self) -> Acquire | Wait:
+        assert isinstance(self.stage.op, Acquire | Wait)
+        return self.stage.op
+
+
+@operation("g.tma_load", Effect.READ | Effect.OTHER)
+class TmaLoad(Access):
+    """With `multicast`, where both blocks of a pair want the same tile, each fetches half of it for both."""
+
+    at: Value
+    slot: Value
+    box: Box
+    multicast: bool = False
+
+
+@operation("g.async_copy", Effect.READ | Effect.OTHER)
+class AsyncCopy(Access):
+    """cp.async, each of which moves the index bits `vector`. Elements that are not accessed become zero."""
+
+    at: Value
+    slot: Value
+    vector: Bases
+
+
+@operation("g.drain_copies", Effect.OTHER)
+class DrainCopies(Op):
+    """Waits for the thread's cp.async, so that it may end."""
+
+
+# ---- Tensor cores
+
+
+@operation("g.mma")
+class Mma(ops.Mma):
+    """A matmul with its instructions chosen, which has finished when it ends. `a` and `b` may be Shared."""
+
+    tiling: MmaTiling = field(kw_only=True)
+    scratch: Value | None = None
+
+
+@operation("g.wgmma", Effect.OTHER)
+class Wgmma(Op):
+    """Starts a group of wgmmas, and gives the accumulator InFlight. Without an `acc`, it starts from zero."""
+
+    a: Value
+    b: Value
+    acc: Value | None
+    tiling: MmaTiling
+
+
+@operation("g.wgmma_wait", Effect.OTHER)
+class WgmmaWait(Op):
+    """Waits for all but the newest `pending` groups, and gives back their `accumulators` as readable tiles."""
+
+    pending: int
+    accumulators: Values = ()
+
+
+# ---- Operations of the tile IR that may trade elements through shared memory
+
+
+@operation("g.reduce")
+class Reduce(ops.Reduce):
+    scratch: Value | None = None
+
+
+@operation("g.scan")
+class Scan(ops.Scan):
+    scratch: Value | None = None
+
+
+@operation("g.extract")
+class Extract(ops.Extract):
+    scratch: Value | None = None
+
+
+@operation("g.take")
+class Take(ops.Take):
+    scratch: Value | None = None
+
+
+@operation("g.print", Effect.OTHER)
+class Print(ops.Print):
+    scratch: Value | None = None
+
+
+@operation("g.per_block", Effect.OTHER)
+class PerBlock(foreign.PerBlock):
+    scratch: Value | None = None
+
+
+UsesScratch = ConvertLayout | Share | Mma | Reduce | Scan | Extract | Take | Print | PerBlock
+Fill = TmaLoad | AsyncCopy | SharedStore
+"""What writes to a slot."""
+
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+def in_place_of(old: Op, new: AnyOp) -> AnyOp:
+    """Gives `new` the results and the location of `old`."""
+    new.loc, new.results = old.loc, old.results
+    for result in new.results:
+        result.op = new
+    return new
+
+
+def promoted(op: Any, kind: type[AnyOp], **more: Any) -> AnyOp:
+    """An operation of a subclass of `op`'s, to stand in its place."""
+    return in_place_of(op, kind(**{each.name: getattr(op, each.name) for each in fields(op)}, **more))
+
+
+def underlying(tile: Value) -> Op | None:
+    """The Slot or ToShared that a Shared tile lies in."""
+    while isinstance(tile.op, SharedView):
+        tile = tile.op.source
+    return tile.op if isinstance(tile.op, Slot | ToShared) else None

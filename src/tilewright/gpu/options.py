@@ -1,0 +1,105 @@
+"""What the lowering is told besides the kernel, and what it says back."""
+
+from dataclasses import dataclass, field
+
+from tilewright.core.target import Feature, Target
+from tilewright.ir.nodes import Op
+from tilewright.thread.kernel import Decision
+from tilewright.tile.function import Function
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    what: str
+    needs: Feature = Feature.NONE
+    alias: str = ""  # another name that switches it off
+
+
+OPTIMISATIONS = {
+    "vectors": Optimisation("accesses of up to 16 bytes"),
+    "strip_mining": Optimisation("a block whose tiles overflow the registers, run in parts", alias="halving"),
+    "cluster_tiles": Optimisation("tiles that overflow the registers, spread over a cluster", Feature.CLUSTERS),
+    "unrolling": Optimisation("short loops over small tiles, written out"),
+    "split_k_tile": Optimisation(
+        "a matmul loop over deep tiles, in more iterations over shallow ones", alias="thinning"
+    ),
+    "sentinels": Optimisation("an index that is replaced to put it outside the array, as a mask"),
+    "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
+    "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),
+    "pipeline": Optimisation("a producer warpgroup that loads ahead, into shared memory", Feature.ASYNC_COPY),
+    "tma": Optimisation("loads and stores by TMA", Feature.TMA),
+    "pipelined_rows": Optimisation("a row that is repeated across an operand, loaded ahead too", alias="row_streams"),
+    "tma_stores": Optimisation("stores by TMA", Feature.TMA),
+    "in_flight": Optimisation("a wgmma that overlaps the next iteration of its loop", Feature.WGMMA),
+    "own_stages": Optimisation("with `in_flight`, a pipeline for each operand of an iteration", alias="own_rings"),
+    "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),
+    "pingpong": Optimisation("warpgroups taking turns at the tensor cores", Feature.WGMMA),
+    "persistence": Optimisation("resident blocks that run many of the grid's blocks"),
+    "multicast": Optimisation("pairs of blocks sharing their loads", Feature.MULTICAST),
+    "longest_first": Optimisation("blocks with more iterations starting first"),
+}
+"""What TILEWRIGHT_DISABLE may name."""
+
+NAMES = frozenset(name for key, each in OPTIMISATIONS.items() for name in (key, each.alias) if name)
+
+STATIC_SHARED_BYTES = 48 * 1024  # the most that a kernel may declare itself, except for sm_90a
+
+
+@dataclass(frozen=True)
+class Options:
+    disabled: frozenset[str] = frozenset()
+    """The optimisations that the user switched off."""
+    has_launcher: bool = True
+    """Whether our launcher starts the kernel. Only it encodes tensor maps, sizes grids and asks for shared memory."""
+    arrays_suit_tma: bool = True
+    """False for the variant that runs when a launch's arrays cannot be encoded as tensor maps."""
+    spilled: bool = False
+    """Whether ptxas ran out of registers for the first attempt, whatever the estimates said."""
+    refused: bool = False
+    """Whether ptxas refused the first attempt altogether."""
+
+    def obstacle(self, name: str) -> str | None:
+        """Why an optimisation may not be used, whatever the kernel and the target."""
+        if not self.disabled.isdisjoint((name, OPTIMISATIONS[name].alias)):
+            return "it is switched off"
+        if not self.has_launcher and name in ("tma", "persistence", "cluster_tiles"):
+            return "an exported kernel is launched without the host code that this needs"
+        if not self.arrays_suit_tma and name == "tma":
+            return "an array of this launch cannot be described by a tensor map"
+        if self.refused and name in ("wgmma", "pipeline"):
+            return "ptxas refused the code that had it"
+        return None
+
+
+@dataclass
+class Context:
+    """What every pass gets beside the program: the target, the options, and the report that `ct.explain` prints."""
+
+    target: Target
+    options: Options = field(default_factory=Options)
+    decisions: list[Decision] = field(default_factory=list)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that the kernel may use."""
+        if self.options.has_launcher or self.target.has(Feature.WGMMA):
+            return self.target.shared_bytes
+        return STATIC_SHARED_BYTES
+
+    def obstacle(self, name: str) -> str | None:
+        """Why an optimisation may not be used, whatever the kernel."""
+        if not self.target.has(OPTIMISATIONS[name].needs):
+            return f"the {self.target.name} path does not have it"
+        return self.options.obstacle(name)
+
+    def allows(self, name: str, where: Op | Function | None) -> bool:
+        """Whether an optimisation that suits `where` may be used. If the options forbid it, the report says so."""
+        if self.target.has(OPTIMISATIONS[name].needs) and (reason := self.options.obstacle(name)):
+            self.explain(where, f"no `{name}`: {reason}")
+        return self.obstacle(name) is None
+
+    def explain(self, where: Op | Function | None, text: str) -> None:
+        """Adds to the report: at an operation's line, at the kernel's first line, or for the kernel as a whole."""
+        decision = Decision(where.loc if where else None, text)
+        if decision not in self.decisions:
+            self.decisions.append(decision)

@@ -1,0 +1,217 @@
+"""Shares out a multiprocessor: how many blocks, how many registers for each partition, and how many stages.
+
+Stages get the shared memory that is left. Two optimisations compete with them for it: stores by TMA, which need
+staging, and wgmma in flight, which holds a stage longer. Each combination is costed by arithmetic alone.
+"""
+
+from dataclasses import dataclass, replace
+
+from tilewright.core.target import (
+    MOST_REGISTERS,
+    MOST_THREADS,
+    REGISTER_FILE,
+    REGISTER_GRANULE,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    Feature,
+)
+from tilewright.gpu.analysis import matmuls, tma
+from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.scratch import Scratch, pack
+from tilewright.gpu.analysis.stores import store_choices
+from tilewright.gpu.config import Schedule
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Box
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.types import memory_layout_of
+from tilewright.gpu.options import Context
+from tilewright.layout.shared import aligned
+
+# Stages, as measured on an H100 for a 128 x 256 x 64 matmul: a third gains 45%, and a fourth under 1%.
+FED_STAGES = 3
+HINTED_STAGES = 4  # the least to which a `latency` hint limits them
+MOST_STAGES = 8
+
+# What setmaxnreg leaves a producer's thread. FlashAttention-3 and CUTLASS use the first two as well.
+LEAST_REGISTERS = 24
+SCALAR_PRODUCER_REGISTERS = 40
+TILE_PRODUCER_REGISTERS = 88
+MOST_CONSUMER_REGISTERS = 240
+CONSUMER_MARGIN = 16  # a consumer whose estimate comes this near to its share gets the producer's spare registers
+WGMMA_OVERHEAD = 32  # registers besides its accumulator, which a wgmma needs of the launch's own allocation
+
+
+@dataclass(frozen=True)
+class Registers:
+    """For each thread: what a block is launched with, and what the partitions have once they have traded."""
+
+    launch: int
+    consumer: int
+    producer: int
+
+
+@dataclass(frozen=True)
+class Share:
+    tma_stores: bool
+    in_flight: bool  # and so at least two stages for each pipeline of a loop, which any other loop likes to have too
+    blocks: int
+    stages: dict[g.Pipeline, int]
+
+
+def budget(module: Module, context: Context) -> None:
+    Budget(module, context).run()
+
+
+class Budget:
+    def __init__(self, module: Module, context: Context) -> None:
+        self.module, self.context, self.config = module, context, module.config
+        self.program = program = Program(module, module.partitions[0])
+        self.stores = store_choices(module, context)
+        self.loop_depths = {op.pipeline: program.loop_depth(op) for op in program.all(g.Wait)}
+        self.by_tma = [op for op, choice in self.stores.items() if isinstance(choice.by_tma, Box)]
+        self.overlapping = [op for op in program.all(g.Mma) if matmuls.may_stay_in_flight(program, op)]
+
+    def run(self) -> None:
+        module, share = self.module, self._choose()
+        in_flight = share.in_flight and bool(self.overlapping)
+        module.config = replace(self.config, occupancy=share.blocks, in_flight=in_flight, tma_stores=share.tma_stores)
+        for pipeline, stages in share.stages.items():
+            pipeline.stages = stages
+        for op in Program(module).all(g.TmaLoad, g.AsyncCopy, g.SharedStore):
+            assert isinstance(op.slot.op, g.Slot)
+            count = op.slot.op.holder.pipeline.stages
+            self.context.explain(
+                op, f"loaded ahead by {ROUTES[type(op)]}, into a pipeline of {count} stage{'s'[: count - 1]}"
+            )
+        if module.pipelines:
+            registers = self._registers(share.blocks)
+            for partition, count in zip(module.partitions, (registers.consumer, registers.producer)):
+                partition.registers = None if count == registers.launch else count
+
+    def _choose(self) -> Share:
+        context = self.context
+        tma_stores = bool(self.by_tma) and all([context.allows("tma_stores", op) for op in self.by_tma])
+        in_flight = all([context.allows("in_flight", op) for op in self.overlapping])
+        ways = [(tma_stores, in_flight), (False, in_flight), (tma_stores, False), (False, False)]
+        shares = (self._share(*way) for way in ways if not (way[1] and self.config.shared_stages))
+        share, reason = next(filter(None, shares)), "shared memory is too small"
+
+        if share.in_flight and self._idles(share):
+            leaner = self._share(share.tma_stores, in_flight=False)
+            if leaner and leaner.blocks > share.blocks:
+                share, reason = leaner, "without it, a second block fits and works in this one's pauses"
+        elif share.tma_stores and self._starves(share):
+            leaner = self._share(False, share.in_flight)
+            if leaner and (leaner.blocks, not self._starves(leaner)) > (share.blocks, False):
+                share, reason = leaner, "without its staging, a third stage fits"
+
+        for op in self.by_tma if tma_stores and not share.tma_stores else ():
+            context.explain(op, f"no TMA: {reason}")
+        for op in self.overlapping if in_flight and not share.in_flight else ():
+            context.explain(op, f"waited for within its iteration: {reason}")
+        return share
+
+    def _starves(self, share: Share) -> bool:
+        """Whether the one pipeline of a loop has two stages: a wgmma holds one, so only one load is under way."""
+        looping = [stages for pipeline, stages in share.stages.items() if self.loop_depths[pipeline]]
+        return self.config.wgmma and looping == [2]
+
+    def _idles(self, share: Share) -> bool:
+        """Whether one warpgroup is alone with tensor cores that wait for its arithmetic between matmuls."""
+        is_alone = self.config.wgmma and self.config.threads == WARPGROUP_THREADS and share.blocks == 1
+        return is_alone and any(matmuls.is_chained(self.program, op) for op in self.program.all(g.Mma))
+
+    # ---- Blocks
+
+    def _share(self, tma_stores: bool, in_flight: bool) -> Share | None:
+        """With the most blocks on a multiprocessor that are wanted and fit. None if not even one does."""
+        config, hinted = self.config, self.module.hints.occupancy
+        fixed = self._fixed_bytes(tma_stores, in_flight)
+        if not self.module.pipelines:
+            affordable = min(REGISTER_FILE // (config.threads * config.registers), MOST_THREADS // config.threads)
+            fits = fixed <= self.context.shared_bytes
+            return Share(tma_stores, in_flight, min(hinted or 0, affordable), {}) if fits else None
+
+        # Three lone warpgroups take turns at the tensor cores as well as two of one block do.
+        wanted = 3 if config.threads == WARPGROUP_THREADS else min(hinted or 1, 2)
+        reserved = self.module.target.architecture.reserved_bytes
+        for blocks in range(wanted, 0, -1):
+            room = min((self.module.target.shared_bytes + reserved) // blocks - reserved, self.context.shared_bytes)
+            stages = self._stages(room - fixed, in_flight)
+            if stages and (blocks == 1 or self._suffice(self._registers(blocks))):
+                return Share(tma_stores, in_flight, blocks, stages)
+        return None
+
+    # ---- Shared memory
+
+    def _fixed_bytes(self, tma_stores: bool, in_flight: bool) -> int:
+        """All but the pipelines. `allocate` lays out exactly this."""
+        total = self.config.warps * tma.STORE_BUFFERS * tma.STORE_BOX_BYTES if tma_stores else 0
+        for op in self.program.all(g.ToShared):
+            copies = 2 if in_flight and matmuls.needs_two_copies(self.program, op) else 1
+            total += aligned(copies * memory_layout_of(op.result).bytes)
+        for partition in self.module.partitions:
+            scratch, sizes = Scratch(self.module, partition.thread_bits), []
+            for op in partition.body.walk():
+                if not isinstance(op, g.Store) or op not in self.stores:
+                    sizes.append(scratch.bytes(op))
+                elif not (tma_stores and op in self.by_tma):
+                    sizes.append(scratch.conversion_bytes(op.tile, self.stores[op].held, self.stores[op].by_threads))
+            total += pack([size for size in sizes if size])[1]
+        return total
+
+    def _stages(self, room: int, in_flight: bool) -> dict[g.Pipeline, int] | None:
+        """The length of each pipeline, or None if the least that works does not fit."""
+        depths = self.loop_depths
+        innermost = [pipeline for pipeline, depth in depths.items() if depth and depth == max(depths.values())]
+        outside_loops = [pipeline for pipeline, depth in depths.items() if not depth]
+        # A wgmma in flight holds one stage while the next iteration waits for another.
+        stages = {pipeline: 2 if depth and in_flight else 1 for pipeline, depth in depths.items()}
+
+        def fits(lengths: dict[g.Pipeline, int]) -> bool:
+            return sum(count * (each.stage_bytes + 2 * BARRIER_BYTES) for each, count in lengths.items()) <= room
+
+        def lengthen(chosen: list[g.Pipeline], most: int) -> None:
+            while chosen and stages[chosen[0]] < most and fits(longer := stages | {p: stages[p] + 1 for p in chosen}):
+                stages.update(longer)
+
+        lengthen(innermost, FED_STAGES)
+        for pipeline in sorted(innermost, key=lambda each: each.stage_bytes):
+            lengthen([pipeline], 2)
+        if self.config.schedule is Schedule.PERSISTENT:  # the next block's tiles arrive while this one's are in use
+            lengthen(outside_loops, 2)
+        hints = [pipeline.latency or 0 for pipeline in innermost]
+        lengthen(innermost, max([HINTED_STAGES, *hints]) if all(hints) else MOST_STAGES)
+        return stages if fits(stages) else None
+
+    # ---- Registers
+
+    def _registers(self, blocks: int) -> Registers:
+        consumer, producer = self.module.partitions
+        consuming, producing = consumer.warps * WARP_THREADS, producer.warps * WARP_THREADS
+        launch = _granted(min(REGISTER_FILE // ((consuming + producing) * blocks), MOST_REGISTERS))
+
+        def rest(kept: int) -> int:
+            return min(
+                _granted((launch * (consuming + producing) - kept * producing) // consuming), MOST_CONSUMER_REGISTERS
+            )
+
+        kept = SCALAR_PRODUCER_REGISTERS if producer.threads else TILE_PRODUCER_REGISTERS
+        if producer.threads and (blocks > 1 or self.config.registers + CONSUMER_MARGIN > rest(kept)):
+            kept = LEAST_REGISTERS
+        if not self.module.target.has(Feature.REGISTER_REALLOCATION) or not kept < launch < rest(kept):
+            return Registers(launch, launch, launch)
+        return Registers(launch, rest(kept), kept)
+
+    def _suffice(self, registers: Registers) -> bool:
+        columns = [op.tiling.instruction[1] for op in self.program.all(g.Mma) if matmuls.is_wgmma(op)]
+        widest_accumulator = max(columns, default=0) // 2
+        return registers.consumer >= self.config.registers and registers.launch >= widest_accumulator + WGMMA_OVERHEAD
+
+
+ROUTES = {g.TmaLoad: "TMA", g.AsyncCopy: "cp.async", g.SharedStore: "ordinary loads"}
+
+
+def _granted(registers: int) -> int:
+    return registers // REGISTER_GRANULE * REGISTER_GRANULE

@@ -1,0 +1,126 @@
+"""Chooses which of the grid's blocks each hardware block runs, and whether blocks run in pairs."""
+
+from dataclasses import replace
+
+from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis import matmuls, pipelining
+from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.program import Program, origin
+from tilewright.gpu.config import Schedule
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import Cast, Elementwise, constant_of
+from tilewright.ir.control import For, If, Loop
+from tilewright.ir.flow import deciders
+from tilewright.ir.nodes import Op, Value
+from tilewright.layout.linear import log2
+from tilewright.layout.mma import Unit
+from tilewright.tile import ops
+
+
+def choose_schedule(module: Module, context: Context) -> None:
+    program, config = Program(module), module.config
+    groups = pipelining.stage_groups(program, context) if config.pipelined else []
+    loads = [load.op for group in groups for load in group.loads]
+    structures = {outer for op in loads for outer in program.enclosing(op)}
+    uneven = [
+        op
+        for op in program.ops
+        if op in structures and isinstance(op, If | For | Loop) and not program.varying.isdisjoint(deciders(op))
+    ]
+
+    if config.parts > 1:
+        context.explain(None, f"each block is spread over {config.parts} multiprocessors")
+        schedule, pairs = Schedule.PERSISTENT, bool(loads)
+    elif config.tile_blocks > 1:
+        schedule, pairs = Schedule.PERSISTENT, False
+    elif loads:
+        schedule = _schedule(program, context, [op for op in uneven if not isinstance(op, If)])
+        pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) for op in loads)
+    else:
+        return
+
+    if pairs:
+        reason = context.obstacle("multicast")
+        if not pipelining.has_scalar_producer(program, groups):
+            reason = reason or "not every pipelined load goes by TMA"
+        if not _only_wgmma_reads(module, program, groups):
+            reason = reason or "threads read a stage themselves, and would need a cluster-wide fence to release it"
+        if config.parts == 1:
+            reason = reason or _pairing_obstacle(program, schedule, bool(uneven))
+        pairs = reason is None
+        context.explain(None, f"no multicast: {reason}" if reason else "pairs of blocks share tiles by multicast")
+    module.config = replace(config, schedule=schedule, paired=pairs)
+
+
+def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop]) -> Schedule:
+    """Blocks of equal length are dealt out in advance. The hardware deals out others as multiprocessors come free."""
+    for op in program.all(g.Access):
+        if op.order is not MemoryOrder.WEAK and any(isinstance(loop, Loop) for loop in program.loops_around(op)):
+            context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
+            return Schedule.HARDWARE
+    if uneven_loops:
+        if not all(isinstance(loop, For) and _grows(program, loop.stop) for loop in uneven_loops):
+            context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not with bid(0)")
+        elif context.allows("longest_first", uneven_loops[0]):
+            context.explain(uneven_loops[0], "blocks with more iterations start first")
+            return Schedule.LONGEST_FIRST
+    elif context.allows("persistence", None):
+        context.explain(None, "persistent: resident blocks run the grid's blocks in turn")
+        return Schedule.PERSISTENT
+    return Schedule.HARDWARE
+
+
+def _only_wgmma_reads(module: Module, program: Program, groups: list[pipelining.StageGroup]) -> bool:
+    tilings = matmuls.tilings(program, module.target, log2(module.config.threads), module.config.wgmma)
+
+    def reads_in_place(op: Op, load: pipelining.AsyncLoad) -> bool:
+        if not isinstance(op, ops.Mma) or tilings[op].unit is not Unit.WGMMA or origin(op.acc) is load.tile:
+            return False
+        landed = {load.tile: load.tile_layout}
+        layouts = {"a": matmuls.layout_in_memory(op.a, landed), "b": matmuls.layout_in_memory(op.b, landed)}
+        return all(matmuls.reads_in_place(tilings[op], name, layout) for name, layout in layouts.items() if layout)
+
+    def is_only_multiplied(load: pipelining.AsyncLoad) -> bool:
+        is_repeated = any(origin(op.source) is load.tile for op in program.all(ops.Broadcast))
+        return not is_repeated and all(reads_in_place(op, load) for op in program.readers(load.tile))
+
+    return all(is_only_multiplied(load) for group in groups for load in group.loads)
+
+
+def _pairing_obstacle(program: Program, schedule: Schedule, is_uneven: bool) -> str | None:
+    """The odd block out repeats its neighbour's work, all but the stores. That must be harmless."""
+    if is_uneven:
+        return "neighbouring blocks may take different paths"
+    if schedule is not Schedule.PERSISTENT:
+        return "the kernel is not persistent"
+    if program.has(ops.Print) or any(op.order is not MemoryOrder.WEAK for op in program.all(g.Access)):
+        return "the kernel prints, or has atomics or ordered accesses"
+    if not all(map(program.aliasing.is_read_only, program.all(g.Load))):
+        return "the kernel reads memory that it may also write"
+    return None
+
+
+def _grows(program: Program, value: Value) -> bool:
+    """Whether `value` looks as if it rises with bid(0). A wrong guess costs only time."""
+    pending, seen = [value], set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        match value.op:
+            case ops.BlockId(0):
+                return True
+            case Cast(source) | Elementwise("sub" | "cdiv" | "floordiv" | "div" | "shl" | "shr", (source, _)):
+                pending.append(source)
+            case Elementwise("add" | "min" | "max" | "mul" as function, args):
+                flips = function == "mul" and any((constant_of(arg) or 0) < 0 for arg in args)
+                pending += [arg for arg in args if arg in program.varying and not flips]
+    return False
+
+
+def _splits_sectors(op: g.Load) -> bool:
+    """Rows that start in the middle of a sector triple the requests to L2, which multicast then halves."""
+    rows = op.where.footprint.rows
+    return rows is not None and rows.pitch < SECTOR

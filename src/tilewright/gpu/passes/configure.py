@@ -1,0 +1,190 @@
+"""Chooses the Config: how many warps compute, by which instructions, and whether a producer loads for them.
+
+Each choice is held against an upper bound of the shared memory that it needs, so no later pass can run out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.core.errors import TileUnsupportedFeatureError
+from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, WARP_THREADS, WARPGROUP_THREADS
+from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
+from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, StageGroup
+from tilewright.gpu.analysis.program import Program, origin
+from tilewright.gpu.config import LARGEST_SCRATCH, Config
+from tilewright.gpu.instructions import wgmma_obstacle
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context
+from tilewright.layout.linear import log2
+from tilewright.layout.mma import MmaTiling, Unit
+from tilewright.layout.shared import CHUNK, aligned
+from tilewright.tile import foreign, ops
+
+# What a thread needs besides its share of the tiles.
+BOOKKEEPING_REGISTERS = 32  # addresses, counters and temporaries
+FRAGMENT_REGISTERS = 48  # for mma.sync, the operands of two steps
+
+# The registers of tiles that each thread of a single warpgroup may hold, before a second warpgroup shares them.
+# With wgmma, that is a 64 x 256 accumulator and a little more. With mma.sync, two blocks must still fit.
+LONE_WARPGROUP_REGISTERS = {True: 136, False: 80}
+SPILLING_WORDS = 2 * WARPGROUP_THREADS * 240  # no number of threads holds more
+
+# A kernel that memory bounds.
+LEAST_ELEMENTS = 8  # in each thread: one 16-byte access of 16-bit elements
+MOST_ELEMENTS = 32  # in each thread, of the largest tile, unless the block would have too many threads
+MOST_LIVE_WORDS = 96  # in each thread, which leaves room for two blocks of 256
+BUSY_THREADS = 512  # on a multiprocessor, to keep about 32 KiB of loads in flight
+REDUCING_THREADS = 512  # a barrier among more costs more than 64 elements in each thread do
+
+
+def configure(module: Module, context: Context) -> None:
+    program = Program(module)
+    groups = pipelining.stage_groups(program, context) if _may_pipeline(program, context) else []
+    needed = 0
+    for config in _candidates(program, context, groups, module.config):
+        least, optional = _shared_bytes(program, context, config, groups)
+        room, needed = context.shared_bytes - least, least + _smallest_scratch(config)
+        if needed <= context.shared_bytes:
+            scratch_bytes = min(LARGEST_SCRATCH, 1 << log2(room // _scratches(config)))
+            stages_left = room >= optional + scratch_bytes * _scratches(config)
+            module.config = replace(config, scratch_bytes=scratch_bytes, stages_left_operands=stages_left)
+            _explain(program, context, module.config, groups)
+            return
+    message = f"the kernel needs {needed} bytes of shared memory; {context.target.name} has {context.shared_bytes}"
+    raise TileUnsupportedFeatureError(message, module.loc)
+
+
+def _may_pipeline(program: Program, context: Context) -> bool:
+    if matmuls.major_matmuls(program):
+        return True
+    for op in program.all(ops.Mma):
+        context.explain(op, "neither wgmma nor a pipeline: it is small beside the kernel's other tiles")
+    if not program.has(ops.Mma):
+        context.explain(None, "no TMA loads, pipeline or warp specialisation: no large load feeds a matmul")
+    return False
+
+
+def _candidates(program: Program, context: Context, groups: list[StageGroup], base: Config) -> Iterator[Config]:
+    """From the fastest to the one that needs least shared memory."""
+    suitable = [op for op in matmuls.major_matmuls(program) if not wgmma_obstacle(op)]
+    wgmma = bool(suitable) and all([context.allows("wgmma", op) for op in suitable])
+    fastest = _with_warps(program, context, base, wgmma)
+    if groups:
+        first = groups[0].loads[0].op
+        if not (context.options.obstacle("in_flight") and not context.allows("own_stages", first)):
+            yield replace(fastest, pipelined=True)
+        yield replace(fastest, pipelined=True, shared_stages=True)
+    yield fastest
+    if fastest.wgmma:
+        for op in suitable:
+            context.explain(op, "no wgmma: its operands do not fit in shared memory")
+        yield _with_warps(program, context, base, wgmma=False)
+
+
+def _explain(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> None:
+    for load in (load for group in groups for load in group.loads):
+        if not config.pipelined:
+            context.explain(load.op, "not pipelined: even one stage does not fit in shared memory")
+    if config.shared_stages:
+        context.explain(None, "operands take turns in the same stages, since they cannot each have their own")
+    if config.tile_blocks > 1:
+        context.explain(None, f"each block's tiles are spread over a cluster of {config.tile_blocks} multiprocessors")
+
+
+# ---- Warps
+
+
+def _with_warps(program: Program, context: Context, config: Config, wgmma: bool) -> Config:
+    live = registers.peak_words(program)
+    if major := matmuls.major_matmuls(program):
+        is_tall = wgmma and max(op.result.shape[-2] for op in major) >= WARPGROUP_THREADS
+        warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * LONE_WARPGROUP_REGISTERS[wgmma] else 1
+        if live > SPILLING_WORDS:
+            warpgroups = 4
+            if wgmma:
+                context.explain(major[0], "no wgmma: the tiles spill, which would serialise it")
+        threads = warpgroups * WARPGROUP_THREADS
+    else:
+        config = replace(config, tile_blocks=_tile_blocks(program, context, live))
+        live //= config.tile_blocks
+        threads = _streaming_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
+    threads = foreign.required_threads(program.function) or threads
+
+    wgmma = wgmma and threads in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS)
+    units = {tiling.unit for tiling in matmuls.tilings(program, context.target, log2(threads), wgmma).values()}
+    needed = live // threads + BOOKKEEPING_REGISTERS + (FRAGMENT_REGISTERS if units - {Unit.WGMMA} else 0)
+    return replace(config, warps=threads // WARP_THREADS, registers=needed, wgmma=wgmma)
+
+
+def _streaming_threads(program: Program, live: int, largest: int) -> int:
+    """Enough elements in each thread to keep many bytes in flight, and few enough to leave room for more blocks."""
+    resident = registers.resident_blocks(program)
+    if hinted := (program.function.hints.num_worker_warps or 0) * WARP_THREADS:
+        keeps_memory_busy = resident is None or hinted * resident >= BUSY_THREADS
+        if keeps_memory_busy and live <= hinted * registers.TILE_REGISTERS:
+            return min(1 << log2(hinted), MOST_THREADS)
+    busy = max(BUSY_THREADS // (resident or registers.STREAMING_BLOCKS), WARPGROUP_THREADS)
+    wanted = max(min(largest // LEAST_ELEMENTS, busy), largest // MOST_ELEMENTS, live // MOST_LIVE_WORDS, WARP_THREADS)
+    reduces = program.has(ops.Reduce) and largest <= REDUCING_THREADS * 2 * MOST_ELEMENTS
+    return min(1 << log2(wanted), REDUCING_THREADS if reduces else MOST_THREADS)
+
+
+def _tile_blocks(program: Program, context: Context, live: int) -> int:
+    """Over how many blocks to spread tiles that would spill from one."""
+    if live <= registers.MOST_TILE_WORDS:
+        return 1
+    reason = context.obstacle("cluster_tiles")
+    if any(op.order is not MemoryOrder.WEAK for op in program.all(g.Access)):
+        reason = "it has atomics or ordered accesses"
+    if whole_block := program.all(ops.Mma, ops.Extract, ops.Print, ops.GridBarrier, foreign.PerBlock):
+        reason = f"`{whole_block[0].mnemonic.removeprefix('g.')}` needs its tiles in one block"
+    if reason:
+        context.explain(
+            program.function, f"its tiles overflow the registers, and are not spread over a cluster: {reason}"
+        )
+        return 1
+    return MOST_CLUSTER_BLOCKS
+
+
+# ---- Shared memory
+
+
+def _shared_bytes(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> tuple[int, int]:
+    """What the kernel needs besides its scratch for conversions, and what staging all left operands would add."""
+    groups = groups if config.pipelined else []
+    pipelines = pipelining.pipelines(program, groups, config.shared_stages)
+    stages = sum(pipelining.stage_bytes(users) + 2 * BARRIER_BYTES for users in pipelines)
+    small_scratch = _scratches(config) * scratch.SMALL_SLOTS * scratch.SMALL_SCRATCH
+
+    tilings = matmuls.tilings(program, context.target, log2(config.threads), config.wgmma)
+    fixed = [op for op, tiling in tilings.items() if tiling.unit is Unit.FMA], program.all(foreign.PerBlock)
+    fixed_scratch = max((scratch.fixed_bytes(op) for kind in fixed for op in kind), default=0)
+    required, optional = _staged_bytes(program, tilings, groups)
+    return aligned(stages, CHUNK) + small_scratch + aligned(fixed_scratch) + required, optional
+
+
+def _staged_bytes(program: Program, tilings: dict[ops.Mma, MmaTiling], groups: list[StageGroup]) -> tuple[int, int]:
+    """Of wgmma's operands that threads must write to shared memory, and of those that may stay in registers."""
+    landed = {load.tile: load.tile_layout for group in groups for load in group.loads}
+    required, optional = {}, {}
+    for op, tiling in tilings.items():
+        for name, tile in (("a", op.a), ("b", op.b)):
+            in_place = matmuls.reads_in_place(tiling, name, matmuls.layout_in_memory(tile, landed))
+            if tiling.unit is Unit.WGMMA and not in_place:
+                # One copy serves all the matmuls that use a tile, unless each of them computes it for itself.
+                key = name, op if origin(tile) in program.rematerialised else tile
+                chosen = required if name == "b" or program.is_invariant(op, tile) else optional
+                chosen[key] = aligned(tile.size * tile.dtype.bytes)
+    return sum(required.values()), sum(optional.values())
+
+
+def _scratches(config: Config) -> int:
+    """One for each partition."""
+    return 2 if config.pipelined else 1
+
+
+def _smallest_scratch(config: Config) -> int:
+    """A conversion makes headway only if each round holds two of the widest elements for each thread."""
+    return _scratches(config) * max(config.threads, WARPGROUP_THREADS) * CHUNK

@@ -1,0 +1,67 @@
+"""Warp specialisation: gives the producer's half of each pipeline to warps of its own.
+
+Both partitions start as copies of the whole program. The producer keeps what its halves depend on, which is the
+control flow around them and the arithmetic of their addresses. The consumer keeps everything else.
+"""
+
+from tilewright.core.target import WARP_THREADS
+from tilewright.gpu.analysis.pipelining import PRODUCER_WARPS
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Route
+from tilewright.gpu.ir.editing import before
+from tilewright.gpu.ir.module import Module, Phase
+from tilewright.gpu.ir.types import is_tile
+from tilewright.gpu.options import Context
+from tilewright.ir.builder import Builder
+from tilewright.ir.control import Yield
+from tilewright.ir.nodes import Block, Op
+from tilewright.ir.passes import remove_dead
+from tilewright.ir.passes.dead import has_effect
+from tilewright.tile import ops
+
+ProducersHalf = g.Acquire | g.Fill | g.Commit
+
+
+def partition_warps(module: Module, context: Context) -> None:
+    pipelines, config = module.pipelines, module.config
+    work = Block((), [op for op in module.body.ops if not isinstance(op, g.Pipeline)])
+    partitions = [g.Partition("consumer" if pipelines else "compute", config.warps, work)]
+    module.body.ops = list(pipelines)
+    b = Builder(module.body)
+    b.loc = module.loc
+
+    if pipelines:
+        partitions.append(_producer(module, work.clone({})))
+        remove_dead(work, lambda op: has_effect(op) and not isinstance(op, ProducersHalf))
+        for pipeline in pipelines:
+            # TMA's leader arrives once. For the other routes, each of the producer's threads does.
+            pipeline.commits = sum(
+                1 if each is Route.TMA else PRODUCER_WARPS * WARP_THREADS for each in pipeline.routes
+            )
+            pipeline.releases = config.warps * config.cluster
+        b.emit(g.StartPipelines(tuple(pipeline.result for pipeline in pipelines)))
+        context.explain(None, f"warp-specialised: {config.warps} warps compute while {PRODUCER_WARPS} load ahead")
+
+    for partition in partitions:
+        b.emit(partition)
+    b.emit(Yield())
+    module.phase = Phase.PARTITIONED
+
+
+def _producer(module: Module, body: Block) -> g.Partition:
+    def is_wanted(op: Op) -> bool:
+        return isinstance(op, ProducersHalf | ops.AwaitGrid)
+
+    remove_dead(body, is_wanted)
+    producer = g.Partition("producer", PRODUCER_WARPS, body)
+    routes = {route for pipeline in module.pipelines for route in pipeline.routes}
+    if routes == {Route.TMA} and not any(is_tile(result) for op in body.walk() for result in op.results):
+        # One thread is enough for coordinates. In a pair, its neighbour works out the other block's.
+        producer.threads = WARP_THREADS if module.config.paired else 1
+    for op in body.ops:
+        if isinstance(op, g.ForEachBlock):
+            op.mirrored = module.config.paired
+    if Route.ASYNC_COPY in routes:
+        with before(body, body.ops[-1]) as b:
+            b.emit(g.DrainCopies())
+    return producer

@@ -1,0 +1,59 @@
+"""Has warpgroups take turns at the tensor cores, so that one does its arithmetic while another's matmuls run.
+
+This is FlashAttention-3's ping-pong schedule, for any loop with arithmetic between two matmuls. A warpgroup holds the
+turn while it issues wgmmas, from the last matmul of one iteration to the first of the next. It gives the turn up
+before it waits for their results, and before anything else that could wait for another warpgroup.
+"""
+
+from tilewright.core.target import WARPGROUP_THREADS
+from tilewright.gpu.analysis.hazards import has_barrier
+from tilewright.gpu.analysis.matmuls import is_chained
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.editing import after, before
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context
+from tilewright.ir.control import For, If, Loop, Yield
+from tilewright.ir.nodes import Block, Op
+
+
+def pingpong(module: Module, context: Context) -> None:
+    warpgroups = module.config.threads // WARPGROUP_THREADS
+    if warpgroups < 2 or not module.pipelines:
+        return
+    program = Program(module, module.partitions[0])
+    chained = [op for op in program.all(g.Wgmma) if is_chained(program, op)]
+    around = dict.fromkeys(program.parents.get(op) for op in chained)
+    loops = [op for op in around if isinstance(op, For) and context.allows("pingpong", op)]
+    for loop in loops:
+        with before(program.blocks[loop], loop) as b:
+            b.emit(g.TakeTurn())
+        _pass_turns(loop.body)
+        with after(program.blocks[loop], loop) as b:
+            b.emit(g.GiveTurn())
+        context.explain(loop, "the warpgroups take turns at the tensor cores")
+
+    if loops:  # The first warpgroup is given the turn at the start, and takes back the last one at the end.
+        with before(program.body, program.body.ops[0]) as b:
+            b.emit(g.GiveTurn(only=warpgroups - 1))
+        with before(program.body, program.body.ops[-1]) as b:
+            b.emit(g.TakeTurn(only=0))
+
+
+def _pass_turns(body: Block) -> None:
+    """An iteration starts and ends with the turn."""
+    has_turn, original = True, list(body.ops)
+    for position, op in enumerate(original):
+        wants_turn = isinstance(op, g.Wgmma | Yield)
+        if has_turn != wants_turn and (wants_turn or _blocks(op, original[position + 1 :])):
+            with before(body, op) as b:
+                b.emit(g.TakeTurn() if wants_turn else g.GiveTurn())
+            has_turn = wants_turn
+
+
+def _blocks(op: Op, following: list[Op]) -> bool:
+    """Whether `op` may take long. A wait that only frees registers for the next wgmma does not."""
+    if isinstance(op, g.WgmmaWait):
+        next_op = next(each for each in following if not isinstance(each, g.Release))
+        return not (op.pending and isinstance(next_op, g.Wgmma))
+    return has_barrier(op) or isinstance(op, If | For | Loop)

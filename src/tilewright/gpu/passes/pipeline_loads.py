@@ -1,0 +1,127 @@
+"""Sends the loads that can run ahead through pipelines in shared memory.
+
+Each such load becomes a producer's half and a consumer's half, side by side, which `partition_warps` then separates:
+
+    %t = g.load %at        becomes        %empty = g.acquire %pipe              # the producer's half
+                                          g.tma_load %at (g.slot %empty)
+                                          g.commit %pipe %empty
+                                          %full = g.wait %pipe                  # the consumer's half
+                                          %t = g.shared_load (g.slot %full)
+
+These are the channels of Tawa (Chen and others, 2025), over the full and empty barriers of CUTLASS's pipelines.
+`release_stages` adds the releases once it is known who reads the stages last.
+"""
+
+from itertools import accumulate
+
+from tilewright.gpu.analysis import pipelining, tma
+from tilewright.gpu.analysis.pipelining import AsyncLoad, StageGroup
+from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Route
+from tilewright.gpu.ir.editing import before, instead_of
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.types import PIPE, STAGE, Shared
+from tilewright.gpu.options import Context
+from tilewright.ir.builder import Builder
+from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.types import Type
+from tilewright.layout.shared import aligned
+from tilewright.tile import ops
+
+
+def pipeline_loads(module: Module, context: Context) -> None:
+    if not module.config.pipelined:
+        return
+    program, declarations = Program(module), Builder(Block())
+    groups = pipelining.stage_groups(program, context)
+    for users in pipelining.pipelines(program, groups, module.config.shared_stages):
+        hints = [load.op.where.latency for group in users for load in group.loads]
+        latency = max(filter(None, hints)) if all(hints) else None
+        declarations.loc = users[0].loads[0].op.loc
+        (pipe,) = declarations.emit(g.Pipeline(pipelining.stage_bytes(users), users[0].routes, latency=latency), PIPE)
+        pipe.name = "pipe"
+        for group in users:
+            Stager(program, module, pipe, group).run()
+    module.body.ops[:0] = declarations.block.ops
+
+
+class Stager:
+    """Rewrites the loads of one group."""
+
+    def __init__(self, program: Program, module: Module, pipe: Value, group: StageGroup) -> None:
+        self.program, self.paired, self.pipe, self.group = program, module.config.paired, pipe, group
+        sizes = (aligned(load.layout.bytes) for load in group.loads)
+        self.offsets = dict(zip(group.loads, accumulate(sizes, initial=0)))
+
+    def run(self) -> None:
+        """Loads move down to where the stage is first needed, with their reshapes. A row may come later than that."""
+        group, block = self.group, self.group.block
+        for load in group.loads:
+            self._round_on_the_way(load)
+        early = [load for load in group.loads if block.ops.index(load.op) < block.ops.index(group.first)]
+        moved = _take_out(block, [load.op for load in early], until=group.first)
+
+        with before(block, group.first) as b:
+            b.loc = group.loads[0].op.loc
+            by_tma = sum(load.layout.bytes for load in group.loads if load.route is Route.TMA)
+            (empty,) = b.emit(g.Acquire(self.pipe, by_tma), STAGE)
+            for load in early:
+                self._fill(b, load, empty)
+            (full,) = b.emit(g.Wait(self.pipe), STAGE)
+            for load in early:
+                self._read(b, load, full)
+            b.block.ops += moved
+        empty.name, full.name = "empty", "full"
+        for load in group.loads[len(early) :]:
+            with instead_of(block, load.op) as b:
+                self._fill(b, load, empty)
+                self._read(b, load, full)
+
+    def _slot(self, b: Builder, load: AsyncLoad, stage: Value) -> Value:
+        b.loc, tile = load.op.loc, load.op.result
+        return b.emit(g.Slot(stage, self.offsets[load]), Shared(tile.dtype, tile.shape, layout=load.layout))[0]
+
+    def _fill(self, b: Builder, load: AsyncLoad, stage: Value) -> None:
+        op, slot = load.op, self._slot(b, load, stage)
+        if load.route is Route.TMA:
+            box = tma.load_box(self.program, op.where, load.layout, slot.dtype, self.paired)
+            b.emit(g.TmaLoad(op.at, slot, box, multicast=self.paired and 1 << len(box.bits) < slot.size))
+        elif load.route is Route.ASYNC_COPY:
+            b.emit(g.AsyncCopy(op.at, slot, pipelining.copied_bits(op)))
+        else:
+            (tile,) = b.emit(g.Load(op.at, op.fill), op.result.type)
+            b.emit(g.SharedStore(tile, slot))
+        if load is self.group.loads[-1]:
+            b.emit(g.Commit(self.pipe, stage))
+
+    def _read(self, b: Builder, load: AsyncLoad, stage: Value) -> None:
+        slot = self._slot(b, load, stage)
+        slot.name = load.op.result.name
+        b.block.ops.append(g.in_place_of(load.op, g.SharedLoad(slot)))
+
+    def _round_on_the_way(self, load: AsyncLoad) -> None:
+        """The tile has the cast's type from the start, so the cast is left as a reshape that changes nothing."""
+        if cast := load.rounding:
+            value = cast.source
+            while True:
+                value.type = Type(cast.result.dtype, value.shape)
+                if not isinstance(value.op, Reindexing):
+                    break
+                value = value.op.source
+            with instead_of(self.group.block, cast) as b:
+                b.block.ops.append(g.in_place_of(cast, ops.Reshape(cast.source)))
+
+
+def _take_out(block: Block, loads: list[g.Load], until: Op) -> list[Op]:
+    """Removes the loads, and what uses them before `until`. Gives those users in order."""
+    end = block.ops.index(until)
+    moving, users, staying = {op.result for op in loads}, [], []
+    for op in block.ops[:end]:
+        if any(operand in moving for inner in op.walk() for operand in inner.operands()):
+            moving.update(op.results)
+            users.append(op)
+        elif op not in loads:
+            staying.append(op)
+    block.ops[:end] = staying
+    return users

@@ -1,0 +1,210 @@
+"""Makes wgmma asynchronous, and waits for each as late as possible.
+
+A wait comes only when something reads an accumulator, or needs memory that a wgmma reads. Groups finish in order, so
+a wait retires the oldest. The release of a stage is deferred until the last group that reads it has been retired.
+
+An accumulator that only the next iteration needs stays in flight into it, and the loop then carries the stage too:
+
+    for ... (%acc: in_flight, %held: stage) {
+      %full = g.wait %pipe
+      %next = g.wgmma %a %b %acc
+      g.wgmma_wait 1                  # the iteration before has finished
+      g.release %pipe %held
+      yield [%next, %full]
+    }
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tilewright.gpu.analysis import matmuls
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.editing import after
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.types import STAGE, InFlight, is_tile
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import constant_of
+from tilewright.ir.builder import Builder
+from tilewright.ir.control import For, If, Loop, Yield
+from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.passes import remove_dead
+from tilewright.ir.types import Type
+
+
+def schedule_waits(module: Module, context: Context) -> None:
+    if not module.config.wgmma:
+        return
+    program = Program(module, module.partitions[0])
+    matmul_ops = [op for op in program.all(g.Mma) if matmuls.is_wgmma(op)]
+    overlapping = {
+        op.result for op in matmul_ops if module.config.in_flight and matmuls.may_stay_in_flight(program, op)
+    }
+    for op in program.all(g.ToShared):
+        op.copies = 2 if module.config.in_flight and matmuls.needs_two_copies(program, op) else 1
+    for op in matmul_ops:
+        if op.result in overlapping:
+            context.explain(op, "stays in flight into the next iteration")
+        elif isinstance(loop := program.loop_around(op), Loop) or (loop and program.parents[op] is not loop):
+            context.explain(op, "waited for within its iteration: it lies in a branch or a `while` loop")
+    unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
+    Scheduler(program.body, program.users, overlapping, unchained).run()
+    remove_dead(module.body)
+
+
+@dataclass(eq=False)
+class Group:
+    """One commit group, or all that a loop's previous iteration left in flight."""
+
+    accumulators: dict[Value, Value]
+    """For each tile that will be readable after the wait, the value that stands for it until then."""
+    reads: set[Value]
+    """Stages, and the results of ToShared."""
+    releases: list[g.Release] = field(default_factory=list)
+    reads_registers: bool = False
+    """Whether the next iteration would overwrite its left operand's registers without having waited for anything."""
+    retired_by: Op | None = None
+
+
+class Scheduler(Builder):
+    """Rebuilds one block. Nothing is in flight at its start or end, unless it is the body of an overlapping loop."""
+
+    def __init__(
+        self, block: Block, users: dict[Value, list[Op]], overlapping: set[Value], unchained: set[g.Mma]
+    ) -> None:
+        super().__init__(block)
+        self.users, self.overlapping, self.unchained = users, overlapping, unchained
+        self.groups: list[Group] = []
+
+    def nested(self, block: Block) -> "Scheduler":
+        return Scheduler(block, self.users, self.overlapping, self.unchained)
+
+    def run(self) -> None:
+        last = self._all_but_the_yield()
+        self.retire_through(lambda group: True)
+        self.block.ops.append(last)
+
+    def _all_but_the_yield(self) -> Yield:
+        (*body, last), self.block.ops = self.block.ops, []
+        for op in body:
+            self.loc = op.loc
+            self.visit(op)
+        assert isinstance(last, Yield)
+        return last
+
+    def visit(self, op: Op) -> None:
+        if isinstance(op, g.Mma) and matmuls.is_wgmma(op):
+            return self.issue(op)
+        if isinstance(op, g.Release):
+            readers = [group for group in self.groups if op.stage in group.reads]
+            return (readers[-1].releases if readers else self.block.ops).append(op)
+        if isinstance(op, If | For | Loop | g.ForEachBlock):
+            self.retire_through(lambda group: True)
+            if isinstance(op, For) and not self.overlapping.isdisjoint(op.updated):
+                return self.overlap(op)
+            for region in op.regions():
+                self.nested(region).run()
+        elif isinstance(op, g.Wait):  # If operands take turns, the stage may be one that this iteration still holds.
+            self.retire_through(lambda group: any(release.pipe is op.pipe for release in group.releases))
+        elif isinstance(op, g.ToShared) and op.copies == 1:
+            self.retire_through(lambda group: op.result in group.reads)
+        self.make_readable(*(operand for inner in op.walk() for operand in inner.operands()))
+        self.block.ops.append(op)
+
+    def issue(self, op: g.Mma) -> None:
+        self.make_readable(op.a, op.b)
+        acc: Value | None = None
+        if constant_of(op.acc) == 0:
+            self.retire(len(self.groups) - 1)  # frees their registers, while the newest keeps the tensor cores busy
+        elif len(self.users[op.acc]) > 1 or not (acc := self.claim(op.acc)):
+            self.make_readable(acc := op.acc)
+        (pending,) = self.emit(g.Wgmma(op.a, op.b, acc, op.tiling), _in_flight(op))
+        pending.name = op.result.name
+        self.groups.append(
+            Group({op.result: pending}, matmuls.memory_read_by(op), reads_registers=op in self.unchained)
+        )
+
+    def claim(self, tile: Value) -> Value | None:
+        """Takes over the registers of `tile`, if it is in flight, for the one operation that uses it."""
+        return next((group.accumulators.pop(tile) for group in self.groups if tile in group.accumulators), None)
+
+    def make_readable(self, *tiles: Value) -> None:
+        self.retire_through(lambda group: not group.accumulators.keys().isdisjoint(tiles))
+
+    def retire_through(self, is_needed: Callable[[Group], bool]) -> None:
+        self.retire(max((i + 1 for i, group in enumerate(self.groups) if is_needed(group)), default=0))
+
+    def retire(self, count: int) -> None:
+        """Waits for the oldest groups."""
+        if count <= 0:
+            return
+        finished, self.groups = self.groups[:count], self.groups[count:]
+        tiles = {tile: pending for group in finished for tile, pending in group.accumulators.items()}
+        wait = g.WgmmaWait(len(self.groups), tuple(tiles.values()))
+        self.emit(wait)
+        wait.results = tuple(tiles)
+        for tile in tiles:
+            tile.op = wait
+        for group in finished:
+            group.retired_by = wait
+            self.block.ops += group.releases
+
+    # ---- Loops that leave wgmmas in flight
+
+    def overlap(self, loop: For) -> None:
+        """ptxas serialises every wgmma if a path that skips the loop reaches the wait after it. So both are guarded."""
+        types = [
+            _in_flight(new.op) if new in self.overlapping and isinstance(new.op, g.Mma) else old.type
+            for old, new in zip(loop.carried, loop.updated)
+        ]
+        initial, results = loop.initial, loop.results
+        deferred = self.nested(loop.body)._overlap_body(loop, types)
+
+        def repeat() -> list[Value]:
+            inner = self.nested(self.block)
+            inner.loc = loop.loc
+            loop.initial += tuple(inner.emit(g.NoStage(), STAGE)[0] for _ in deferred)
+            outcome = inner.emit(loop, *types, *[STAGE] * len(deferred))
+            ready = [Value(old.type) if isinstance(new.type, InFlight) else new for old, new in zip(results, outcome)]
+            last = Group({tile: new for tile, new in zip(ready, outcome) if tile is not new}, set())
+            last.releases = [_released_instead(*pair) for pair in zip(deferred, outcome[len(results) :])]
+            inner.groups.append(last)
+            inner.retire(1)
+            return ready
+
+        self.if_(self.apply("lt", loop.start, loop.stop), repeat, lambda: initial)
+        guard = self.block.ops[-1]
+        guard.results = results
+        for result in results:
+            result.op = guard
+
+    def _overlap_body(self, loop: For, types: list[Type]) -> list[g.Release]:
+        """Gives the releases that are left to the next iteration, whose stages the loop now carries."""
+        arriving = {old: Value(type, name=old.name) for old, type in zip(loop.carried, types) if type != old.type}
+        staged = {op.result for op in loop.body.ops if isinstance(op, g.ToShared)}
+        previous = Group(dict(arriving), staged)
+        self.groups.append(previous)
+        self.block.args = tuple(arriving.get(arg, arg) for arg in self.block.args)
+
+        last = self._all_but_the_yield()
+        self.make_readable(*(value for value in last.values if value not in self.overlapping))
+        self.retire_through(lambda group: group is previous or group.reads_registers)
+        deferred = [release for group in self.groups for release in group.releases]
+        last.values = (*(self.claim(value) or value for value in last.values), *(op.stage for op in deferred))
+        self.block.ops.append(last)
+
+        held = tuple(Value(STAGE, name="held") for _ in deferred)
+        self.block.args += held
+        assert previous.retired_by is not None
+        with after(self.block, previous.retired_by) as b:
+            b.block.ops += [_released_instead(*pair) for pair in zip(deferred, held)]
+        return deferred
+
+
+def _in_flight(op: g.Mma) -> InFlight:
+    parts = 1 << len(op.tiling.repeats)
+    return InFlight(op.result.dtype, op.result.shape, layout=op.tiling.layout("acc"), parts=parts)
+
+
+def _released_instead(release: g.Release, stage: Value) -> g.Release:
+    return release.clone({release.stage: stage})
