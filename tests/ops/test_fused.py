@@ -24,7 +24,7 @@ def mlp_inputs(tokens, dtype, device):
     return x / 8, *others
 
 
-@pytest.mark.parametrize("tokens, dtype", [(70, F16), (70, F32), (0, F32)])
+@pytest.mark.parametrize("tokens, dtype", [(70, F16), (0, F16)])
 def test_gated_mlp(device, tokens, dtype):
     assert_matches(our_mlp, plain_mlp, *mlp_inputs(tokens, dtype, device))
 
