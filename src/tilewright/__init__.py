@@ -81,7 +81,7 @@ __all__ = [  # noqa: RUF022 (in groups)
 ]  # fmt: skip
 __all__ += lang.__all__
 
-_ON_DEMAND = ("compilation", "distributed", "distributed", "jax", "ops", "simt", "tune")
+_ON_DEMAND = ("autograd", "compilation", "distributed", "distributed", "jax", "ops", "simt", "tune")
 
 
 def __getattr__(name: str) -> Any:

@@ -33,15 +33,23 @@ def to_ir(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, target: Tar
     The IR is the same for every target. If it is `checked`, or has a breakpoint, it has `tile.notes`
     and is for the interpreter alone.
     """
-    function = _translate(pyfunc, specs, hints, checked, stepped=False)
-    return _translate(pyfunc, specs, hints, checked, stepped=True) if has_breakpoint(function) else function
+    function = translate(TILE_LANGUAGE, pyfunc, specs, hints, checked)
+    return translate(TILE_LANGUAGE, pyfunc, specs, hints, checked, True) if has_breakpoint(function) else function
 
 
-def _translate(pyfunc: FunctionType, specs: Sequence[Spec], hints: Hints, checked: bool, stepped: bool) -> Function:
+def translate(
+    language: Language,
+    pyfunc: FunctionType,
+    specs: Sequence[Spec],
+    hints: Hints,
+    checked: bool = False,
+    stepped: bool = False,
+) -> Function:
+    """`language` is the tile language, or one that substitutes some of its functions."""
     source = source_of(pyfunc)
     function = Function(pyfunc.__name__, (), Block(), hints, source.locate(source.node, None))
     builder, names = CountingBuilder(function.body), parameter_names(source)
-    session = Session(TILE_LANGUAGE, builder, checked, notes.mark_statement if stepped else None)
+    session = Session(language, builder, checked, notes.mark_statement if stepped else None)
     with session.active(), located(function.loc):
         if len(specs) != len(names):
             raise TileTypeError(f"{function.name}() takes {len(names)} arguments, not {len(specs)}")

@@ -1,0 +1,1 @@
+"""Analyses of a program. None of them changes it."""

@@ -1,0 +1,183 @@
+"""The steps from a forward program to a plan, in order."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.autograd.analysis.activity import Activity, Hazards
+from tilewright.autograd.analysis.inspector import Inspector
+from tilewright.autograd.analysis.memory import Memory, Writing
+from tilewright.autograd.emitter import inserting
+from tilewright.autograd.lifting import Program
+from tilewright.autograd.ops import Array, ArrayView, Size, array_of, cotangent_dtype, written_tile
+from tilewright.autograd.passes.loops import close_inductions, count_iterations, iteration_count, replay_while_loops
+from tilewright.autograd.passes.saving import save_results, separate_loads
+from tilewright.autograd.passes.simplify import hoist_invariants, remove_markers, simplify, tidy
+from tilewright.autograd.passes.softmax import detach_maxima, freeze_running_maxima
+from tilewright.autograd.plan import Allocation, Part, Plan
+from tilewright.autograd.primal import Primal
+from tilewright.autograd.reverse import Context, adjoint_of
+from tilewright.autograd.schedule.scheduler import Scheduler
+from tilewright.autograd.schedule.workspace import Machine, Workspace
+from tilewright.autograd.structure import Path, has_side_effect, homes_in, refusal, remove_ops
+from tilewright.autograd.tapes import Tapes
+from tilewright.core.dtypes import int32
+from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.ir.control import For, Loop
+from tilewright.ir.nodes import Block
+from tilewright.ir.passes import merge_common, remove_dead
+from tilewright.tile.ops import Access, Atomic, Gather, Load
+
+
+def derive(
+    program: Program, wanted: Collection[Array], inspector: Inspector, machine: Machine, hints: Mapping[str, Any], is_standalone: bool
+) -> Plan:
+    """The plan for the gradients of the `wanted` arrays. A standalone one has a forward kernel even if it saves nothing."""
+    forward = program.body
+    tidy(forward)
+    count_iterations(forward)
+    plan = Plan([each if isinstance(each, str) else each.name for each in program.parameters])
+    plan.gradients = {array.name: [] for array in wanted}
+    memory = Memory(inspectable(forward), inspector)
+    workspace = Workspace(program.name, program.names, inspector, memory, machine, plan)
+    tapes = Tapes(forward, inspector.grid, program.names, "saved")
+    reread = {array for array, output in memory.outputs.items() if output.is_reread}
+
+    primal = Primal.of(tapes)
+    _prepare(primal, reread)
+    context = _analyse(primal, wanted, reread, workspace)
+    adjoint = adjoint_of(primal.body, context)
+    remove_markers(adjoint)
+    simplify(adjoint)
+    Scheduler(adjoint, {context.upstream[array] for array in context.upstream if array in context.in_order}, workspace).run()
+
+    _save(tapes, hints, is_standalone, workspace)
+    plan.assumptions = inspector.consulted
+    return plan
+
+
+def inspectable(forward: Block) -> Block:
+    """A copy in which the inspector can follow the most."""
+    body = forward.clone({})
+    remove_markers(body)
+    hoist_invariants(body)
+    close_inductions(body)
+    return body
+
+
+def _prepare(primal: Primal, reread: Collection[Array]) -> None:
+    """Rewrites the primal so that its loops are sums wherever they can be."""
+    replay_while_loops(primal)
+    separate_loads(primal, reread)
+    hoist_invariants(primal.body)
+    merge_common(primal.body)
+    close_inductions(primal.body)
+    remove_dead(primal.body)
+    freeze_running_maxima(primal)
+    detach_maxima(primal)
+    save_results(primal)
+
+
+def _analyse(primal: Primal, wanted: Collection[Array], reread: set[Array], workspace: Workspace) -> Context:
+    """Finds what is active, and gives each differentiable output the arrays that its gradient needs."""
+    memory, plan = workspace.memory, workspace.plan
+    activity = Activity(primal.body, {*wanted, *(array for array in reread if array.dtype.is_float)})
+    outputs = [array_of(op) for op in activity.writes if written_tile(op) in activity.varied or array_of(op) in wanted]
+    outputs += [array for array in reread if array.dtype.is_float]
+    upstream, cleared, in_order = {}, {}, set()
+    for array, output in memory.outputs.items():
+        if output.is_covered and array not in memory.reads:
+            plan.replaced.add(array.name)
+        if array not in outputs:
+            continue
+        name = plan.upstream[array.name] = workspace.names.fresh(f"d_{array.name}")
+        remaining = upstream[array] = replace(array, name=name)
+        if output.writing is Writing.IN_ORDER:
+            in_order.add(array)
+            remaining = upstream[array] = _copy(array, f"{name}_left", cotangent_dtype(array.dtype), name, workspace)
+        elif array in memory.raw:
+            remaining = upstream[array] = _copy(array, f"{name}_strided", array.dtype, name, workspace)
+        if array in wanted and not output.is_covered:
+            if output.writing is Writing.ONCE:
+                remaining = cleared[array] = _copy(array, f"{name}_left", array.dtype, name, workspace)
+            plan.gradients[array.name].append(Part(remaining.name))
+    hazards = Hazards(activity, memory.partial | in_order, primal.bounded)
+    return Context(
+        activity.active, hazards.wild, hazards.masked, hazards.vanishing, primal, wanted, upstream, in_order, reread, cleared
+    )
+
+
+def _copy(array: Array, wish: str, dtype: Any, original: str, workspace: Workspace) -> Array:
+    copy, allocation = workspace.companion(array, wish, dtype, copy_of=original)
+    workspace.plan.backward.allocations.append(allocation)
+    return copy
+
+
+def _save(tapes: Tapes, hints: Mapping[str, Any], is_standalone: bool, workspace: Workspace) -> None:
+    """Makes the forward stage keep all that the backward kernels read."""
+    plan, forward = workspace.plan, tapes.body
+    needed = {name for launch in plan.backward.launches for name in launch.source.parameters}
+    for array in workspace.inspector.layouts:
+        if array.name in needed and array in workspace.memory.outputs:
+            before, allocation = workspace.companion(array, f"{array.name}_before", array.dtype, copy_of=array.name)
+            plan.forward.allocations.append(allocation)
+            plan.saved[array.name] = before.name
+        elif array.name in needed:
+            plan.saved[array.name] = array.name
+    recorded = tapes.named(needed)
+    if not (recorded or is_standalone):
+        return
+    capacities = _Capacities(forward, workspace)
+    for tape in recorded:
+        shape = (*tapes.blocks, *capacities.along(tape.path), *tape.sides)
+        plan.forward.allocations.append(Allocation(tape.array.name, tape.array.dtype, [shape]))
+        plan.saved[tape.array.name] = tape.array.name
+    capacities.add_measuring_kernel()
+    tapes.record(recorded)
+    remove_markers(forward)
+    tidy(forward)
+    summary = "The forward kernel, which also saves what the backward kernels need."
+    plan.forward.launches.append(replace(workspace.launch("forward", summary, forward, workspace.grid), hints=hints))
+
+
+class _Capacities:
+    """The most iterations that each loop with a tape makes: from the inspector, or else measured before each launch."""
+
+    def __init__(self, forward: Block, workspace: Workspace) -> None:
+        self.forward, self.workspace = forward, workspace
+        self.unknown: dict[For | Loop, str] = {}
+
+    def along(self, path: Path) -> list[int | str]:
+        return [self._of(op, path[:depth]) for depth, (op, _) in enumerate(path) if isinstance(op, For | Loop)]
+
+    def _of(self, loop: For | Loop, path: Path) -> int | str:
+        counts = self.workspace.inspector.instances(path).iteration_counts(loop) if isinstance(loop, For) else None
+        if counts is not None:
+            return int(counts.max(initial=0))
+        if loop not in self.unknown:
+            self.unknown[loop] = self.workspace.names.fresh("most_iterations")
+        return self.unknown[loop]
+
+    def add_measuring_kernel(self) -> None:
+        if not self.unknown:
+            return
+        workspace, body = self.workspace, self.forward.clone({})
+        twins, homes = dict(zip(self.forward.walk(), body.walk())), homes_in(body)
+        counts = Array(workspace.names.fresh("iteration_counts"), int32, 1)
+        remove_ops(body, has_side_effect)
+        for position, loop in enumerate(map(twins.__getitem__, self.unknown)):
+            with inserting(homes[loop], homes[loop].ops.index(loop) + 1) as emitter:
+                count = iteration_count(emitter, loop.start, loop.stop, loop.step) if isinstance(loop, For) else loop.results[-1]
+                at, update = emitter.integers([position]), emitter.cast(count, int32)
+                emitter.value(Atomic("max", emitter.view(counts), at, None, update, order=MemoryOrder.RELAXED), int32)
+        remove_markers(body)
+        tidy(body)
+        for op in body.walk():
+            output = workspace.memory.outputs.get(array_of(op)) if isinstance(op, Load | Gather) else None
+            if output and output.is_reread:
+                cause = "a loop whose length depends on what the kernel itself has stored"
+                raise refusal(cause, "keep that value in a variable", op.loc)
+        workspace.plan.measured = list(self.unknown.values())
+        workspace.plan.measuring.allocations.append(Allocation(counts.name, int32, [(len(self.unknown),)], is_zeroed=True))
+        summary = "Finds how long the tapes must be."
+        workspace.plan.measuring.launches.append(workspace.launch("lengths", summary, body, workspace.grid))

@@ -1,0 +1,87 @@
+"""Clearing away what differentiation leaves behind."""
+
+from tilewright.autograd.ops import Custom, Known, StopGradient
+from tilewright.autograd.structure import applies
+from tilewright.ir.arith import Cast, Elementwise, Select, constant_of
+from tilewright.ir.nodes import Block, Op
+from tilewright.ir.passes import hoist, merge_common, remove_dead
+from tilewright.ir.passes.rewriter import Replacement, Rewriter
+from tilewright.tile.ops import Broadcast, Mma, Permute, Reshape
+from tilewright.tile.passes.branches import convert_ifs
+from tilewright.tile.passes.shapes import ShapeSimplifier, simplify_shapes
+
+
+def remove_markers(body: Block) -> None:
+    """Replaces the operations that only steer the derivative by their values."""
+    _MarkerRemover(body).run()
+
+
+def tidy(body: Block) -> None:
+    """The simplifications that keep every bit of every result, as the forward kernel must."""
+    simplify_shapes(body)
+    convert_ifs(body)
+    merge_common(body)
+    remove_dead(body)
+
+
+def simplify(body: Block) -> None:
+    """Also uses identities that hold only up to the sign of a zero, and hoists what loops repeat."""
+    remove_dead(body)
+    _Simplifier(body).run()
+    hoist_invariants(body)
+    merge_common(body)
+    remove_dead(body)
+
+
+def hoist_invariants(body: Block) -> None:
+    """A broadcast or a transposition costs nothing where it is used, and would cost registers outside the loop."""
+
+    def is_worthwhile(op: Op) -> bool:
+        return not isinstance(op, Broadcast | Permute)
+
+    hoist(body, is_worthwhile)
+
+
+class _MarkerRemover(Rewriter):
+    def rewrite_StopGradient(self, op: StopGradient) -> Replacement:
+        return op.source
+
+    def rewrite_Known(self, op: Known) -> Replacement:
+        return op.value
+
+    def rewrite_Custom(self, op: Custom) -> Replacement:
+        return op.outputs
+
+
+class _Simplifier(ShapeSimplifier):
+    def rewrite_Elementwise(self, op: Elementwise) -> Replacement:
+        first, second = op.args[0], op.args[-1]
+        if op.function == "add" and constant_of(first) == 0:
+            return second
+        if op.function in ("add", "sub") and constant_of(second) == 0:
+            return first
+        if op.function == "neg" and (negated := applies(first, "neg")):
+            return negated[0]
+        if op.function == "add" and (negated := applies(second, "neg")):
+            return self.apply("sub", first, negated[0])
+        return super().rewrite_Elementwise(op)
+
+    def rewrite_Select(self, op: Select) -> Replacement:
+        if constant_of(op.if_true) == 0 and constant_of(op.if_false) == 0:
+            return op.if_true
+        return super().rewrite_Select(op)
+
+    def rewrite_Cast(self, op: Cast) -> Replacement:
+        """Moves a cast up past a change of shape, where it may meet the cast that it undoes."""
+        moved = op.source.op
+        if isinstance(moved, Reshape) and isinstance(moved.source.op, Cast):
+            converted = self.value(Cast(moved.source, op.rounding), op.result.dtype, moved.source.shape)
+            return self.value(Reshape(converted), op.result.dtype, op.result.shape)
+        return super().rewrite_Cast(op)
+
+    def rewrite_Permute(self, op: Permute) -> Replacement:
+        source, result = op.source.op, op.result
+        if isinstance(source, Mma) and constant_of(source.acc) == 0 and op.axes == (1, 0):
+            left, right = (self.value(Permute(each, (1, 0)), each.dtype, each.shape[::-1]) for each in (source.b, source.a))
+            return self.value(Mma(left, right, self.constant(0, result.dtype, result.shape)), result.dtype, result.shape)
+        return super().rewrite_Permute(op)

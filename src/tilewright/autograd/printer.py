@@ -1,0 +1,208 @@
+"""Printing a program as tile Python. What is printed is what runs: the backward kernels are compiled from it."""
+
+import functools
+import hashlib
+import linecache
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.autograd.expressions import Expression, Expressions
+from tilewright.autograd.ops import Array, ArrayView, Read, Scalar, Size, array_of
+from tilewright.autograd.structure import Names, has_side_effect, homes_in
+from tilewright.core.dtypes import float64, int32, int64
+from tilewright.ir.arith import Constant, constant_of
+from tilewright.ir.control import For, If, Loop
+from tilewright.ir.nodes import Block, Effect, Op, Value, Values, users
+from tilewright.runtime.kernel import kernel
+from tilewright.tile.ops import Access, Broadcast, Iota, Reduce, Scan
+
+PREAMBLE = "import math\n\nimport tilewright as ct\n"
+_LONGEST_INLINED = 72
+_LINE_LENGTH = 120
+_SCALAR_ANNOTATIONS = {int64: ": ct.ScalarInt64", float64: ": ct.ScalarFloat64"}
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One kernel's definition."""
+
+    name: str
+    text: str
+    parameters: tuple[str, ...]
+    written: frozenset[str]
+    sizes: dict[str, Size]
+    """The parameters that stand for an extent or a stride of an array which the kernel is not given."""
+
+    @property
+    def kernel(self) -> kernel:
+        return _compiled(self.name, self.text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(name: str, text: str) -> kernel:
+    """The front end finds a function's source through `linecache`, as it does for a notebook's cell."""
+    module = f"{PREAMBLE}\n\n{text}"
+    file = f"<derived {name} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = (len(module), None, module.splitlines(keepends=True), file)
+    scope: dict[str, Any] = {"__name__": "derived"}
+    exec(compile(module, file, "exec"), scope)
+    return scope[name]
+
+
+def print_kernel(name: str, summary: str, body: Block, leading: Sequence[str]) -> Source:
+    """The parameters are whatever the body mentions: first those among `leading`, in that order."""
+    views = [op for op in body.walk() if isinstance(op, ArrayView) or (isinstance(op, Size) and op.item)]
+    arrays = {op.array.name: op.array for op in views}
+    sizes = {op.name: op for op in body.walk() if isinstance(op, Size) and _is_passed(op, arrays)}
+    scalars = {op.name: op.result for op in body.walk() if isinstance(op, Scalar) or op in sizes.values()}  # type: ignore[attr-defined]
+    annotations = {name: ": ct.IndexedWithInt64" * _is_wide(array) for name, array in arrays.items()}
+    annotations |= {name: _SCALAR_ANNOTATIONS.get(value.dtype, "") for name, value in scalars.items()}
+    parameters = sorted(annotations, key=lambda each: (each in scalars, [*leading, each].index(each)))
+
+    printer = _Printer(body, Names([name, *parameters]), set(sizes))
+    printer.block(body, depth=1)
+    declared = [each + annotations[each] for each in parameters]
+    header = f"def {name}({', '.join(declared)}):"
+    if len(header) > _LINE_LENGTH:
+        header = "\n".join([f"def {name}(", *_wrapped(declared), "):"])
+    text = "\n".join(["@ct.kernel", header, f'    """{summary}"""', *printer.lines, ""])
+    written = frozenset(array_of(op).name for op in body.walk() if isinstance(op, Access) and has_side_effect(op))
+    return Source(name, text, tuple(parameters), written, sizes)
+
+
+def _is_passed(size: Size, arrays: dict[str, Array]) -> bool:
+    """Strides always are, since an array that was saved may be a copy with others."""
+    return size.item is None and (size.attribute == "strides" or size.array.name not in arrays)
+
+
+def _is_wide(array: Array) -> bool:
+    return array.index_dtype is int64 and not array.is_list
+
+
+def _wrapped(items: Sequence[str]) -> list[str]:
+    lines = ["   "]
+    for item in items:
+        if len(lines[-1]) + len(item) + 2 > _LINE_LENGTH:
+            lines.append("   ")
+        lines[-1] += f" {item},"
+    return lines
+
+
+class _Printer:
+    """Turns operations into statements. A value that has no name and one use becomes part of that use."""
+
+    def __init__(self, body: Block, names: Names, passed_sizes: set[str]) -> None:
+        self.names = names
+        self.lines: list[str] = []
+        self.expressions = Expressions(passed_sizes)
+        self.uses, self.homes = users(body), homes_in(body)
+        self.depth = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    def text(self, value: Value) -> str:
+        return self.expressions[value].text
+
+    def declare(self, value: Value, wish: str = "") -> str:
+        name = self.names.fresh(value.name or wish or ("tile" if value.shape else "scalar"))
+        self.expressions[value] = Expression(name)
+        return name
+
+    def block(self, block: Block, depth: int) -> None:
+        outer, self.depth = self.depth, depth
+        for op in block.ops[:-1]:
+            if isinstance(op, If):
+                self.branch(op)
+            elif isinstance(op, For | Loop):
+                self.loop(op)
+            else:
+                self.statement(op)
+        self.depth = outer
+
+    def statement(self, op: Op) -> None:
+        if isinstance(op, Reduce | Scan) and not self.expressions.is_built_in(op):
+            self.combining_function(op)
+        expression = self.expressions.of(op)
+        if not any(result in self.uses for result in op.results):
+            self.line(expression.text)
+        elif len(op.results) == 1 and self.is_inlined(op, expression):
+            self.expressions[op.result] = expression
+        else:
+            self.line(f"{', '.join(self.declare(result) for result in op.results)} = {expression.text}")
+
+    def is_inlined(self, op: Op, expression: Expression) -> bool:
+        value = op.result
+        if isinstance(op, Constant | Scalar | Broadcast) or (isinstance(op, ArrayView) and not op.sliced):
+            return True
+        if value.name or op.effect is not Effect.NONE:
+            return False
+        is_short = len(expression.text) <= _LONGEST_INLINED or isinstance(op, Read)
+        return isinstance(op, Size | Iota) or (is_short and self.is_used_once(op))
+
+    def is_used_once(self, op: Op) -> bool:
+        """And in its own block. A broadcast is written out at each of its uses."""
+        user, *others = self.uses[op.result]
+        if others or self.homes[user] is not self.homes[op]:
+            return False
+        return not isinstance(user, Broadcast) or self.is_used_once(user)
+
+    def assign(self, variables: Sequence[str], values: Values) -> None:
+        """One at a time, unless a later value needs what an earlier variable held."""
+        pairs = [(variable, self.text(value)) for variable, value in zip(variables, values)]
+        pairs = [pair for pair in pairs if pair[0] != pair[1]]
+        words = [set(re.findall(r"\w+", text)) for _, text in pairs]
+        if any(variable in later for at, (variable, _) in enumerate(pairs) for later in words[at + 1 :]):
+            self.line(f"{', '.join(each for each, _ in pairs)} = {', '.join(text for _, text in pairs)}")
+        else:
+            for variable, text in pairs:
+                self.line(f"{variable} = {text}")
+
+    def suite(self, block: Block, variables: Sequence[str], values: Values) -> None:
+        """An indented block that ends by assigning the values."""
+        before = len(self.lines)
+        self.block(block, self.depth + 1)
+        self.depth += 1
+        self.assign(variables, values)
+        if len(self.lines) == before:
+            self.line("pass")
+        self.depth -= 1
+
+    def branch(self, op: If) -> None:
+        variables = [self.names.fresh(result.name or "chosen") for result in op.results]
+        self.line(f"if {self.text(op.condition)}:")
+        self.suite(op.then, variables, op.then.yielded)
+        if variables or len(op.otherwise.ops) > 1:
+            self.line("else:")
+            self.suite(op.otherwise, variables, op.otherwise.yielded)
+        for result, variable in zip(op.results, variables):
+            self.expressions[result] = Expression(variable)
+
+    def loop(self, op: For | Loop) -> None:
+        variables = [self.declare(carried, "carried") for carried in op.carried]
+        self.assign(variables, op.initial)
+        if isinstance(op, For):
+            is_plain = op.index.dtype is int32
+            bounds = [self.expressions.bare(each) if is_plain else self.text(each) for each in (op.start, op.stop, op.step)]
+            if constant_of(op.step) == 1:
+                bounds = bounds[1:2] if constant_of(op.start) == 0 else bounds[:2]
+            self.line(f"for {self.declare(op.index, 'i')} in range({', '.join(bounds)}):")
+            self.suite(op.body, variables, op.updated)
+        else:
+            self.line("while True:")
+            again = self.names.fresh("again")
+            self.suite(op.body, [again, *variables], op.body.yielded)
+            self.line(f"    if not {again}:")
+            self.line("        break")
+        for result, variable in zip(op.results, variables):
+            self.expressions[result] = Expression(variable)
+
+    def combining_function(self, op: Reduce | Scan) -> None:
+        name = self.expressions.functions[op] = self.names.fresh("combine")
+        self.line(f"def {name}({', '.join(self.declare(argument, 'x') for argument in op.body.args)}):")
+        self.block(op.body, self.depth + 1)
+        self.line(f"    return {', '.join(map(self.text, op.body.yielded))}")
+
+

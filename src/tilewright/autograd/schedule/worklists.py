@@ -1,0 +1,138 @@
+"""The lists of instances that the blocks of a kernel work through, as arithmetic where possible and else as tables.
+
+Each integer that the work needs is `first[block] + offsets[step]`. A matmul's or a causal attention's come out as
+plain ranges, and only an irregular index map needs an entry for every instance.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.autograd.emitter import Emitter
+from tilewright.autograd.schedule.workspace import Workspace
+from tilewright.core.dtypes import int32
+from tilewright.ir.nodes import Value
+from tilewright.tile.ops import BlockId
+
+_GRID_AXES = 3
+_MOST_BLOCKS_ON_LATER_AXES = 65535
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Instances, sorted into one list for each point of a space. The last axis of the space varies fastest."""
+
+    space: tuple[int, ...]
+    members: np.ndarray
+    """The lists, one after another."""
+    counts: np.ndarray
+
+    @staticmethod
+    def of(points: np.ndarray, space: tuple[int, ...], within: Sequence[np.ndarray] = ()) -> "Lists":
+        """`points` has each instance's point. A list is sorted by the columns `within`, the last one first."""
+        members = np.lexsort((*within, points)) if within else np.argsort(points, kind="stable")
+        return Lists(space, members, np.bincount(points, minlength=math.prod(space)))
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The position of each member in its list."""
+        return np.arange(len(self.members)) - np.repeat(self.starts, self.counts)
+
+    def shared_out(self, shares: int) -> "Lists":
+        """Each list dealt out into this many, along a new first axis."""
+        lists = len(self.counts)
+        points = self.steps % shares * lists + np.repeat(np.arange(lists), self.counts)
+        dealt = Lists.of(points, (shares, *self.space))
+        return Lists(dealt.space, self.members[dealt.members], dealt.counts)
+
+    def firsts(self, column: np.ndarray) -> np.ndarray:
+        return column[self.members[self.starts]]
+
+    def offsets(self, column: np.ndarray) -> np.ndarray | None:
+        """How far a column is from its first value at each step, if that is the same in every list."""
+        offsets = column[self.members] - np.repeat(self.firsts(column), self.counts)
+        longest = self.counts.argmax()
+        common = offsets[self.starts[longest] :][: self.counts[longest]]
+        return common if np.array_equal(offsets, common[self.steps]) else None
+
+
+class ListReader:
+    """Emits the code by which a block finds its list."""
+
+    def __init__(self, emitter: Emitter, lists: Lists, names: Sequence[str], workspace: Workspace) -> None:
+        self.emitter, self.lists, self.workspace = emitter, lists, workspace
+        self.grid, self.point = self._locate(names)
+        self._per_list: dict[bytes, Value] = {}
+
+    def _locate(self, names: Sequence[str]) -> tuple[tuple[int, ...], list[Value]]:
+        """The fastest axes of the space get an axis of the grid each, and the rest share the last."""
+        emitter, sides = self.emitter, self.lists.space[::-1]
+        own = min(len(sides), _GRID_AXES) - 1
+        if max((*sides[1:own], math.prod(sides[own:]))) > _MOST_BLOCKS_ON_LATER_AXES:
+            own = 0
+        point = [emitter.value(BlockId(axis), int32) for axis in range(own)]
+        rest = emitter.value(BlockId(own), int32)
+        for side, name in zip(sides[own:-1], names[::-1][own:]):
+            extent = emitter.scalar(self.workspace.constant(f"{name}_count", side))
+            point.append(emitter.apply("mod", rest, extent))
+            rest = emitter.apply("floordiv", rest, extent)
+        point = [rest, *point[::-1]]
+        for coordinate, name in zip(point, names):
+            coordinate.name = name
+        return (*sides[:own], math.prod(sides[own:])), point
+
+    def per_list(self, numbers: np.ndarray, name: str) -> Value:
+        """This block's entry of an array with one for each list."""
+        key = numbers.astype(np.int64).tobytes()
+        if key not in self._per_list:
+            self._per_list[key] = self._fit(numbers.reshape(self.lists.space), name)
+        return self._per_list[key]
+
+    def _fit(self, table: np.ndarray, name: str) -> Value:
+        emitter = self.emitter
+        axes = [axis for axis in range(table.ndim) if np.ptp(table, axis=axis).any()]
+        table = table[tuple(slice(None) if axis in axes else 0 for axis in range(table.ndim))]
+        slopes = np.unique(np.diff(table)) if len(axes) == 1 else np.zeros(1, int)
+        if len(axes) > 1 or len(slopes) > 1:
+            entry = emitter.read(self.workspace.table(f"{name}_table", table), [self.point[axis] for axis in axes], (1,) * len(axes))
+            value = emitter.reshape(entry, ())
+            value.name = name
+            return value
+        origin = int(table.flat[0])
+        value = emitter.scalar(self.workspace.constant(name, origin)) if origin else emitter.constant(0, int32)
+        if axes:
+            value = emitter.apply("add", emitter.apply("mul", self.point[axes[0]], int(slopes[0])), value)
+        return value
+
+    def at_step(self, column: np.ndarray, first: Value, step: Value, name: str) -> Value:
+        """A column's value at a step of this block's list. `first` is that at step 0."""
+        emitter, lists = self.emitter, self.lists
+        offsets = lists.offsets(column)
+        if offsets is None:
+            entry = emitter.apply("add", self._fit(lists.starts.reshape(lists.space), f"{name}_start"), step)
+            return self._entry(column[lists.members], entry, name)
+        return emitter.apply("add", first, self._offset(offsets, step, name))
+
+    def _offset(self, offsets: np.ndarray, step: Value, name: str) -> Value:
+        """Tries `step // run % period * stride`, which is how a loop of a nest moves."""
+        emitter, steps = self.emitter, np.arange(len(offsets))
+        if not offsets.any():
+            return emitter.constant(0, int32)
+        run = int(np.flatnonzero(offsets)[0])
+        stride, returns = int(offsets[run]), np.flatnonzero(offsets[run:] == 0)
+        period = (run + int(returns[0])) // run if len(returns) else len(offsets)
+        if not np.array_equal(offsets, steps // run % period * stride):
+            return self._entry(offsets, step, name)
+        offset = emitter.apply("floordiv", step, run)
+        if len(returns):
+            offset = emitter.apply("mod", offset, period)
+        return emitter.apply("mul", offset, stride)
+
+    def _entry(self, table: np.ndarray, position: Value, name: str) -> Value:
+        return self.emitter.reshape(self.emitter.read(self.workspace.table(f"{name}_list", table), [position], (1,)), ())

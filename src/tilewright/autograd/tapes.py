@@ -1,0 +1,84 @@
+"""Passing values from one kernel to a later one, through arrays with a slot for each block and iteration."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.autograd.emitter import Emitter, inserting
+from tilewright.autograd.ops import Array
+from tilewright.autograd.structure import Names, Path, blocks_of, loops_on, paths_in
+from tilewright.core.dtypes import DType, float32, int32
+from tilewright.ir.control import For, Loop
+from tilewright.ir.nodes import Block, Value
+from tilewright.ir.types import Shape
+from tilewright.tile.ops import BlockId
+
+
+def iteration_of(emitter: Emitter, loop: For | Loop, mapping: Mapping[Value, Value] = {}) -> Value:
+    """How many iterations came before this one. A `while` loop has been given a counter as its last carried value."""
+    if isinstance(loop, Loop):
+        return loop.carried[-1]
+    index, start, step = (mapping.get(value, value) for value in (loop.index, loop.start, loop.step))
+    return emitter.cast(emitter.apply("floordiv", emitter.apply("sub", index, start), step), int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    """Its array has an axis for each long axis of the grid, for each loop on the path, and for each long side."""
+
+    array: Array
+    value: Value
+    path: Path
+    """The place where the value is defined."""
+
+    @property
+    def sides(self) -> Shape:
+        return tuple(side for side in self.value.shape if side > 1)
+
+
+class Tapes:
+    """The values of one program that later kernels may ask for. Only those that are really read get recorded."""
+
+    def __init__(self, body: Block, grid: Sequence[int], names: Names, prefix: str) -> None:
+        self.body, self.names, self.prefix = body, names, prefix
+        self.axes = [axis for axis in reversed(range(len(grid))) if grid[axis] > 1]
+        self.blocks: Shape = tuple(grid[axis] for axis in self.axes)
+        self._tapes: dict[Value, Tape] = {}
+        self.paths: dict[Value, Path] = {}
+        for op, path in paths_in(body).items():
+            self.paths |= dict.fromkeys(op.results, path)
+            for region in op.regions():
+                self.paths |= dict.fromkeys(region.args, (*path, (op, region)))
+
+    def tape(self, value: Value, dtype: DType | None = None) -> Tape:
+        """With a `dtype`, the value is rounded to that."""
+        if value not in self._tapes:
+            path = self.paths[value]
+            rank = len(self.axes) + len(loops_on(path)) + sum(side > 1 for side in value.shape)
+            dtype = dtype or (float32 if value.dtype.is_storage_only else value.dtype)
+            array = Array(self.names.fresh(f"{self.prefix}_{value.name or 'tile'}"), dtype, rank)
+            self._tapes[value] = Tape(array, value, path)
+        return self._tapes[value]
+
+    def load(self, emitter: Emitter, value: Value, iterations: Sequence[Value], dtype: DType | None = None) -> Value:
+        """What `value` was in this block, in these iterations of the loops around it."""
+        tape = self.tape(value, dtype)
+        tile = emitter.read(tape.array, *self._window(emitter, tape, iterations))
+        return emitter.cast(emitter.reshape(tile, value.shape), value.dtype)
+
+    def _window(self, emitter: Emitter, tape: Tape, iterations: Sequence[Value]) -> tuple[list[Value | int], Shape]:
+        slot = [*(emitter.value(BlockId(axis), int32) for axis in self.axes), *iterations]
+        return [*slot, *[0] * len(tape.sides)], (1,) * len(slot) + tape.sides
+
+    def named(self, names: Container[str]) -> list[Tape]:
+        """The tapes among a kernel's parameters."""
+        return [tape for tape in self._tapes.values() if tape.array.name in names]
+
+    def record(self, tapes: Sequence[Tape]) -> None:
+        """Makes the program store to these tapes."""
+        for tape in tapes:
+            value = tape.value
+            home = next(block for block in blocks_of(self.body) if value in block.args or value.op in block.ops)
+            with inserting(home, home.ops.index(value.op) + 1 if value.op else 0) as emitter:
+                iterations = [iteration_of(emitter, loop) for loop in loops_on(tape.path)]
+                index, shape = self._window(emitter, tape, iterations)
+                emitter.write(tape.array, index, emitter.reshape(emitter.cast(value, tape.array.dtype), shape))
