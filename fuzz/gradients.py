@@ -151,7 +151,9 @@ class Writer:
         if kind == "binary":
             return rng.choice(_BINARY).format(*(f"({self.expression(depth - 1)})" for _ in "ab"))
         if kind == "tiles":
-            return rng.choice(_OF_TILES).format(self.tile(), self.tile(), axis=rng.randrange(2), flag=rng.random() < 0.5)
+            return rng.choice(_OF_TILES).format(
+                self.tile(), self.tile(), axis=rng.randrange(2), flag=rng.random() < 0.5
+            )
         return self.tile() if kind == "tile" else self.load()
 
     def condition(self) -> str:
@@ -244,7 +246,11 @@ class Writer:
                     self.line(f"{acc} = ct.mma({weights}, {values}, {acc} * {decay} * {gate})")
                     self.line(f"{peak} = {new}")
         logarithm = "ct.log" if exp == "ct.exp" else "ct.log2"
-        invariant = [f"{acc} / {total}", f"{acc} / ct.maximum({total}, 1e-30)", f"{peak} * {factor} + {logarithm}({total})"]
+        invariant = [
+            f"{acc} / {total}",
+            f"{acc} / ct.maximum({total}, 1e-30)",
+            f"{peak} * {factor} + {logarithm}({total})",
+        ]
         self.define(rng.choice([*invariant, *invariant, f"{acc} / ({total} + 0.5)", f"{peak} * 0.1 + {acc}"]))
 
     def kernel(self) -> str:

@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.arguments import arranged
+from tilewright.runtime.arguments import Binding, arranged, bind
 from tilewright.runtime.buffers import HOST, Buffer, Device, dtype_named, row_major
 from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.runtime.naming import Arguments
+from tilewright.runtime.prepared import checked_grid
 from tilewright.runtime.recipes import Operand
 from tilewright.runtime.traces import Trace
 from tilewright.runtime.tracing import substituted
@@ -43,6 +44,7 @@ def cutile_call(grid: Sequence[int], kernel: Kernel, args: Arguments) -> Any:
     Each argument is a JAX array, which the kernel may only read; an `OutputPlaceholder`; an
     `InputOutput`; a Python value, which must be static under `jax.jit`; a symbolic size; or a tuple, list or
     dataclass of these. The result is the one output, or else a tuple of the outputs in order.
+    `jax.grad` and `jax.vjp` work through it, with backward kernels that `ct.autograd` derives.
 
     >>> import jax
     >>> @ct.kernel
@@ -68,8 +70,17 @@ def cutile_call(grid: Sequence[int], kernel: Kernel, args: Arguments) -> Any:
         input_output_aliases=operands.aliases,
     )
     shutdown.wait_at_exit()
-    results = call(*operands.inputs, recipe=recipe)
-    return results[0] if len(results) == 1 else tuple(results)
+
+    def run(*inputs: Any) -> tuple:
+        return tuple(call(*inputs, recipe=recipe))
+
+    if operands.outputs and any(isinstance(each, jax.core.Tracer) for each in operands.inputs):
+        from tilewright.autograd.jax import with_gradient
+
+        results = with_gradient(run, kernel, lambda: operands.for_gradient(grid, kernel, args))(*operands.inputs)
+    else:
+        results = run(*operands.inputs)
+    return results[0] if len(results) == 1 else results
 
 
 class _Traced:
@@ -111,6 +122,22 @@ class _Operands:
         shape = tuple(n if isinstance(n, int) else _UNKNOWN_SIZE for n in value.like.shape)
         device = Device("cuda") if jax.default_backend() == "gpu" else HOST  # which only chooses among hints
         return Buffer(0, dtype_named(name), shape, row_major(shape), device, value, read_only=not value.is_output)
+
+    def for_gradient(self, grid: Any, function: Kernel, args: Any) -> tuple[tuple[int, int, int], Binding]:
+        """The launch with each array apart from the others, and owned by its place among the operands."""
+        from tilewright.autograd.jax import Place
+
+        originals = {output: number for number, output in self.aliases.items()}
+
+        def described(value: _Traced) -> Buffer:
+            buffer = self.example(value)
+            if not isinstance(buffer, Buffer) or buffer.shape != tuple(value.like.shape):
+                raise TypeError("a kernel's gradient is derived for one set of shapes, so no size may be symbolic")
+            place = Place(originals.get(value.number), value.number) if value.is_output else Place(value.number, None)
+            return replace(buffer, address=(1 + self.place(value).number) << 48, owner=place)
+
+        grid, args = substituted((grid, args), _Traced, described)
+        return checked_grid(grid), bind(function, args)
 
     def pin(self, value: _Traced) -> None:
         raise TypeError(f"the size {value.size} is symbolic, so it cannot be compiled into a kernel")

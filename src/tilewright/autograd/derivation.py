@@ -9,7 +9,7 @@ from tilewright.autograd.analysis.inspector import Inspector
 from tilewright.autograd.analysis.memory import Memory, Writing
 from tilewright.autograd.emitter import inserting
 from tilewright.autograd.lifting import Program
-from tilewright.autograd.ops import Array, ArrayView, Size, array_of, cotangent_dtype, written_tile
+from tilewright.autograd.ops import Array, array_of, cotangent_dtype, written_tile
 from tilewright.autograd.passes.loops import close_inductions, count_iterations, iteration_count, replay_while_loops
 from tilewright.autograd.passes.saving import save_results, separate_loads
 from tilewright.autograd.passes.simplify import hoist_invariants, remove_markers, simplify, tidy
@@ -22,15 +22,20 @@ from tilewright.autograd.schedule.workspace import Machine, Workspace
 from tilewright.autograd.structure import Path, has_side_effect, homes_in, refusal, remove_ops
 from tilewright.autograd.tapes import Tapes
 from tilewright.core.dtypes import int32
-from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.core.modes import MemoryOrder
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block
 from tilewright.ir.passes import merge_common, remove_dead
-from tilewright.tile.ops import Access, Atomic, Gather, Load
+from tilewright.tile.ops import Atomic, Gather, Load
 
 
 def derive(
-    program: Program, wanted: Collection[Array], inspector: Inspector, machine: Machine, hints: Mapping[str, Any], is_standalone: bool
+    program: Program,
+    wanted: Collection[Array],
+    inspector: Inspector,
+    machine: Machine,
+    hints: Mapping[str, Any],
+    is_standalone: bool,
 ) -> Plan:
     """The plan for the gradients of the `wanted` arrays. A standalone one has a forward kernel even if it saves nothing."""
     forward = program.body
@@ -49,7 +54,9 @@ def derive(
     adjoint = adjoint_of(primal.body, context)
     remove_markers(adjoint)
     simplify(adjoint)
-    Scheduler(adjoint, {context.upstream[array] for array in context.upstream if array in context.in_order}, workspace).run()
+    Scheduler(
+        adjoint, {context.upstream[array] for array in context.upstream if array in context.in_order}, workspace
+    ).run()
 
     _save(tapes, hints, is_standalone, workspace)
     plan.assumptions = inspector.consulted
@@ -103,7 +110,16 @@ def _analyse(primal: Primal, wanted: Collection[Array], reread: set[Array], work
             plan.gradients[array.name].append(Part(remaining.name))
     hazards = Hazards(activity, memory.partial | in_order, primal.bounded)
     return Context(
-        activity.active, hazards.wild, hazards.masked, hazards.vanishing, primal, wanted, upstream, in_order, reread, cleared
+        activity.active,
+        hazards.wild,
+        hazards.masked,
+        hazards.vanishing,
+        primal,
+        wanted,
+        upstream,
+        in_order,
+        reread,
+        cleared,
     )
 
 
@@ -167,7 +183,11 @@ class _Capacities:
         remove_ops(body, has_side_effect)
         for position, loop in enumerate(map(twins.__getitem__, self.unknown)):
             with inserting(homes[loop], homes[loop].ops.index(loop) + 1) as emitter:
-                count = iteration_count(emitter, loop.start, loop.stop, loop.step) if isinstance(loop, For) else loop.results[-1]
+                count = (
+                    iteration_count(emitter, loop.start, loop.stop, loop.step)
+                    if isinstance(loop, For)
+                    else loop.results[-1]
+                )
                 at, update = emitter.integers([position]), emitter.cast(count, int32)
                 emitter.value(Atomic("max", emitter.view(counts), at, None, update, order=MemoryOrder.RELAXED), int32)
         remove_markers(body)
@@ -178,6 +198,8 @@ class _Capacities:
                 cause = "a loop whose length depends on what the kernel itself has stored"
                 raise refusal(cause, "keep that value in a variable", op.loc)
         workspace.plan.measured = list(self.unknown.values())
-        workspace.plan.measuring.allocations.append(Allocation(counts.name, int32, [(len(self.unknown),)], is_zeroed=True))
+        workspace.plan.measuring.allocations.append(
+            Allocation(counts.name, int32, [(len(self.unknown),)], is_zeroed=True)
+        )
         summary = "Finds how long the tapes must be."
         workspace.plan.measuring.launches.append(workspace.launch("lengths", summary, body, workspace.grid))

@@ -175,7 +175,9 @@ class Expressions(dict[Value, Expression]):
         if op.function in _OPERATORS and not any(modes.values()):
             symbol, precedence = _OPERATORS[op.function]
             least = SUM if precedence < SUM else precedence  # few readers know how bitwise operators bind
-            return Expression(f"{operands[0].within(least)} {symbol} {operands[1].within(max(least, precedence + 1))}", precedence)
+            return Expression(
+                f"{operands[0].within(least)} {symbol} {operands[1].within(max(least, precedence + 1))}", precedence
+            )
         function = op.function.removeprefix("nan_")
         return _call(f"ct.{_FUNCTIONS.get(function, function)}", *(each.text for each in operands), **modes)
 
@@ -211,7 +213,9 @@ class Expressions(dict[Value, Expression]):
             name = (_SCANS if is_scan else _REDUCTIONS)[combined.function]
             return _call(f"ct.{name}", self.text(op.sources[0]), axis=op.axis, **options, **_modes(combined))
         identities = [literal(number, source.dtype).text for number, source in zip(op.identities, op.sources)]
-        sources, identity = (each[0] if len(each) == 1 else tuple_text(each) for each in ([*map(self.text, op.sources)], identities))
+        sources, identity = (
+            each[0] if len(each) == 1 else tuple_text(each) for each in ([*map(self.text, op.sources)], identities)
+        )
         return _call("ct.scan" if is_scan else "ct.reduce", sources, op.axis, self.functions[op], identity, **options)
 
     print_Scan = print_Reduce
@@ -251,14 +255,27 @@ class Expressions(dict[Value, Expression]):
     def _window(self, op: ops.Load | ops.Store, shape: Sequence[int], **options: object) -> tuple[str, str, dict]:
         """What to call a load or a store on, its index, and its options."""
         order = view_of(op).order
-        hints = {"check_bounds": None if op.checked else False, "latency": op.latency, "allow_tma": None if op.allow_tma else False}
+        hints = {
+            "check_bounds": None if op.checked else False,
+            "latency": op.latency,
+            "allow_tma": None if op.allow_tma else False,
+        }
         if op.steps == tuple(shape):
-            return "", self._index(op.index), {"order": None if list(order) == sorted(order) else order, **options, **hints}
+            return (
+                "",
+                self._index(op.index),
+                {"order": None if list(order) == sorted(order) else order, **options, **hints},
+            )
         assert list(order) == sorted(order), "a tiled view has no order"
-        return _call(f"{self.text(op.view)}.tiled_view", shape, **options, traversal_steps=op.steps).text, self._index(op.index), hints
+        return (
+            _call(f"{self.text(op.view)}.tiled_view", shape, **options, traversal_steps=op.steps).text,
+            self._index(op.index),
+            hints,
+        )
 
     def print_Load(self, op: ops.Load) -> Expression:
         padding = None if op.padding is PaddingMode.UNDETERMINED else _member(op.padding)
+        padding = "ZERO" if op.padding is PaddingMode.ZERO else padding
         tiled, index, options = self._window(op, op.result.shape, padding_mode=padding)
         if tiled:
             return _call(f"{tiled}.load", index, **options)
@@ -283,7 +300,9 @@ class Expressions(dict[Value, Expression]):
             method = "load_offset" if function == "gather" else "store_offset"
             return _call(f"{self.text(op.view)}.{method}", *self._indices(op), *args, **options)
         checks = None if op.checked else False
-        return _call(f"ct.{function}", self.text(op.view), tuple_text(self._indices(op)), *args, **options, check_bounds=checks)
+        return _call(
+            f"ct.{function}", self.text(op.view), tuple_text(self._indices(op)), *args, **options, check_bounds=checks
+        )
 
     def print_Gather(self, op: ops.Gather) -> Expression:
         is_default = repr(constant_of(op.fill)) in ("0", "0.0", "False")
@@ -299,7 +318,9 @@ class Expressions(dict[Value, Expression]):
         }
         array, indices, update = self.text(op.view), self._indices(op), self.text(op.update)
         if view_of(op).raw:
-            return _call(f"{array}.atomic_{op.function}_offset", *indices, update, mask=op.mask and self.text(op.mask), **options)
+            return _call(
+                f"{array}.atomic_{op.function}_offset", *indices, update, mask=op.mask and self.text(op.mask), **options
+            )
         if op.mask and not indices:
             update = f"ct.where({self.text(op.mask)}, {update}, 0)"
         elif op.mask:  # these functions take no mask, but skip an index that is out of bounds

@@ -196,7 +196,12 @@ class _Lifter(Emitter):
         while (factors := applies(_uncast(stride), "mul")) and (factor := constant_of(factors[1])):
             stride, step = factors[0], step * int(factor)
         number, size = self.axis_of(stride, place, view), _uncast(extent).op
-        is_whole = isinstance(size, Size) and (size.array, size.item, size.attribute, size.axis) == (place.array, place.item, "shape", number)
+        is_whole = isinstance(size, Size) and (size.array, size.item, size.attribute, size.axis) == (
+            place.array,
+            place.item,
+            "shape",
+            number,
+        )
         return _Axis(number, place.starts.get(number, zero), extent, step, number in place.starts or not is_whole)
 
     def stop_of(self, axis: _Axis) -> Value:
@@ -210,7 +215,9 @@ class _Lifter(Emitter):
         op.view = view
         if axes is None:
             self.append(op)
-        elif isinstance(op, TileAccess) and [axis.number for axis in axes if axis.extent and axis.step == 1] == sorted(axis.number for axis in axes if axis.extent and axis.number is not None):
+        elif isinstance(op, TileAccess) and [axis.number for axis in axes if axis.extent and axis.step == 1] == sorted(
+            axis.number for axis in axes if axis.extent and axis.number is not None
+        ):
             self.tile_in_full_rank(op, axes)
         else:
             self.elements_in_full_rank(op, axes)
@@ -247,7 +254,9 @@ class _Lifter(Emitter):
         for axis, index in zip(axes, elements.indices):
             if axis.number is None or axis.step > 1:
                 assert axis.extent is not None
-                extent, start = (self.broadcast(self.cast(each, index.dtype), shape) for each in (axis.extent, axis.start))
+                extent, start = (
+                    self.broadcast(self.cast(each, index.dtype), shape) for each in (axis.extent, axis.start)
+                )
                 is_inside = self.apply("and", self.apply("le", 0, index), self.apply("lt", index, extent))
                 elements.mask = self.apply("and", elements.mask, is_inside) if elements.mask else is_inside
                 index = self.apply("add", start, self.apply("mul", index, axis.step))

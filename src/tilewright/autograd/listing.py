@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.autograd.expressions import tuple_text
 from tilewright.autograd.plan import Allocation, Launch, Plan, Stage
+from tilewright.autograd.printer import DEFINITIONS
 from tilewright.core.dtypes import DType, bool_
 from tilewright.runtime.arguments import Binding
 
@@ -13,10 +14,12 @@ _WIDTH = 120
 
 def listing(name: str, plan: Plan, binding: Binding, grid: Sequence[int]) -> str:
     arrays = {each: given for each, given in zip(plan.parameters, binding.arguments) if given.buffers}
-    shapes = ", ".join(f"{each} {given.buffers[0].dtype}{list(given.buffers[0].shape)}" for each, given in arrays.items())
+    shapes = ", ".join(
+        f"{each} {given.buffers[0].dtype}{list(given.buffers[0].shape)}" for each, given in arrays.items()
+    )
     fixed = "".join(f", with {each} = {number}" for each, number in plan.assumptions.items())
     summary = textwrap.fill(f"The host code is for the grid {tuple(grid)} and for {shapes}{fixed}.", _WIDTH)
-    header = f'"""The derived gradient of `{name}`.\n\n{summary}\n"""\n\nimport math\n\nimport torch\n\nimport tilewright as ct\n'
+    header = f'"""The derived gradient of `{name}`.\n\n{summary}\n"""\n\nimport math\n\nimport torch\n\nimport tilewright as ct\n\n{DEFINITIONS}'
     launches = [*plan.measuring.launches, *plan.forward.launches, *plan.backward.launches]
     dtypes = {each: given.buffers[0].dtype for each, given in arrays.items()}
     lists = {each for each, given in arrays.items() if isinstance(given.value, list)}
@@ -39,7 +42,9 @@ def _passed_on(plan: Plan) -> dict[str, str]:
 
 
 def _forward(plan: Plan, device: str) -> Iterator[str]:
-    names = [name if name not in plan.parameters[:at] else f"{name}_again{at}" for at, name in enumerate(plan.parameters)]
+    names = [
+        name if name not in plan.parameters[:at] else f"{name}_again{at}" for at, name in enumerate(plan.parameters)
+    ]
     yield f"def forward({', '.join(names)}):"
     yield '"""Runs the kernel, and returns the keywords for `backward`."""'
     yield f"device = {device}"
@@ -82,7 +87,10 @@ def _allocation(allocation: Allocation) -> str:
     for number, shape in enumerate(allocation.shapes):
         options = f"dtype={_dtype(allocation.dtype)}, device=device"
         if allocation.strides:
-            text = f"torch.empty_strided({shape}, {allocation.strides[number]}, {options})" + ".zero_()" * allocation.is_zeroed
+            text = (
+                f"torch.empty_strided({shape}, {allocation.strides[number]}, {options})"
+                + ".zero_()" * allocation.is_zeroed
+            )
         else:
             text = f"torch.{'zeros' if allocation.is_zeroed else 'empty'}({tuple_text(shape)}, {options})"
         if allocation.copy_of:

@@ -119,7 +119,9 @@ def _clamp(x: Any, /, min: Any = None, max: Any = None) -> Tile:
     if not _is_float_tile(clamped):
         return clamped
     chosen = x if min is None else lang.where(x < min, min, x)
-    chosen = broadcast(convert(operand(chosen if max is None else lang.where(chosen > max, max, chosen)), clamped.dtype), clamped.shape)
+    chosen = broadcast(
+        convert(operand(chosen if max is None else lang.where(chosen > max, max, chosen)), clamped.dtype), clamped.shape
+    )
     return emit(Known(ir(chosen), ir(_emit_stop_gradient(clamped))), clamped.dtype, clamped.shape)
 
 

@@ -111,7 +111,9 @@ def new_plan(request: Request, is_standalone: bool = False) -> Plan:
 
 def _program(request: Request) -> Program:
     function, same_as = request.function, _same_arrays(request)
-    if type(function)._translate is not kernel._translate or not isinstance(pipeline.compiler_of(function), pipeline.TileCompiler):
+    if type(function)._translate is not kernel._translate or not isinstance(
+        pipeline.compiler_of(function), pipeline.TileCompiler
+    ):
         raise refusal(f"{function.__name__}, which is not tile Python", "write its backward kernel by hand", None)
     specs = [_with_any_strides(spec) for spec in request.binding.specs]
     with function._watching():
@@ -183,7 +185,13 @@ def _overlap(first: Buffer, second: Buffer) -> bool:
         """NumPy solves the problem from the addresses, and never touches the memory."""
         size = buffer.dtype.bytes
         strides = tuple(stride * size for stride in buffer.strides)
-        interface = {"version": 3, "shape": buffer.shape, "strides": strides, "typestr": f"<u{size}", "data": (buffer.address, True)}
+        interface = {
+            "version": 3,
+            "shape": buffer.shape,
+            "strides": strides,
+            "typestr": f"<u{size}",
+            "data": (buffer.address, True),
+        }
         return np.asarray(type("Described", (), {"__array_interface__": interface})())
 
     return bool(np.shares_memory(stand_in(first), stand_in(second)))

@@ -30,7 +30,9 @@ class Primal:
     def executed(self) -> dict[Op, Path]:
         """The operations that the forward kernel runs, which those of a custom gradient are not."""
         return {
-            op: path for op, path in paths_in(self.body).items() if not any(isinstance(each, Custom) for each, _ in path)
+            op: path
+            for op, path in paths_in(self.body).items()
+            if not any(isinstance(each, Custom) for each, _ in path)
         }
 
     def recall(self, emitter: Emitter, value: Value, path: Path, dtype: DType | None = None) -> Value:

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.autograd.expressions import Expression, Expressions
-from tilewright.autograd.ops import Array, ArrayView, Read, Scalar, Size, array_of
+from tilewright.autograd.ops import Array, ArrayView, Scalar, Size, array_of
 from tilewright.autograd.structure import Names, has_side_effect, homes_in
 from tilewright.core.dtypes import float64, int32, int64
-from tilewright.ir.arith import Constant, constant_of
+from tilewright.ir.arith import Cast, Constant, constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values, users
 from tilewright.runtime.kernel import kernel
-from tilewright.tile.ops import Access, Broadcast, Iota, Reduce, Scan
+from tilewright.tile.ops import Access, BlockId, Broadcast, Iota, Load, Mma, Permute, Reduce, Reshape, Scan
 
 PREAMBLE = "import math\n\nimport tilewright as ct\n"
+DEFINITIONS = "ZERO = ct.PaddingMode.ZERO\n"
 _LONGEST_INLINED = 72
 _LINE_LENGTH = 120
 _SCALAR_ANNOTATIONS = {int64: ": ct.ScalarInt64", float64: ": ct.ScalarFloat64"}
@@ -43,7 +44,7 @@ class Source:
 @functools.lru_cache(maxsize=1024)
 def _compiled(name: str, text: str) -> kernel:
     """The front end finds a function's source through `linecache`, as it does for a notebook's cell."""
-    module = f"{PREAMBLE}\n\n{text}"
+    module = f"{PREAMBLE}\n{DEFINITIONS}\n\n{text}"
     file = f"<derived {name} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
     linecache.cache[file] = (len(module), None, module.splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": "derived"}
@@ -90,6 +91,24 @@ def _wrapped(items: Sequence[str]) -> list[str]:
     return lines
 
 
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
+
+
+def _describe(value: Value) -> str:
+    """A name for a value that the user gave none."""
+    op = value.op
+    while isinstance(op, Cast | Reshape | Permute | Broadcast):
+        op = op.source.op
+    if isinstance(op, Access):
+        return f"{array_of(op).name}_{'tile' if value.shape else 'entry'}"
+    if isinstance(op, BlockId):
+        return f"block_{'xyz'[op.axis]}"
+    if isinstance(op, Reduce | Scan | Mma):
+        return {Reduce: "reduced", Scan: "running", Mma: "product"}[type(op)]
+    return "tile" if value.shape else "factor" if value.dtype.is_float else "number"
+
+
 class _Printer:
     """Turns operations into statements. A value that has no name and one use becomes part of that use."""
 
@@ -99,6 +118,8 @@ class _Printer:
         self.expressions = Expressions(passed_sizes)
         self.uses, self.homes = users(body), homes_in(body)
         self.depth = 0
+        self.destinations: dict[Value, str] = {}
+        """The variable that a yielded value ends up in."""
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -106,8 +127,20 @@ class _Printer:
     def text(self, value: Value) -> str:
         return self.expressions[value].text
 
+    def variable_for(self, value: Value, wish: str) -> str:
+        """A yielded value goes straight into its variable, if nothing needs what that holds any more."""
+        if (variable := self.destinations.get(value)) and value.op:
+            ops = self.homes[value.op].ops
+            later = [
+                operand for op in ops[ops.index(value.op) + 1 :] for inner in op.walk() for operand in inner.operands()
+            ]
+            inside = [operand for region in value.op.regions() for op in region.walk() for operand in op.operands()]
+            if not any(variable in _words(self.text(each)) for each in later + inside if each in self.expressions):
+                return variable
+        return self.names.fresh(value.name or wish)
+
     def declare(self, value: Value, wish: str = "") -> str:
-        name = self.names.fresh(value.name or wish or ("tile" if value.shape else "scalar"))
+        name = self.variable_for(value, wish or _describe(value))
         self.expressions[value] = Expression(name)
         return name
 
@@ -137,10 +170,12 @@ class _Printer:
         value = op.result
         if isinstance(op, Constant | Scalar | Broadcast) or (isinstance(op, ArrayView) and not op.sliced):
             return True
-        if value.name or op.effect is not Effect.NONE:
+        if value.name or not (isinstance(op, Size | Iota) or self.is_used_once(op)):
             return False
-        is_short = len(expression.text) <= _LONGEST_INLINED or isinstance(op, Read)
-        return isinstance(op, Size | Iota) or (is_short and self.is_used_once(op))
+        ops, user = self.homes[op].ops, self.uses[value][0]
+        if isinstance(op, Load) and isinstance(user, Reshape | Cast):  # nothing can be stored in between
+            return ops.index(user) == ops.index(op) + 1 and bool(user.result.name or len(self.uses[user.result]) > 1)
+        return op.effect is Effect.NONE and len(expression.text) <= _LONGEST_INLINED
 
     def is_used_once(self, op: Op) -> bool:
         """And in its own block. A broadcast is written out at each of its uses."""
@@ -153,7 +188,7 @@ class _Printer:
         """One at a time, unless a later value needs what an earlier variable held."""
         pairs = [(variable, self.text(value)) for variable, value in zip(variables, values)]
         pairs = [pair for pair in pairs if pair[0] != pair[1]]
-        words = [set(re.findall(r"\w+", text)) for _, text in pairs]
+        words = [_words(text) for _, text in pairs]
         if any(variable in later for at, (variable, _) in enumerate(pairs) for later in words[at + 1 :]):
             self.line(f"{', '.join(each for each, _ in pairs)} = {', '.join(text for _, text in pairs)}")
         else:
@@ -163,6 +198,7 @@ class _Printer:
     def suite(self, block: Block, variables: Sequence[str], values: Values) -> None:
         """An indented block that ends by assigning the values."""
         before = len(self.lines)
+        self.destinations |= {value: to for value, to in zip(values, variables) if value.op in block.ops}
         self.block(block, self.depth + 1)
         self.depth += 1
         self.assign(variables, values)
@@ -171,7 +207,7 @@ class _Printer:
         self.depth -= 1
 
     def branch(self, op: If) -> None:
-        variables = [self.names.fresh(result.name or "chosen") for result in op.results]
+        variables = [self.variable_for(result, "chosen") for result in op.results]
         self.line(f"if {self.text(op.condition)}:")
         self.suite(op.then, variables, op.then.yielded)
         if variables or len(op.otherwise.ops) > 1:
@@ -185,7 +221,9 @@ class _Printer:
         self.assign(variables, op.initial)
         if isinstance(op, For):
             is_plain = op.index.dtype is int32
-            bounds = [self.expressions.bare(each) if is_plain else self.text(each) for each in (op.start, op.stop, op.step)]
+            bounds = [
+                self.expressions.bare(each) if is_plain else self.text(each) for each in (op.start, op.stop, op.step)
+            ]
             if constant_of(op.step) == 1:
                 bounds = bounds[1:2] if constant_of(op.start) == 0 else bounds[:2]
             self.line(f"for {self.declare(op.index, 'i')} in range({', '.join(bounds)}):")
@@ -204,5 +242,3 @@ class _Printer:
         self.line(f"def {name}({', '.join(self.declare(argument, 'x') for argument in op.body.args)}):")
         self.block(op.body, self.depth + 1)
         self.line(f"    return {', '.join(map(self.text, op.body.yielded))}")
-
-

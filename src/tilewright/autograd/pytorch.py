@@ -92,9 +92,13 @@ class _Call:
     @staticmethod
     def of(plan: Plan, binding: Binding, run_kernel: Any) -> "_Call":
         def held(value: Any) -> Any:
-            return value.owner if isinstance(value, Buffer) else [*map(held, value)] if isinstance(value, list) else value
+            return (
+                value.owner if isinstance(value, Buffer) else [*map(held, value)] if isinstance(value, list) else value
+            )
 
-        return _Call(plan, {name: held(each.value) for name, each in zip(plan.parameters, binding.arguments)}, run_kernel)
+        return _Call(
+            plan, {name: held(each.value) for name, each in zip(plan.parameters, binding.arguments)}, run_kernel
+        )
 
 
 def _flat(bindings: Bindings, names: Any) -> list[Tensor]:
@@ -167,12 +171,16 @@ class _Overwrite(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, token: Tensor) -> Tensor:
         ctx.mark_dirty(output)
+        ctx.is_view = output._base is not None
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        """What the output held before gets its gradient from the kernel's node, which knows what was left of it."""
-        return None, gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        """What the output held before gets its gradient from the kernel's node, which knows what was left of it.
+
+        For a view, PyTorch would take None to mean that the rest of its base has no gradient either.
+        """
+        return gradient.new_zeros(()).expand_as(gradient) if ctx.is_view else None, gradient
 
 
 def _safe_from(written: Sequence[Tensor], tensor: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Names:
     """Hands out Python identifiers, each only once."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = {"ct", "math", "torch", "range", "len", "min", "max", *taken}
+        self.taken = {"ct", "ZERO", "device", "math", "torch", "range", "len", "min", "max", *taken}
 
     def fresh(self, wish: str) -> str:
         stem = re.sub(r"\W+", "_", wish).strip("_") or "value"

@@ -20,6 +20,7 @@ COMMANDS = [
     "check",
     "trace",
     "explain",
+    "backward",
     "compile",
     "bench",
     "doctor",

@@ -142,7 +142,9 @@ class Instances:
                 return self.column(source)
             case If():
                 at = op.results.index(value)
-                return _computed(op, [self.column(v) for v in (op.condition, op.then.yielded[at], op.otherwise.yielded[at])])
+                return _computed(
+                    op, [self.column(v) for v in (op.condition, op.then.yielded[at], op.otherwise.yielded[at])]
+                )
             case Elementwise() | Select() | Cast():
                 return _computed(op, [self.column(operand) for operand in op.operands()])
             case Constant():

@@ -106,7 +106,10 @@ def factor_of(value: Value, power: int = 1) -> tuple[float, Monomial] | None:
     if value.size > 1:
         return None
     if operands := applies(value, "mul", "div"):
-        first, second = factor_of(operands[0], power), factor_of(operands[1], power if applies(value, "mul") else -power)
+        first, second = (
+            factor_of(operands[0], power),
+            factor_of(operands[1], power if applies(value, "mul") else -power),
+        )
         return first and second and (first[0] * second[0], _product(first[1], second[1]))
     return 1.0, frozenset([(value, power)])
 
@@ -236,7 +239,9 @@ class Shifts:
             case "exp" | "exp2" if first and first.is_additive:
                 return Change(False, scaled(first.rates, 1.0 if op.function == "exp" else math.log(2)), first.elements)
             case "log" | "log2" if first and first is not ZERO and not first.is_additive:
-                return Change(True, scaled(first.rates, 1.0 if op.function == "log" else 1 / math.log(2)), first.elements)
+                return Change(
+                    True, scaled(first.rates, 1.0 if op.function == "log" else 1 / math.log(2)), first.elements
+                )
             case "max" | "nan_max" if floored := self._floored(op):
                 return floored
             case "max" | "min" | "nan_max" | "nan_min":

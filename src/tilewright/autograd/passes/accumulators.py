@@ -48,7 +48,9 @@ def _sums(body: Block) -> Iterator[tuple[For, int]]:
         if isinstance(loop, For):
             uses = users(loop.body)
             for at, (initial, carried, updated) in enumerate(zip(loop.initial, loop.carried, loop.updated)):
-                is_added_to = applies(updated, "add")[:1] == (carried,) and len(uses[carried]) == len(uses[updated]) == 1
+                is_added_to = (
+                    applies(updated, "add")[:1] == (carried,) and len(uses[carried]) == len(uses[updated]) == 1
+                )
                 if is_added_to and carried.dtype.is_float and constant_of(initial) == 0:
                     yield loop, at
 

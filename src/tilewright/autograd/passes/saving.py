@@ -41,7 +41,9 @@ def save_results(primal: Primal) -> None:
         if any(value.dtype.is_float for loop in loops_on(path) for value in loop.carried):
             continue
         if isinstance(op, For):
-            _recall_results(primal, op, homes[op], path, {each: _rounding_for(each, primal.body) for each in op.results})
+            _recall_results(
+                primal, op, homes[op], path, {each: _rounding_for(each, primal.body) for each in op.results}
+            )
         elif isinstance(op, Reduce) and op.sources[0].shape[op.axis] >= _LONG_ROW and not loops_on(path):
             # The derivative of a maximum compares it with the elements, so both must come from one computation.
             is_detached = all(isinstance(user, StopGradient) for user in uses.get(op.results[0], ()))

@@ -82,6 +82,10 @@ class _Simplifier(ShapeSimplifier):
     def rewrite_Permute(self, op: Permute) -> Replacement:
         source, result = op.source.op, op.result
         if isinstance(source, Mma) and constant_of(source.acc) == 0 and op.axes == (1, 0):
-            left, right = (self.value(Permute(each, (1, 0)), each.dtype, each.shape[::-1]) for each in (source.b, source.a))
-            return self.value(Mma(left, right, self.constant(0, result.dtype, result.shape)), result.dtype, result.shape)
+            left, right = (
+                self.value(Permute(each, (1, 0)), each.dtype, each.shape[::-1]) for each in (source.b, source.a)
+            )
+            return self.value(
+                Mma(left, right, self.constant(0, result.dtype, result.shape)), result.dtype, result.shape
+            )
         return super().rewrite_Permute(op)

@@ -138,7 +138,9 @@ def _linear_recurrence(
             dot([(second[row, k], first[k, column]) for k in rows if (row, k) in second and (k, column) in first])
             for row, column in keys
         ]
-        return products + [dot([(second[row, k], before[k]) for k in rows if (row, k) in second], own[row]) for row in rows]
+        return products + [
+            dot([(second[row, k], before[k]) for k in rows if (row, k) in second], own[row]) for row in rows
+        ]
 
     identities = (*(float(row == column) for row, column in keys), *[0.0] * len(rows))
     body = emitter.region(compose, *[Type(dtype)] * (2 * len(sources)))

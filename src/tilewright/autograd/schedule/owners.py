@@ -56,7 +56,9 @@ def prepare(body: Block, summed: int, footprint: Footprint, path: Path, workspac
         rows, cells = rows[is_kept], labels_of([cells[is_kept]])
     part, parts = split_depth(body)
     inspector, which = workspace.inspector, np.tile(np.arange(parts, dtype=np.int32), len(rows))
-    work = Work(body, summed, Instances(inspector, footprint.instances, rows.repeat(parts), {part: which}), cells.repeat(parts))
+    work = Work(
+        body, summed, Instances(inspector, footprint.instances, rows.repeat(parts), {part: which}), cells.repeat(parts)
+    )
     work.shares = _shares(work, workspace)
     return work
 
@@ -84,7 +86,9 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
     reader = ListReader(emitter, lists, names, workspace)
     firsts = {root: reader.per_list(lists.firsts(column), f"first_{root.name}") for root, column in columns.items()}
     steps = np.arange(lists.counts.max())
-    counter = next((root for root in columns if len(steps) > 1 and np.array_equal(lists.offsets(columns[root]), steps)), None)
+    counter = next(
+        (root for root in columns if len(steps) > 1 and np.array_equal(lists.offsets(columns[root]), steps)), None
+    )
     start = firsts[counter] if counter else emitter.constant(0, int32)
     stops = lists.counts + (lists.firsts(columns[counter]) if counter else 0)
     stop = reader.per_list(stops, f"stop_{counter.name}" if counter else "steps")
@@ -97,7 +101,9 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
         for root, column in columns.items():
             twin = next((other for other in values if np.array_equal(columns[other], column)), None)
             is_counter = counter is not None and np.array_equal(column, columns[counter])
-            values[root] = index if is_counter else values[twin] if twin else reader.at_step(column, firsts[root], step, root.name)
+            values[root] = (
+                index if is_counter else values[twin] if twin else reader.at_step(column, firsts[root], step, root.name)
+            )
             values[root].name = values[root].name or root.name
         copies = _instantiate(emitter, work.body, values)
         for position in range(work.summed, len(sites)):
@@ -120,7 +126,9 @@ def store_share(emitter: Emitter, site: Contribution, stack: Array, share: Value
     """Stores a site's tile in one layer of an array that has the gradient's axes after a first one."""
     view, shape = view_of(site), (1, *site.tile.shape)
     sliced, order = tuple(axis + 1 for axis in view.sliced), (0, *(axis + 1 for axis in view.order))
-    layered = emitter.emit(replace(view, array=stack, sliced=sliced, order=order), Handle(stack.dtype, (0,) * stack.ndim))[0]
+    layered = emitter.emit(
+        replace(view, array=stack, sliced=sliced, order=order), Handle(stack.dtype, (0,) * stack.ndim)
+    )[0]
     if isinstance(site, AddTile):
         tile = emitter.reshape(site.tile, shape)
         emitter.emit(Store(layered, (share, *site.index), (1, *site.steps), tile))

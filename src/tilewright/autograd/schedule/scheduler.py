@@ -90,7 +90,11 @@ class Scheduler:
         accesses = [op for op in adjoint.walk() if isinstance(op, Access) and array_of(op) in changing]
         self.slicer = Slicer(adjoint, self.stash, workspace.inspector, accesses)
         paths = paths_in(adjoint)
-        sites = [Site(op, path, workspace.memory.footprint(op, path)) for op, path in paths.items() if isinstance(op, Contribution)]
+        sites = [
+            Site(op, path, workspace.memory.footprint(op, path))
+            for op, path in paths.items()
+            if isinstance(op, Contribution)
+        ]
         self.sites = [site for site in sites if len(site.footprint.rows)]
 
     def run(self) -> None:
@@ -149,7 +153,14 @@ class Scheduler:
         """Sites that are summed over the same lists share a kernel, as far as their sums fit in registers."""
         groups: list[Group] = []
         for site in self._with(Method.SHARED):
-            if group := next((each for each in groups if all(_can_join(site, other) for other in each.sites) and _fits([site, *each.sites])), None):
+            if group := next(
+                (
+                    each
+                    for each in groups
+                    if all(_can_join(site, other) for other in each.sites) and _fits([site, *each.sites])
+                ),
+                None,
+            ):
                 group.sites.append(site)
             else:
                 groups.append(Group([site]))
@@ -162,7 +173,11 @@ class Scheduler:
         """A norm's input gradient rides with its weight's, so that the rows are read only once."""
         is_alone = sum(other.array is site.array for other in self.sites) == 1
         same_instances = site.path == host.path and np.isin(site.footprint.rows, host.footprint.rows).all()
-        if not (is_alone and same_instances and site.footprint.touches_once) or host.slice.stashed or host.slice.has_matmul:
+        if (
+            not (is_alone and same_instances and site.footprint.touches_once)
+            or host.slice.stashed
+            or host.slice.has_matmul
+        ):
             return False
         site.slice = self.slicer.slice_of(site.op.operands(), site.path)
         return site.slice.is_possible and not (site.slice.stashed or site.slice.has_loop or site.slice.has_matmul)
@@ -289,7 +304,9 @@ class Scheduler:
         """It takes two passes, which cannot both undo the writes, and which a gather by data is not made to pay for."""
         address = [each for each in site.op.operands() if each not in (site.op.tile, getattr(site.op, "mask", None))]
         sources = [value.op for value in ancestry(self.adjoint, address)]
-        is_by_data = any(isinstance(op, Read | Gather) and array_of(op) in self.workspace.inspector.layouts for op in sources)
+        is_by_data = any(
+            isinstance(op, Read | Gather) and array_of(op) in self.workspace.inspector.layouts for op in sources
+        )
         return self.workspace.machine.has_float64 and not (self.is_ordered or is_by_data)
 
     def _find_bounds(self, sites: list[Site]) -> dict[Site, Array]:
@@ -302,7 +319,9 @@ class Scheduler:
         unwanted = set(filter(has_side_effect, body.walk()))
         for site in sites:
             if site.array not in arrays:
-                arrays[site.array], allocation = workspace.companion(site.array, f"{site.array.name}_bounds", int32, True)
+                arrays[site.array], allocation = workspace.companion(
+                    site.array, f"{site.array.name}_bounds", int32, True
+                )
                 self.stage.allocations.append(allocation)
             twin = twins[site.op]
             assert isinstance(twin, Contribution)

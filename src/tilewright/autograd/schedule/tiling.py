@@ -50,7 +50,11 @@ def merge_tiles(body: Block, instances: Instances, path: Path, tiles: int, works
     side = max(site.tile.shape[_axis_of(site, loop)] for site in sites)
     for factor in (8, 4, 2):
         fits = area * factor <= MOST_ACCUMULATED and side * factor <= _LONGEST_SIDE
-        if fits and tiles // factor >= 0.9 * workspace.machine.processors and _is_divisible(sites, loop, instances, factor):
+        if (
+            fits
+            and tiles // factor >= 0.9 * workspace.machine.processors
+            and _is_divisible(sites, loop, instances, factor)
+        ):
             merged = body.clone({})
             try:
                 _merge(merged, loop, factor)

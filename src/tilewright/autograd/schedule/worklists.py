@@ -48,7 +48,7 @@ class Lists:
         """Each list dealt out into this many, along a new first axis."""
         lists = len(self.counts)
         points = self.steps % shares * lists + np.repeat(np.arange(lists), self.counts)
-        dealt = Lists.of(points, (shares, *self.space))
+        dealt = Lists.of(points, (shares, *self.space) if lists > 1 else (shares,))
         return Lists(dealt.space, self.members[dealt.members], dealt.counts)
 
     def firsts(self, column: np.ndarray) -> np.ndarray:
@@ -100,7 +100,9 @@ class ListReader:
         table = table[tuple(slice(None) if axis in axes else 0 for axis in range(table.ndim))]
         slopes = np.unique(np.diff(table)) if len(axes) == 1 else np.zeros(1, int)
         if len(axes) > 1 or len(slopes) > 1:
-            entry = emitter.read(self.workspace.table(f"{name}_table", table), [self.point[axis] for axis in axes], (1,) * len(axes))
+            entry = emitter.read(
+                self.workspace.table(f"{name}_table", table), [self.point[axis] for axis in axes], (1,) * len(axes)
+            )
             value = emitter.reshape(entry, ())
             value.name = name
             return value
@@ -135,4 +137,6 @@ class ListReader:
         return emitter.apply("mul", offset, stride)
 
     def _entry(self, table: np.ndarray, position: Value, name: str) -> Value:
-        return self.emitter.reshape(self.emitter.read(self.workspace.table(f"{name}_list", table), [position], (1,)), ())
+        return self.emitter.reshape(
+            self.emitter.read(self.workspace.table(f"{name}_list", table), [position], (1,)), ()
+        )

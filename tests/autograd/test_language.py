@@ -1,0 +1,240 @@
+"""The derivatives of single operations where finite differences cannot tell: ties, zeros, NaNs and padding.
+
+The smooth cases are the fuzzer's.
+"""
+
+import math
+
+import pytest
+from autograd.checking import F32, ZERO, Int, assert_gradients, check, leaf, torch
+
+import tilewright as ct
+from tilewright.autograd.reverse.functions import DERIVATIVES
+from tilewright.ir.arith import FUNCTIONS
+
+F = torch.nn.functional
+
+
+@ct.kernel
+def apply(x, y, out, function: ct.Constant):
+    ct.store(out, 0, ct.broadcast_to(function(ct.load(x, 0, 8), ct.load(y, 0, 8)), (8,)))
+
+
+def gradients(function, x, y):
+    ct.autograd.launch(None, (1,), apply, (x, y, out := torch.empty(8), function))
+    return torch.autograd.grad(out @ torch.arange(1.0, 9), (x, y))
+
+
+def test_every_float_function_has_a_derivative():
+    floating = {name for name, row in FUNCTIONS.items() if "f" in row.kinds and not row.predicate}
+    assert floating - DERIVATIVES.keys() == {"floor", "ceil", "rem"}  # steps, and one that only the back ends make
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x, y: ct.maximum(x, y) + 2 * ct.minimum(x, y), lambda x, y: x.maximum(y) + 2 * x.minimum(y)),
+        (lambda x, y: ct.max(x) + ct.min(y), lambda x, y: x.amax() + y.amin()),
+        (lambda x, y: ct.abs(x) + ct.clamp(y, 0, 2), lambda x, y: x.abs() + y.clamp(0, 2)),
+        (lambda x, y: ct.abs(x) ** (y * y), lambda x, y: x.abs() ** (y * y)),
+        (lambda x, y: ct.prod(x) + ct.cumprod(y), lambda x, y: x.prod() + y.cumprod(0)),
+        (lambda x, y: ct.round(x * 0.7) * y + x // 2, lambda x, y: (x * 0.7).round() * y + (x / 2).floor()),
+        (lambda x, y: ct.sigmoid(x * 200) * y, lambda x, y: (x * 200).sigmoid() * y),
+        (lambda x, y: x.astype(ct.bfloat16).astype(F32) * y.astype(ct.int32), lambda x, y: x * y.int() + 0 * y),
+        (lambda x, y: ct.sort(x) * y, lambda x, y: x.sort(stable=True)[0] * y),
+    ],
+)
+def test_ties_and_zeros_are_as_in_pytorch(ours, theirs):
+    x = torch.tensor([0.0, 2, 2, -1, 1, 0.5, -1, 1], requires_grad=True)
+    y = torch.tensor([0.0, 2, -1, -1, 3, 0, 2, 1], requires_grad=True)
+    want = torch.autograd.grad(theirs(x, y).expand(8) @ torch.arange(1.0, 9), (x, y))
+    torch.testing.assert_close(gradients(ours, x, y), want)
+
+
+def scalar_branch(x, y):
+    root = ct.sqrt(x)
+    return root * y if ct.min(x) > 0 else x + y
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            lambda x, y: ct.where(x > 0, ct.sqrt(x) * y, y),
+            lambda x, y: torch.where(x > 0, (x * (x > 0) + (x <= 0)).sqrt() * y, y),
+        ),
+        (lambda x, y: ct.where(x != 0, y / x, 0), lambda x, y: y * (x != 0) / (x + (x == 0))),
+        (lambda x, y: ct.where(x > 20, x, ct.log1p(ct.exp(x))) * y, lambda x, y: F.softplus(x) * y),
+        (scalar_branch, lambda x, y: x + y),
+    ],
+)
+def test_no_nan_comes_from_what_was_not_chosen(ours, theirs):
+    x, y = torch.tensor([0.0, -1, 4, 200, -200, 1, 2, 3], requires_grad=True), leaf(8)
+    torch.testing.assert_close(gradients(ours, x, y), torch.autograd.grad(theirs(x, y) @ torch.arange(1.0, 9), (x, y)))
+
+
+def test_no_nan_comes_from_padding():
+    @ct.kernel
+    def tempered(x, temperature, weight, out):
+        scores = ct.load(x, (0, 0), (4, 8), padding_mode=ct.PaddingMode.NEG_INF) * ct.load(temperature, 0, ())
+        weights = ct.exp(scores - ct.max(scores, 1, keepdims=True))
+        ct.store(
+            out,
+            (0, 0),
+            weights / ct.sum(weights, 1, keepdims=True) @ ct.load(weight, (0, 0), (8, 2), padding_mode=ZERO),
+        )
+
+    inputs = leaf(3, 5), torch.tensor([0.7], requires_grad=True), leaf(5, 2)
+    check(tempered, (1,), inputs, (), lambda x, t, w: (x * t).softmax(1) @ w)
+
+
+def test_a_value_that_several_blocks_store_counts_once():
+    @ct.kernel
+    def everyone(x, out):
+        ct.store(out, 0, ct.exp(ct.load(x, 0, 4)))
+
+    check(everyone, (3,), [leaf(4)], (), torch.exp)
+
+
+def test_arrays_with_subscripts():
+    @ct.kernel
+    def parts(x, out):
+        plane = x[ct.bid(0)]
+        column, odd = ct.load(plane[:, -1], 0, 4), ct.load(plane[None, 1::2], (0, 0, 0), (1, 2, 4), padding_mode=ZERO)
+        ct.store(out[ct.bid(0)], (0, 0), odd.reshape((2, 4)) * column + plane[0, 0])
+
+    check(parts, (2,), [leaf(2, 4, 4)], (), lambda x: x[:, 1::2] * x[:, None, :, -1] + x[:, :1, :1])
+
+
+def test_a_helper_with_its_own_gradient():
+    def backward(gradient, x, bound, steps):
+        return ct.where(ct.abs(x) < bound, gradient[0], 0) + gradient[1], None, None
+
+    @ct.autograd.custom_gradient(backward)
+    def quantise(x, bound, steps):
+        return ct.round(ct.clamp(x, -bound, bound) * steps) / steps, ct.bitcast(ct.bitcast(x, ct.int32) & -256, F32)
+
+    def function(x, y):
+        coarse, fine = quantise(x * y, 1.0, 4)
+        return coarse + 2 * fine + ct.autograd.stop_gradient(x) * y
+
+    x, y = leaf(8), leaf(8)
+    slope = torch.arange(1.0, 9) * (((x * y).abs() < 1) + 2)
+    torch.testing.assert_close(gradients(function, x, y), (slope * y, slope * x + torch.arange(1.0, 9) * x))
+    ct.launch(None, (1,), apply, (x, y, out := torch.empty(8), function))
+    torch.testing.assert_close(out, ((x * y).clamp(-1, 1) * 4).round() / 4 + 3 * x * y, atol=1e-3, rtol=1e-3)
+
+
+def test_a_loop_whose_length_is_data():
+    @ct.kernel
+    def halve(x, out):
+        tile = ct.load(x, ct.bid(0), 2)
+        while ct.max(ct.abs(tile)) > 1:
+            tile = tile * 0.5 + 0.1 * ct.sin(tile)
+        ct.store(out, ct.bid(0), tile)
+
+    def halved(tile):
+        return halved(tile * 0.5 + 0.1 * tile.sin()) if tile.abs().max() > 1 else tile
+
+    for size in (3, 300):
+        check(
+            halve,
+            (3,),
+            [(leaf(6) * size).detach().requires_grad_()],
+            (),
+            lambda x: torch.cat([*map(halved, x.split(2))]),
+        )
+
+
+def test_a_forward_kernel_that_saves_still_prints_and_asserts(capfd):
+    @ct.kernel
+    def watched(x, out, T: Int):
+        tile = ct.load(x, 0, T)
+        for _ in range(x.shape[0]):
+            tile = ct.sin(tile)
+        ct.assert_(tile > -math.inf, "not a number")
+        ct.printf("100%% of %d\n", x.shape[0])
+        ct.store(out, 0, tile)
+
+    ct.autograd.launch(None, (1,), watched, (x := leaf(2), out := torch.empty(2), 2))
+    assert_gradients(out, x.sin().sin(), [x])
+    assert capfd.readouterr().out == "100% of 2\n"
+    with pytest.raises(ct.TileAssertionError, match="not a number"):
+        ct.autograd.launch(None, (1,), watched, (x * math.nan, torch.empty(2), 2))
+
+
+# ---- Refusals
+
+
+def lock(x, out, flag):
+    while ct.atomic_cas(flag, 0, 0, 1) != 0:  # here
+        pass
+    ct.store(out, 0, ct.load(out, 0, 4) + ct.load(x, 0, 4))
+    ct.atomic_xchg(flag, 0, 0)
+
+
+def barrier(x, out, flag):
+    ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), 4))
+    ct.grid_barrier()  # here
+
+
+def message(x, out, flag):
+    ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), 4))
+    ct.store(flag, 0, 1, memory_order=ct.MemoryOrder.RELEASE, memory_scope=ct.MemoryScope.DEVICE)  # here
+
+
+def neighbour(x, out, flag):
+    other = ct.load(out, 1 - ct.bid(0), 4)  # here
+    ct.store(out, ct.bid(0), other + ct.load(x, ct.bid(0), 4))
+
+
+def bits(x, out, flag):
+    word = ct.bitcast(ct.load(x, ct.bid(0), 4), ct.int32)  # here
+    ct.store(out, ct.bid(0), ct.bitcast(0x5F3759DF - (word >> 1), F32))
+
+
+def pointer(x, out, flag):
+    again = ct.Array.from_foreign(x.foreign_pointer, (4,), (2,))
+    ct.store(out, ct.bid(0), ct.load(again, 0, 4))  # here
+
+
+def chosen(x, out, flag):
+    ct.store(out, ct.bid(0), ct.load(x if ct.bid(0) else x.slice(0, 1, 5), 0, 4))  # here
+
+
+def captured(x, out, flag):
+    tile = ct.load(x, ct.bid(0), 4)
+    ct.store(out, ct.bid(0), with_load(tile, x))  # here
+
+
+@ct.autograd.custom_gradient(lambda gradient, tile, array: (gradient, None))
+def with_load(tile, array):
+    return tile * ct.load(array, 0, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lock, "as a lock or a queue of work does; give out the work by ct.bid"),
+        (barrier, "across a barrier; make it two launches"),
+        (message, "passes data between blocks; make it two launches"),
+        (neighbour, "elements of `out` that another block writes; write to another array"),
+        (bits, "another's bits; use ct.autograd.stop_gradient"),
+        (pointer, "through a pointer.*; pass the array as an argument"),
+        (chosen, "a branch or a loop chooses; .*inside the branch"),
+        (captured, "loads or captures a value which needs one; pass that tile"),
+    ],
+)
+def test_refusals_name_the_line_and_the_way_out(function, words):
+    out = torch.zeros(8)
+    with pytest.raises(ct.autograd.NotDifferentiableError, match=f"(?s){words}.*# here"):
+        ct.autograd.launch(None, (2,), ct.kernel(function), (leaf(8), out, torch.zeros(1, dtype=torch.int32)))
+    assert not out.any()
+
+
+def test_foreign_code_is_refused():
+    def thread_code(value):
+        return ct.simt.shfl_sync(value, 0)
+
+    with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)per-thread code.*per_element"):
+        gradients(lambda x, y: ct.simt.per_element(thread_code, x), leaf(8), leaf(8))

@@ -1,0 +1,223 @@
+"""A differentiated launch as an in-place write, in all the ways that PyTorch knows of one."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from autograd.checking import ZERO, Int, assert_gradients, leaf, torch
+
+import tilewright as ct
+from tilewright.autograd import planning
+
+
+@ct.kernel
+def product(x, y, out, T: Int):
+    ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), T) * ct.sin(ct.load(y, ct.bid(0), T)))
+
+
+@ct.kernel
+def polar(radius, angle, real, imaginary, sign):
+    r, a = ct.load(radius, 0, 8), ct.load(angle, 0, 8)
+    ct.store(real, 0, r * ct.cos(a))
+    ct.store(imaginary, 0, r * ct.sin(a))
+    ct.store(sign, 0, r > 0)
+
+
+@ct.kernel
+def scaled_rows(x, weight, out):
+    row = ct.load(x, (ct.bid(0), 0), (1, 8), padding_mode=ZERO)
+    ct.store(out, (ct.bid(0), 0), row * ct.load(weight, 0, 8) * ct.rsqrt(ct.sum(row * row)))
+
+
+def normalised(x, weight):
+    out = torch.empty_like(x)
+    ct.autograd.launch(None, (len(x),), scaled_rows, (x, weight, out))
+    return out
+
+
+def normalised_by_torch(x, weight):
+    return x * weight / x.norm(dim=1, keepdim=True)
+
+
+def test_a_sum_of_a_fresh_output():
+    x, y, out = leaf(10), leaf(10), torch.empty(10)
+    ct.autograd.launch(None, (3,), product, (x, y, out, 4))
+    out.sum().backward()
+    torch.testing.assert_close((x.grad, y.grad), (y.sin(), x * y.cos()))
+
+
+def test_a_plain_launch_records_nothing():
+    ct.launch(None, (3,), product, (leaf(10), leaf(10), out := torch.empty(10), 4))
+    assert not out.requires_grad and out._version == 0
+
+
+def test_strided_broadcast_and_repeated_inputs():
+    base, one, out = leaf(10, 2), leaf(1), torch.empty(10)
+    ct.autograd.launch(None, (3,), product, (base[:, 1], one.expand(10), out, 4))
+    assert_gradients(out, base[:, 1] * one.sin(), [base, one])
+    ct.autograd.launch(None, (3,), product, (x := leaf(10), x, out := torch.empty(10), 4))
+    assert_gradients(out, x * x.sin(), [x])
+
+
+def test_several_outputs_that_are_views_of_one_tensor():
+    radius, angle, both, sign = leaf(8), leaf(8), torch.empty(8, 2), torch.empty(8, dtype=torch.bool)
+    ct.autograd.launch(None, (1,), polar, (radius, angle, both[:, 0], both[:, 1], sign))
+    assert_gradients(both, torch.stack([radius * angle.cos(), radius * angle.sin()], 1), [radius, angle])
+    assert sign._version == 1 and not sign.requires_grad
+
+
+def test_an_output_that_is_not_used():
+    radius, angle, real = leaf(8), leaf(8), torch.empty(8)
+    ct.autograd.launch(None, (1,), polar, (radius, angle, real, torch.empty(8), torch.empty(8, dtype=torch.bool)))
+    assert_gradients(real, radius * angle.cos(), [radius, angle])
+
+
+@pytest.mark.parametrize("blocks", [0, 2, 3])
+def test_what_is_not_overwritten_keeps_its_history(blocks):
+    x, y, earlier = leaf(10), leaf(10), leaf(10)
+    ct.autograd.launch(None, (blocks,), product, (x, y, out := earlier.exp().clone(), 4))
+    want = torch.where(torch.arange(10) < 4 * blocks, x * y.sin(), earlier.exp())
+    assert_gradients(out + 0 * (x + y + earlier), want, [x, y, earlier])
+
+
+def test_launches_that_fill_one_tensor_and_read_its_earlier_rows():
+    x, y, rows = leaf(8), leaf(8), torch.zeros(3, 8)
+    ct.autograd.launch(None, (2,), product, (x, y, rows[0], 4))
+    ct.autograd.launch(None, (2,), product, (rows[0], y, rows[2], 4))
+    assert_gradients(rows, torch.stack([x * y.sin(), 0 * x, x * y.sin() ** 2]), [x, y])
+
+
+def test_an_update_in_place_through_two_names():
+    x, y = leaf(10), leaf(10)
+    ct.autograd.launch(None, (2,), product, (state := y * 1, state, state, 4))
+    ct.autograd.launch(None, (3,), product, (x, state, state, 4))
+    assert_gradients(state, x * torch.cat([y[:8] * y[:8].sin(), y[8:]]).sin(), [x, y])
+
+
+def test_an_accumulated_output():
+    @ct.kernel
+    def add_squares(x, total):
+        ct.atomic_add(total, 0, ct.sum(ct.load(x, ct.bid(0), 4, padding_mode=ZERO) ** 2))
+
+    x, start = leaf(10), leaf(1)
+    total = start * 3
+    for _ in range(2):
+        ct.autograd.launch(None, (3,), add_squares, (x, total))
+    assert_gradients(total, start * 3 + 2 * x.square().sum(), [x, start])
+
+
+def test_arguments_in_records_lists_and_by_name():
+    @dataclasses.dataclass(frozen=True)
+    class Line:
+        slope: torch.Tensor
+        offset: float
+
+    @ct.kernel
+    def lines(line, sources, results, T: Int = 4):
+        source = sources[ct.bid(0)]
+        for i in range(ct.cdiv(source.shape[0], T)):
+            ct.store(results[ct.bid(0)], i, ct.load(source, i, T) ** 2 * ct.load(line.slope, (), ()) + line.offset)
+
+    slope, sources, results = leaf(), [leaf(5), leaf(9)], [torch.empty(5), torch.empty(9)]
+    ct.autograd.launch(None, (2,), lines, {"results": results, "line": Line(slope, 0.5), "sources": sources})
+    assert_gradients(torch.cat(results), torch.cat(sources) ** 2 * slope + 0.5, [slope, *sources])
+
+
+def test_the_work_for_a_frozen_input_is_dropped():
+    args = leaf(10), torch.randn(10), torch.empty(10), 4
+    text = ct.autograd.source(product, args)
+    assert "d_y" not in text and "ct.cos" not in text and "def product_d_x(y, d_out, d_x)" in text
+
+
+def test_version_counters():
+    x, y, out = leaf(10), leaf(10) * 1, torch.empty(10)
+    ct.autograd.launch(None, (3,), product, (x, y, out, 4))
+    with torch.no_grad():
+        ct.autograd.launch(None, (3,), product, (x, x, y, 4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    saved_by_exp = x.exp()
+    loss = saved_by_exp.sum()
+    ct.autograd.launch(None, (3,), product, (x, x, saved_by_exp, 4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_bad_arguments_change_nothing():
+    x, target = leaf(10), leaf(10)
+    before = target.detach().clone()
+    with pytest.raises(ct.TileValueError, match=r"(?s)`out`, a leaf that requires a gradient.*ct\.store"):
+        ct.autograd.launch(None, (3,), product, (x, x, target, 4))
+    with pytest.raises(TypeError, match="`y` is a ndarray"):
+        ct.autograd.launch(None, (3,), product, (x, np.ones(10, np.float32), target.detach(), 4))
+    with pytest.raises(ct.autograd.NotDifferentiableError, match="`out`, which overlaps `y`"):
+        ct.autograd.launch(None, (2,), product, (x, target.detach()[1:], target.detach()[:9], 4))
+    assert torch.equal(target, before)
+
+
+def test_a_second_derivative_is_refused():
+    (gradient,) = torch.autograd.grad(normalised(x := leaf(4, 8), leaf(8)).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    x, weight = leaf(20, 8), leaf(8)
+    checkpoint(lambda x, w: normalised(normalised(x, w), w), x, weight, use_reentrant=reentrant).sum().backward()
+    want = torch.autograd.grad(normalised_by_torch(normalised_by_torch(x, weight), weight).sum(), [x, weight])
+    torch.testing.assert_close((x.grad, weight.grad), want)
+
+
+def test_torch_compile():
+    def layer(x, weight):
+        rows = torch.zeros(2, *x.shape)
+        ct.autograd.launch(None, (len(x),), scaled_rows, (x.tanh(), weight, rows[1]))
+        return normalised(rows.sum(0) + x, weight)
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for rows in (19, 6):
+        x, weight = leaf(rows, 8), leaf(8)
+        want = normalised_by_torch(normalised_by_torch(x.tanh(), weight) + x, weight)
+        assert_gradients(compiled(x, weight), want, [x, weight])
+
+
+def test_plans_are_shared_unless_an_index_depends_on_what_differs(monkeypatch):
+    @ct.kernel
+    def noisy_shift(x, out, seed, shift):
+        noise = ct.random_uniform(seed, ct.arange(4, dtype=ct.int32))
+        ct.store(out, ct.bid(0), ct.load(x, ct.bid(0) * shift, 4) * noise)
+
+    derived, derive = [], planning.derive
+    monkeypatch.setattr(planning, "derive", lambda *args: derived.append(None) or derive(*args))
+    for seed, shift, count in ((1, 1, 1), (2, 1, 1), (3, 2, 2), (5, 1, 2)):
+        ct.autograd.launch(None, (2,), noisy_shift, (x := leaf(12), out := torch.empty(8), seed, shift))
+        read = torch.cat([x[:4], x[4 * shift :][:4]])
+        assert_gradients(out, read * (out / read).detach(), [x])
+        assert len(derived) == count
+
+
+def test_a_rebound_global_is_seen():
+    @ct.kernel
+    def power(x, out):
+        ct.store(out, 0, ct.load(x, 0, 4) ** exponent)
+
+    for exponent in (3.0, 5.0):
+        ct.autograd.launch(None, (1,), power, (x := leaf(4), out := torch.empty(4)))
+        assert_gradients(out, x**exponent, [x])
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_and_a_side_stream():
+    x, weight = leaf(5000, 8, device="cuda"), leaf(8, device="cuda")
+    graphed = torch.cuda.make_graphed_callables(normalised, (x, weight))
+    for _ in range(2):
+        x, weight = leaf(5000, 8, device="cuda"), leaf(8, device="cuda")
+        assert_gradients(graphed(x, weight), normalised_by_torch(x, weight), [x, weight])
+    side, out = torch.cuda.Stream(), torch.empty_like(x)
+    side.wait_stream(torch.cuda.current_stream())
+    ct.autograd.launch(side, (len(x),), scaled_rows, (x, weight, out))
+    torch.cuda.current_stream().wait_stream(side)
+    assert_gradients(out, normalised_by_torch(x, weight), [x, weight])
