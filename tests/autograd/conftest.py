@@ -5,7 +5,7 @@ import tilewright as ct
 
 @pytest.fixture(autouse=True)
 def interpreted(request):
-    """These kernels are small, so interpreting them is quicker than compiling them. Some tests choose for themselves."""
+    """These kernels are small, so interpreting them is quicker than compiling them."""
     pytest.importorskip("torch").manual_seed(0)
     if request.node.get_closest_marker("gpu"):
         yield

@@ -22,7 +22,7 @@ from tilewright.autograd.schedule.workspace import Machine, Workspace
 from tilewright.autograd.structure import Path, has_side_effect, homes_in, refusal, remove_ops
 from tilewright.autograd.tapes import Tapes
 from tilewright.core.dtypes import int32
-from tilewright.core.modes import MemoryOrder
+from tilewright.core.modes import MemoryOrder, PaddingMode
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block
 from tilewright.ir.passes import merge_common, remove_dead
@@ -37,7 +37,7 @@ def derive(
     hints: Mapping[str, Any],
     is_standalone: bool,
 ) -> Plan:
-    """The plan for the gradients of the `wanted` arrays. A standalone one has a forward kernel even if it saves nothing."""
+    """The plan for the gradients of the `wanted` arrays. A standalone one always has its own forward kernel."""
     forward = program.body
     tidy(forward)
     count_iterations(forward)
@@ -54,9 +54,8 @@ def derive(
     adjoint = adjoint_of(primal.body, context)
     remove_markers(adjoint)
     simplify(adjoint)
-    Scheduler(
-        adjoint, {context.upstream[array] for array in context.upstream if array in context.in_order}, workspace
-    ).run()
+    changing = [gradient for array, gradient in context.upstream.items() if array in context.in_order]
+    Scheduler(adjoint, changing, workspace).run()
 
     _save(tapes, hints, is_standalone, workspace)
     plan.assumptions = inspector.consulted
@@ -150,6 +149,9 @@ def _save(tapes: Tapes, hints: Mapping[str, Any], is_standalone: bool, workspace
         plan.saved[tape.array.name] = tape.array.name
     capacities.add_measuring_kernel()
     tapes.record(recorded)
+    for op in forward.walk():
+        if isinstance(op, Load) and op.padding is PaddingMode.UNDETERMINED:
+            op.padding = PaddingMode.ZERO  # as compiled code has it; a tape keeps the padding too
     remove_markers(forward)
     tidy(forward)
     summary = "The forward kernel, which also saves what the backward kernels need."

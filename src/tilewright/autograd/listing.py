@@ -19,7 +19,8 @@ def listing(name: str, plan: Plan, binding: Binding, grid: Sequence[int]) -> str
     )
     fixed = "".join(f", with {each} = {number}" for each, number in plan.assumptions.items())
     summary = textwrap.fill(f"The host code is for the grid {tuple(grid)} and for {shapes}{fixed}.", _WIDTH)
-    header = f'"""The derived gradient of `{name}`.\n\n{summary}\n"""\n\nimport math\n\nimport torch\n\nimport tilewright as ct\n\n{DEFINITIONS}'
+    imports = "import math\n\nimport torch\n\nimport tilewright as ct\n"
+    header = f'"""The derived gradient of `{name}`.\n\n{summary}\n"""\n\n{imports}\n{DEFINITIONS}'
     launches = [*plan.measuring.launches, *plan.forward.launches, *plan.backward.launches]
     dtypes = {each: given.buffers[0].dtype for each, given in arrays.items()}
     lists = {each for each, given in arrays.items() if isinstance(given.value, list)}

@@ -102,10 +102,11 @@ def new_plan(request: Request, is_standalone: bool = False) -> Plan:
     arrays = list(dict.fromkeys(each for each in wanted if isinstance(each, Array) and each.dtype.is_float))
     inspector = _inspector(program, request.binding, request.grid)
     for op in program.body.walk():
-        if isinstance(op, Access) and view_of(op).raw and (array_of(op) in arrays or has_side_effect(op)):
-            if not all(map(_has_distinct_elements, inspector.layouts[array_of(op)])):
-                cause = f"offsets into `{array_of(op).name}`, whose elements share memory"
-                raise refusal(cause, "pass a contiguous copy", op.loc)
+        if not (isinstance(op, Access) and view_of(op).raw and (array_of(op) in arrays or has_side_effect(op))):
+            continue
+        if not all(map(_has_distinct_elements, inspector.layouts[array_of(op)])):
+            cause = f"offsets into `{array_of(op).name}`, whose elements share memory"
+            raise refusal(cause, "pass a contiguous copy", op.loc)
     return derive(program, arrays, inspector, request.machine, request.function._hints, is_standalone)
 
 

@@ -101,7 +101,9 @@ def _describe(value: Value) -> str:
     while isinstance(op, Cast | Reshape | Permute | Broadcast):
         op = op.source.op
     if isinstance(op, Access):
-        return f"{array_of(op).name}_{'tile' if value.shape else 'entry'}"
+        return array_of(op).name.removeprefix("stashed_").removeprefix("saved_") + (
+            "_tile" if value.shape else "_entry"
+        )
     if isinstance(op, BlockId):
         return f"block_{'xyz'[op.axis]}"
     if isinstance(op, Reduce | Scan | Mma):
@@ -170,11 +172,16 @@ class _Printer:
         value = op.result
         if isinstance(op, Constant | Scalar | Broadcast) or (isinstance(op, ArrayView) and not op.sliced):
             return True
-        if value.name or not (isinstance(op, Size | Iota) or self.is_used_once(op)):
-            return False
+        if value.name or isinstance(op, Size | Iota) or not self.is_used_once(op):
+            return not value.name and isinstance(op, Size | Iota)
         ops, user = self.homes[op].ops, self.uses[value][0]
         if isinstance(op, Load) and isinstance(user, Reshape | Cast):  # nothing can be stored in between
             return ops.index(user) == ops.index(op) + 1 and bool(user.result.name or len(self.uses[user.result]) > 1)
+        is_overtaken = any(isinstance(each, Mma) for each in ops[ops.index(op) + 1 : ops.index(user)])
+        if isinstance(op, Mma):
+            return ops.index(user) == ops.index(op) + 1 and len(expression.text) <= _LONGEST_INLINED
+        if is_overtaken and not isinstance(op, Permute | Reshape):  # its operands would hold registers meanwhile
+            return False
         return op.effect is Effect.NONE and len(expression.text) <= _LONGEST_INLINED
 
     def is_used_once(self, op: Op) -> bool:

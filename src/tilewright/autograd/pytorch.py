@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,7 +49,8 @@ def launch(stream: Any, grid: Sequence[int], function: kernel, args: Any, depend
     if is_recorded and all(checked_grid(grid)):
         _check_tensors(binding, usage.stores)
         wanted = [n for n, each in enumerate(binding.arguments) if any(b.owner.requires_grad for b in each.buffers)]
-        plan = plan_for(Request(function, binding, checked_grid(grid), wanted, machine_of(binding.device)))
+        machine = replace(machine_of(binding.device), is_deterministic=torch.are_deterministic_algorithms_enabled())
+        plan = plan_for(Request(function, binding, checked_grid(grid), wanted, machine))
         with _on(stream, binding.buffers[0].owner.device):
             recorded = _record(_Call.of(plan, binding, run_kernel), written)
         written = [tensor for tensor in written if not any(tensor is each for each in recorded)]

@@ -1,16 +1,19 @@
 """Passing values from one kernel to a later one, through arrays with a slot for each block and iteration."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import Array
-from tilewright.autograd.structure import Names, Path, blocks_of, loops_on, paths_in
+from tilewright.autograd.structure import Names, Path, blocks_of, loops_on, paths_in, substitute
 from tilewright.core.dtypes import DType, float32, int32
+from tilewright.ir.arith import Cast
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.types import Shape
-from tilewright.tile.ops import BlockId
+from tilewright.tile.ops import BlockId, Permute, Reduce, Reshape
 
 
 def iteration_of(emitter: Emitter, loop: For | Loop, mapping: Mapping[Value, Value] = {}) -> Value:
@@ -19,6 +22,14 @@ def iteration_of(emitter: Emitter, loop: For | Loop, mapping: Mapping[Value, Val
         return loop.carried[-1]
     index, start, step = (mapping.get(value, value) for value in (loop.index, loop.start, loop.step))
     return emitter.cast(emitter.apply("floordiv", emitter.apply("sub", index, start), step), int32)
+
+
+def _name_of(value: Value) -> str:
+    if value.name:
+        return value.name
+    if isinstance(value.op, Reduce):
+        return {"add": "sum"}.get(function := combining_function(value.op) or "reduced", function)
+    return _name_of(value.op.source) if isinstance(value.op, Cast | Reshape | Permute) else "tile"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +66,7 @@ class Tapes:
             path = self.paths[value]
             rank = len(self.axes) + len(loops_on(path)) + sum(side > 1 for side in value.shape)
             dtype = dtype or (float32 if value.dtype.is_storage_only else value.dtype)
-            array = Array(self.names.fresh(f"{self.prefix}_{value.name or 'tile'}"), dtype, rank)
+            array = Array(self.names.fresh(f"{self.prefix}_{_name_of(value)}"), dtype, rank)
             self._tapes[value] = Tape(array, value, path)
         return self._tapes[value]
 
@@ -76,9 +87,22 @@ class Tapes:
     def record(self, tapes: Sequence[Tape]) -> None:
         """Makes the program store to these tapes."""
         for tape in tapes:
-            value = tape.value
-            home = next(block for block in blocks_of(self.body) if value in block.args or value.op in block.ops)
-            with inserting(home, home.ops.index(value.op) + 1 if value.op else 0) as emitter:
-                iterations = [iteration_of(emitter, loop) for loop in loops_on(tape.path)]
+            with self._after_definition(tape) as (emitter, iterations):
                 index, shape = self._window(emitter, tape, iterations)
-                emitter.write(tape.array, index, emitter.reshape(emitter.cast(value, tape.array.dtype), shape))
+                emitter.write(tape.array, index, emitter.reshape(emitter.cast(tape.value, tape.array.dtype), shape))
+
+    def play_back(self, tapes: Sequence[Tape]) -> None:
+        """Makes the program load these values, which an earlier kernel has recorded."""
+        loaded = {}
+        for tape in tapes:
+            with self._after_definition(tape) as (emitter, iterations):
+                loaded[tape.value] = self.load(emitter, tape.value, iterations)
+            loaded[tape.value].name = tape.value.name
+        substitute(self.body.ops, loaded)
+
+    @contextmanager
+    def _after_definition(self, tape: Tape) -> Iterator[tuple[Emitter, list[Value]]]:
+        value = tape.value
+        home = next(block for block in blocks_of(self.body) if value in block.args or value.op in block.ops)
+        with inserting(home, home.ops.index(value.op) + 1 if value.op else 0) as emitter:
+            yield emitter, [iteration_of(emitter, loop) for loop in loops_on(tape.path)]

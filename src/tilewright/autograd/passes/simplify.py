@@ -1,12 +1,15 @@
 """Clearing away what differentiation leaves behind."""
 
+from dataclasses import replace
+
+from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.ops import Custom, Known, StopGradient
 from tilewright.autograd.structure import applies
 from tilewright.ir.arith import Cast, Elementwise, Select, constant_of
 from tilewright.ir.nodes import Block, Op
 from tilewright.ir.passes import hoist, merge_common, remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
-from tilewright.tile.ops import Broadcast, Mma, Permute, Reshape
+from tilewright.tile.ops import Broadcast, Mma, Permute, Reduce, Reshape
 from tilewright.tile.passes.branches import convert_ifs
 from tilewright.tile.passes.shapes import ShapeSimplifier, simplify_shapes
 
@@ -64,7 +67,19 @@ class _Simplifier(ShapeSimplifier):
             return negated[0]
         if op.function == "add" and (negated := applies(second, "neg")):
             return self.apply("sub", first, negated[0])
+        for product, row in (op.args, op.args[::-1]) if op.function == "add" else ():
+            if isinstance(row.op, Broadcast) and isinstance(product.op, Mma):
+                # As a sum, the row would become the matmul's accumulator, and the matmul would have to wait for it.
+                opposite = self.apply("neg", row.op.source)
+                opposite.name = opposite.name or (row.op.source.name and f"minus_{row.op.source.name}")
+                return self.apply("sub", product, self.value(Broadcast(opposite), row.dtype, row.shape))
         return super().rewrite_Elementwise(op)
+
+    def rewrite_Reduce(self, op: Reduce) -> Replacement:
+        if combining_function(op) == "add" and (negated := applies(op.sources[0], "neg")):
+            total = self.value(replace(op, sources=negated), op.result.dtype, op.result.shape)
+            return self.apply("neg", total)
+        return None
 
     def rewrite_Select(self, op: Select) -> Replacement:
         if constant_of(op.if_true) == 0 and constant_of(op.if_false) == 0:

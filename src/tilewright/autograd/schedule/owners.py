@@ -5,6 +5,7 @@ registers, in a fixed order. If there are too few tiles to fill the machine, sev
 each leaves a partial sum.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,19 +16,23 @@ from tilewright.autograd.analysis.footprints import Footprint, labels_of
 from tilewright.autograd.analysis.inspector import Instances
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import AddElements, AddTile, Array, Contribution, array_of, view_of
-from tilewright.autograd.passes.accumulators import optimize_sums
+from tilewright.autograd.passes.accumulators import from_matmul, optimize_sums
 from tilewright.autograd.schedule.tiling import merge_tiles, sites_in, split_depth
-from tilewright.autograd.schedule.worklists import ListReader, Lists
+from tilewright.autograd.schedule.worklists import Columns, Cursor, ListReader, Lists, Switch
 from tilewright.autograd.schedule.workspace import Workspace
 from tilewright.autograd.structure import Path, free_in, substitute
 from tilewright.core.dtypes import int32
-from tilewright.ir.control import Yield
+from tilewright.ir.control import If, Yield
 from tilewright.ir.nodes import Block, Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Handle
 from tilewright.tile.ops import BlockId, Load, Mma, NumBlocks, Store
 
-_THREADS_TO_FILL = 8192
+_CACHED_BYTES = 24 << 20
+"""What stays in an H100's L2 while all multiprocessors read it: one of its two halves."""
+_BAND = 8
+"""A wide matmul's tiles are taken this many rows at a time, so that a wave of blocks covers a patch, not a strip."""
+_ELEMENTS_IN_FLIGHT = 8192
 """Elements that a multiprocessor should have in flight, in a kernel that only streams memory."""
 
 
@@ -68,7 +73,7 @@ def _shares(work: Work, workspace: Workspace) -> int:
     wanted = workspace.machine.processors
     if not any(isinstance(op, Mma) for op in work.body.walk()):
         largest = max(result.size for op in work.body.walk() for result in op.results)
-        wanted *= min(max(_THREADS_TO_FILL // largest, 1), 8)
+        wanted *= min(max(_ELEMENTS_IN_FLIGHT // largest, 1), 8)
     size = sum(math.prod(workspace.inspector.shape_of(array_of(site))) * site.tile.dtype.bytes for site in sites)
     return max(min(wanted // len(counts), int(counts.min()) // 4, workspace.budget // size), 1)
 
@@ -79,33 +84,17 @@ Write = Callable[[Emitter, int, Contribution, Value], None]
 
 def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[int, ...]]:
     """The kernel and its grid."""
-    roots = _extract_roots(work, workspace)
-    columns = {root: work.instances.filled(original).astype(np.int64) for root, original in roots.items()}
+    columns, conditions = _extract_roots(work, workspace)
     lists, names = _lists_for(work, columns)
+    switches = _extract_switches(work.body, conditions, lists)
+    used = set(free_in(work.body))
     emitter = Emitter(Block())
     reader = ListReader(emitter, lists, names, workspace)
-    firsts = {root: reader.per_list(lists.firsts(column), f"first_{root.name}") for root, column in columns.items()}
-    steps = np.arange(lists.counts.max())
-    counter = next(
-        (root for root in columns if len(steps) > 1 and np.array_equal(lists.offsets(columns[root]), steps)), None
-    )
-    start = firsts[counter] if counter else emitter.constant(0, int32)
-    stops = lists.counts + (lists.firsts(columns[counter]) if counter else 0)
-    stop = reader.per_list(stops, f"stop_{counter.name}" if counter else "steps")
+    cursor = Cursor(reader, {root: column for root, column in columns.items() if root in used}, switches)
     sites = sites_in(work.body)
 
     def visit(index: Value, *totals: Value) -> list[Value]:
-        index.name = counter.name if counter else "step"
-        step = emitter.apply("sub", index, start)
-        values: dict[Value, Value] = {}
-        for root, column in columns.items():
-            twin = next((other for other in values if np.array_equal(columns[other], column)), None)
-            is_counter = counter is not None and np.array_equal(column, columns[counter])
-            values[root] = (
-                index if is_counter else values[twin] if twin else reader.at_step(column, firsts[root], step, root.name)
-            )
-            values[root].name = values[root].name or root.name
-        copies = _instantiate(emitter, work.body, values)
+        copies = _instantiate(emitter, work.body, cursor.at(index))
         for position in range(work.summed, len(sites)):
             write(emitter, position, copies[position], index)
         for total, site in zip(totals, sites):
@@ -113,8 +102,8 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
         return [emitter.apply("add", total, copy.tile) for total, copy in zip(totals, copies)]
 
     zeros = [emitter.like(site.tile, 0) for site in sites[: work.summed]]
-    totals = emitter.for_(start, stop, emitter.constant(1, int32), zeros, visit)
-    for position, (site, total) in enumerate(zip(_instantiate(emitter, work.body, firsts), totals)):
+    totals = emitter.for_(cursor.start, cursor.stop, emitter.constant(1, int32), zeros, visit)
+    for position, (site, total) in enumerate(zip(_instantiate(emitter, work.body, cursor.at_first()), totals)):
         site.tile = total
         write(emitter, position, site, reader.point[0])
     emitter.emit(Yield())
@@ -145,8 +134,8 @@ def _instantiate(emitter: Emitter, body: Block, roots: dict[Value, Value]) -> li
     return [op for op in copies if isinstance(op, Contribution)]
 
 
-def _extract_roots(work: Work, workspace: Workspace) -> dict[Value, Value]:
-    """Makes the slice a function of a few integers. For each, it gives the value that the inspector knows it as.
+def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, np.ndarray]]:
+    """Makes the slice a function of a few integers. Gives their values in each instance, and the known conditions.
 
     The indices of loads and sites come first, so that a swizzle or a division is not computed again.
     """
@@ -174,31 +163,72 @@ def _extract_roots(work: Work, workspace: Workspace) -> dict[Value, Value]:
         substitute(work.body.ops, {op.result: extent})
     remove_dead(work.body)
     used = set(free_in(work.body))
-    return {root: original for root, original in roots.items() if root in used}
+    columns = {root: instances.filled(original).astype(np.int64) for root, original in roots.items() if root in used}
+    branches = {op: originals.get(op.condition, op.condition) for op in work.body.ops if isinstance(op, If)}
+    known = {op: instances.filled(value) for op, value in branches.items() if instances.column(value) is not None}
+    return columns, known
 
 
-def _lists_for(work: Work, columns: dict[Value, np.ndarray]) -> tuple[Lists, list[str]]:
-    """The lists, and names for the axes of their space, which are the tile's own indices if those fill a box."""
-    site, tiles = sites_in(work.body)[0], int(work.cells.max()) + 1
-    indices = [index for index in site.index if index in columns] if isinstance(site, AddTile) else []
-    axes = [index for index in dict.fromkeys(indices) if np.ptp(columns[index])]
+def _extract_switches(body: Block, conditions: dict[If, np.ndarray], lists: Lists) -> dict[Value, Switch]:
+    """A condition that changes only once along each list becomes a test of the step, at which the loop can be split."""
+    switches = {}
+    for branch, column in conditions.items() if any(isinstance(op, Mma) for op in body.ops) else ():
+        if switch := lists.switch(column):
+            branch.condition = Value(branch.condition.type, name=branch.condition.name)
+            switches[branch.condition] = switch
+    remove_dead(body)
+    return switches
+
+
+def _lists_for(work: Work, columns: Columns) -> tuple[Lists, list[str]]:
+    """The lists, and names for the axes of their space."""
     leaders = np.unique(work.cells, return_index=True)[1]
-    varying = {root for root, column in columns.items() if not np.array_equal(column, column[leaders][work.cells])}
-    axes.sort(key=lambda index: _streamed_bytes(work.body, index, varying) * np.ptp(columns[index]), reverse=True)
-    points, space, names = work.cells, (tiles,), ["tile"]
-    if axes and varying.isdisjoint(axes) and all(columns[index].min() == 0 for index in axes):
-        box = tuple(int(columns[index].max()) + 1 for index in axes)
-        if math.prod(box) == tiles == labels_of([columns[index][leaders] for index in axes]).max() + 1:
-            points = np.ravel_multi_index([columns[index] for index in axes], box)
-            space, names = box, [index.name for index in axes]
-    lists = _most_regular(points, space, list(columns.values()))
-    return (lists.shared_out(work.shares), ["share", *names]) if work.shares > 1 else (lists, names)
+    axes = _tile_axes(work, {root: column[leaders] for root, column in columns.items()}, columns, leaders)
+    space = tuple(int(coordinates.max()) + 1 for _, coordinates in axes)
+    points = np.ravel_multi_index([coordinates for _, coordinates in axes], space)[work.cells]
+    lists, names = _most_regular(points, space, list(columns.values())), [name for name, _ in axes]
+    if work.shares == 1:
+        return lists, names
+    return lists.shared_out(work.shares), ["share", *names] if len(leaders) > 1 else ["share"]
 
 
-def _streamed_bytes(body: Block, index: Value, varying: set[Value]) -> int:
-    """What an iteration loads that differs along an axis. The axis with the least goes fastest, to reuse L2."""
-    loads = [op for op in body.walk() if isinstance(op, Load) and index in op.index and varying.intersection(op.index)]
-    return sum(op.result.size * op.result.dtype.bytes for op in loads)
+def _tile_axes(work: Work, firsts: Columns, columns: Columns, leaders: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Each axis's name and each tile's coordinate along it, slowest first: the tiles' own indices, if those fill a box.
+
+    The order is for reuse in L2. Blocks that run at the same time should share the most, so the fastest axis is the
+    one along which the loops' loads differ least.
+    """
+    site, tiles = sites_in(work.body)[0], len(leaders)
+    varying = {root for root, column in columns.items() if not np.array_equal(column, firsts[root][work.cells])}
+    indices = dict.fromkeys(site.index if isinstance(site, AddTile) else ())
+    axes = [index for index in indices if index in columns and index not in varying and np.ptp(firsts[index])]
+    box = tuple(int(firsts[index].max()) + 1 for index in axes)
+    if not axes or any(firsts[index].min() for index in axes) or math.prod(box) != tiles:
+        return [("tile", np.arange(tiles))]
+    points = np.ravel_multi_index([firsts[index] for index in axes], box)
+    if len(np.unique(points)) < tiles:
+        return [("tile", np.arange(tiles))]
+    streamed = [op for op in work.body.walk() if isinstance(op, Load) and varying.intersection(op.index)]
+
+    @functools.cache
+    def distinct_bytes(axis: int) -> int:
+        """What the loops of one line of tiles along this axis load."""
+        is_on_line = np.all(
+            [firsts[index] == 0 for index in axes if index is not axes[axis]] or [[True] * tiles], axis=0
+        )
+        line = np.flatnonzero(is_on_line[work.cells])
+        places = ([columns[index][line] for index in op.index if index in columns] for op in streamed)
+        counts = (labels_of([each - each.min() for each in place]).max() + 1 for place in places)
+        return sum(int(count) * op.result.size * op.result.dtype.bytes for count, op in zip(counts, streamed))
+
+    order = sorted(range(len(axes)), key=distinct_bytes, reverse=True)
+    named = [(axes[axis].name, firsts[axes[axis]]) for axis in order]
+    is_wide = len(order) > 1 and distinct_bytes(order[-1]) > _CACHED_BYTES and box[order[-1]] > 2 * _BAND
+    is_wide = is_wide and not any(isinstance(op, Mma) and from_matmul(op.a, work.body) for op in work.body.ops)
+    if is_wide and box[order[-2]] % _BAND == 0 and box[order[-2]] > _BAND:
+        (name, coordinates), fastest = named[-2:]
+        named[-2:] = [(f"{name}_band", coordinates // _BAND), fastest, (f"{name}_in_band", coordinates % _BAND)]
+    return named
 
 
 def _most_regular(points: np.ndarray, space: tuple[int, ...], columns: list[np.ndarray]) -> Lists:
@@ -208,7 +238,7 @@ def _most_regular(points: np.ndarray, space: tuple[int, ...], columns: list[np.n
     if all(each is not None for each in offsets):
         return natural
     varying = [column for column, each in zip(columns, offsets) if each is None or each.any()]
-    for order in (varying, varying[::-1]):
+    for order in (*([column] for column in varying), varying, varying[::-1]):
         lists = Lists.of(points, space, order)
         if all(lists.offsets(column) is not None for column in varying):
             return lists

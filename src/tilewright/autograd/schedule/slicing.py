@@ -12,7 +12,7 @@ from tilewright.autograd.structure import Path, ancestry, free_in, has_side_effe
 from tilewright.autograd.tapes import Tapes, iteration_of
 from tilewright.ir.arith import Cast
 from tilewright.ir.control import For, If, Yield
-from tilewright.ir.nodes import Block, Value, Values
+from tilewright.ir.nodes import Block, Op, Value, Values
 from tilewright.tile.ops import Access, Broadcast, Gather, Mma, Permute, Reshape
 
 
@@ -36,7 +36,7 @@ class Slice:
 
 
 class Slicer:
-    def __init__(self, adjoint: Block, stash: Tapes, inspector: Inspector, changing: Iterable[Access]) -> None:
+    def __init__(self, adjoint: Block, stash: Tapes, inspector: Inspector, changing: Iterable[Op]) -> None:
         """`changing` are the adjoint's accesses to memory that it also writes."""
         self.adjoint, self.stash, self.inspector = adjoint, stash, inspector
         self.changing = set(changing)

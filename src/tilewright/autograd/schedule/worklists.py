@@ -7,6 +7,8 @@ plain ranges, and only an irregular index map needs an entry for every instance.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,18 @@ from tilewright.ir.nodes import Value
 from tilewright.tile.ops import BlockId
 
 _GRID_AXES = 3
+_LARGEST_RATIO = 16
 _MOST_BLOCKS_ON_LATER_AXES = 65535
+
+Columns = dict[Value, np.ndarray]
+"""For some scalars, the value in each instance."""
+
+
+class Switch(NamedTuple):
+    """A condition that is `early` for the first `steps` of each list, and the opposite from there on."""
+
+    early: bool
+    steps: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -35,11 +48,11 @@ class Lists:
         members = np.lexsort((*within, points)) if within else np.argsort(points, kind="stable")
         return Lists(space, members, np.bincount(points, minlength=math.prod(space)))
 
-    @property
+    @cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum(self.counts) - self.counts
 
-    @property
+    @cached_property
     def steps(self) -> np.ndarray:
         """The position of each member in its list."""
         return np.arange(len(self.members)) - np.repeat(self.starts, self.counts)
@@ -60,6 +73,14 @@ class Lists:
         longest = self.counts.argmax()
         common = offsets[self.starts[longest] :][: self.counts[longest]]
         return common if np.array_equal(offsets, common[self.steps]) else None
+
+    def switch(self, condition: np.ndarray) -> Switch | None:
+        for early in (True, False):
+            matches = condition[self.members] == early
+            steps = np.add.reduceat(matches.astype(np.int64), self.starts)
+            if np.array_equal(matches, self.steps < np.repeat(steps, self.counts)):
+                return Switch(early, steps)
+        return None
 
 
 class ListReader:
@@ -95,22 +116,31 @@ class ListReader:
         return self._per_list[key]
 
     def _fit(self, table: np.ndarray, name: str) -> Value:
+        """An affine function of the block's point, if one gives the table; else a load."""
         emitter = self.emitter
         axes = [axis for axis in range(table.ndim) if np.ptp(table, axis=axis).any()]
         table = table[tuple(slice(None) if axis in axes else 0 for axis in range(table.ndim))]
-        slopes = np.unique(np.diff(table)) if len(axes) == 1 else np.zeros(1, int)
-        if len(axes) > 1 or len(slopes) > 1:
-            entry = emitter.read(
-                self.workspace.table(f"{name}_table", table), [self.point[axis] for axis in axes], (1,) * len(axes)
+        slopes = [np.unique(np.diff(table, axis=axis)) for axis in range(table.ndim)]
+        point = [self.point[axis] for axis in axes]
+        if any(len(slope) > 1 for slope in slopes):
+            value = emitter.reshape(
+                emitter.read(self.workspace.table(f"{name}_table", table), point, (1,) * len(axes)), ()
             )
-            value = emitter.reshape(entry, ())
             value.name = name
             return value
+        value = emitter.constant(0, int32)
+        for coordinate, (slope,) in zip(point, slopes):
+            value = emitter.apply(
+                "add", value, emitter.apply("mul", coordinate, self._number(int(slope), f"{name}_stride"))
+            )
         origin = int(table.flat[0])
-        value = emitter.scalar(self.workspace.constant(name, origin)) if origin else emitter.constant(0, int32)
-        if axes:
-            value = emitter.apply("add", emitter.apply("mul", self.point[axes[0]], int(slopes[0])), value)
-        return value
+        return emitter.apply("add", value, emitter.scalar(self.workspace.constant(name, origin))) if origin else value
+
+    def _number(self, number: int, name: str) -> Value:
+        """A small power of two comes from the tiles' sides, and is compiled in. Any other may change with the shapes."""
+        if abs(number) <= _LARGEST_RATIO and abs(number).bit_count() == 1:
+            return self.emitter.constant(number, int32)
+        return self.emitter.scalar(self.workspace.constant(name, number))
 
     def at_step(self, column: np.ndarray, first: Value, step: Value, name: str) -> Value:
         """A column's value at a step of this block's list. `first` is that at step 0."""
@@ -134,9 +164,51 @@ class ListReader:
         offset = emitter.apply("floordiv", step, run)
         if len(returns):
             offset = emitter.apply("mod", offset, period)
-        return emitter.apply("mul", offset, stride)
+        return emitter.apply("mul", offset, self._number(stride, f"{name}_stride"))
 
     def _entry(self, table: np.ndarray, position: Value, name: str) -> Value:
         return self.emitter.reshape(
             self.emitter.read(self.workspace.table(f"{name}_list", table), [position], (1,)), ()
         )
+
+
+class Cursor:
+    """A loop over this block's list, from `start` to `stop`. Its index is one of the columns, if one counts up."""
+
+    def __init__(self, reader: ListReader, columns: Columns, switches: dict[Value, Switch]) -> None:
+        lists = reader.lists
+        self.reader, self.columns, self.switches = reader, columns, switches
+        self.firsts = {root: reader.per_list(lists.firsts(columns[root]), f"first_{root.name}") for root in columns}
+        steps = np.arange(lists.counts.max())
+        counters = (root for root in columns if len(steps) > 1 and _equal(lists.offsets(columns[root]), steps))
+        self.counter = next(counters, None)
+        self.name = self.counter.name if self.counter else "step"
+        starts = lists.firsts(columns[self.counter]) if self.counter else np.zeros_like(lists.counts)
+        self.start = reader.per_list(starts, f"first_{self.name}")
+        self.stop = reader.per_list(starts + lists.counts, f"stop_{self.name}")
+        self.turns = {key: reader.per_list(starts + each.steps, f"turn_{self.name}") for key, each in switches.items()}
+
+    def at_first(self) -> dict[Value, Value]:
+        return self.firsts | self._conditions(self.start)
+
+    def at(self, index: Value) -> dict[Value, Value]:
+        """The value of each column and condition, in the iteration with this index."""
+        index.name = self.name
+        step = self.reader.emitter.apply("sub", index, self.start)
+        values = {self.counter: index} if self.counter else {}
+        for root, column in self.columns.items():
+            equal = next((values[other] for other in values if _equal(self.columns[other], column)), None)
+            values[root] = equal or self.reader.at_step(column, self.firsts[root], step, root.name)
+            values[root].name = values[root].name or root.name
+        return values | self._conditions(index)
+
+    def _conditions(self, index: Value) -> dict[Value, Value]:
+        apply = self.reader.emitter.apply
+        return {
+            key: apply("lt", index, turn) if self.switches[key].early else apply("le", turn, index)
+            for key, turn in self.turns.items()
+        }
+
+
+def _equal(first: np.ndarray | None, second: np.ndarray) -> bool:
+    return first is not None and np.array_equal(first, second)

@@ -20,6 +20,8 @@ class Machine:
     processors: int
     """How many blocks run at once, if each needs a multiprocessor or a core of its own."""
     has_float64: bool = True
+    is_deterministic: bool = False
+    """Whether even a gather by data is to pay for reproducible atomics."""
 
 
 @dataclass
