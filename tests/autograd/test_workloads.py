@@ -225,3 +225,24 @@ def test_outputs_without_gradients():
         None, (1,), field_memory.route, (logits := leaf(4, 8), chosen := integers(*[(0, 0)] * 4), 4, 8, 2)
     )
     assert torch.equal(chosen, logits.topk(2).indices.int())
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_atomic_sums_do_not_depend_on_their_order(by_data, monkeypatch):
+    @ct.kernel
+    def repeat(x, ids, out, BY_DATA: ct.Constant[bool]):
+        at = ct.bid(0) * 8 + ct.arange(8, dtype=ct.int32)
+        ct.store(out, ct.bid(0), ct.gather(x, ct.gather(ids, at) if BY_DATA else at % 2))
+
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: by_data)
+    x, out = leaf(2), torch.empty(256)
+    ct.autograd.launch(None, (32,), repeat, (x, torch.arange(256) % 2, out, by_data))
+    terms = torch.randn(128, 2) * (4 * torch.randn(128, 2)).exp()
+    sums = [torch.autograd.grad(out, x, terms[torch.randperm(128)].flatten(), retain_graph=True)[0] for _ in range(4)]
+    assert all(torch.equal(each, sums[0]) for each in sums)
+    torch.testing.assert_close(sums[0], terms.double().sum(0).float())
+
+
+def test_reproducible_atomics_beside_writes_that_are_undone_in_order(monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    test_gradients("attention_varlen")

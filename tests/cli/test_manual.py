@@ -27,6 +27,7 @@ NEEDS = {
     "cpu": [],
     "frameworks": ["torch", "jax"],
     "from-triton": [],
+    "gradients": ["torch", "jax"],
     "memory": [],
     "models": ["transformers"],
     "ops": ["torch"],

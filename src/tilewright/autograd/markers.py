@@ -95,8 +95,8 @@ def _gradients_for(argument: Any, given: Any) -> Iterator[Value]:
         if given is not None and not (is_numeric(given) and tile is argument):
             raise TileTypeError(f"The custom gradient of {describe(argument)} cannot be {describe(given)}")
         gradient = operand(0.0 if given is None else given)
-        is_float = isinstance(gradient, Tile) and gradient.dtype.is_float
-        yield ir(broadcast(convert(gradient, gradient.dtype if is_float else tile.dtype), tile.shape))
+        dtype = gradient.dtype if isinstance(gradient, Tile) and gradient.dtype.is_float else tile.dtype
+        yield ir(broadcast(convert(gradient, dtype), tile.shape))
 
 
 def _sort(x: Any, /, axis: Any = -1, *, descending: bool = False) -> Tile:

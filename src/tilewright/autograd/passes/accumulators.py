@@ -6,6 +6,7 @@ only that can stay in registers. Last, the matmuls add to the total themselves.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.emitter import Emitter, inserting
@@ -15,7 +16,7 @@ from tilewright.autograd.passes.simplify import simplify
 from tilewright.autograd.structure import ancestry, applies, defined_in, homes_in, set_yielded, substitute
 from tilewright.ir.arith import Cast, constant_of
 from tilewright.ir.control import For, If
-from tilewright.ir.nodes import Block, Value, users
+from tilewright.ir.nodes import Block, Op, Value, users
 from tilewright.tile.ops import Broadcast, Gather, Load, Mma, Permute, Reduce, Reshape
 
 _MOST_UNREDUCED = 8192
@@ -35,9 +36,9 @@ def optimize_sums(body: Block) -> None:
     for loop, position in list(_sums(body)):
         _fuse(loop, position)
     simplify(body)
-    for loop in body.walk():
-        if isinstance(loop, For):
-            _issue_matmuls_first(loop.body)
+    for op in body.walk():
+        if isinstance(op, For):
+            _issue_matmuls_first(op.body)
 
 
 def from_matmul(value: Value, block: Block) -> bool:
@@ -86,15 +87,21 @@ def _sink_linear_maps(body: Block, loop: For, position: int) -> None:
     while (term := _term(loop, position)) in inside:
         op = term.op
         is_row_sum = isinstance(op, Reduce) and combining_function(op) == "add" and not has_matmuls
-        if isinstance(op, Reshape | Permute) or (is_row_sum and next(op.operands()).size <= _MOST_UNREDUCED):
-            source = next(op.operands())
-            _replace_term(body, loop, position, source, lambda e, total: e.append(op.clone({source: total})).result)  # noqa: B023
+        if isinstance(op, Reshape | Permute):
+            _replace_term(body, loop, position, op.source, partial(_applied, op))
+        elif isinstance(op, Reduce) and is_row_sum and op.sources[0].size <= _MOST_UNREDUCED:
+            _replace_term(body, loop, position, op.sources[0], partial(_applied, op))
         elif isinstance(op, Mma) and _has_computed_right_operand(op, loop.body):
             with inserting(loop.body, len(loop.body.ops) - 1) as emitter:
                 turned = emitter.matmul(emitter.transpose(op.b), emitter.transpose(op.a), term.dtype)
             _replace_term(body, loop, position, turned, Emitter.transpose)
         else:
             return
+
+
+def _applied(op: Op, emitter: Emitter, operand: Value) -> Value:
+    """An operation with one operand, on another."""
+    return emitter.append(op.clone({next(op.operands()): operand})).result
 
 
 def _has_computed_right_operand(op: Mma, block: Block) -> bool:

@@ -8,7 +8,6 @@ import copy
 from tilewright.autograd.emitter import Emitter, inserting, with_side
 from tilewright.autograd.ops import Read
 from tilewright.autograd.structure import blocks_of, homes_in, set_yielded
-from tilewright.core.dtypes import int32
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select
 from tilewright.ir.control import If
 from tilewright.ir.nodes import Block, Op, Value
@@ -171,5 +170,5 @@ class Splitter(_Resizer):
         if isinstance(op, Iota):
             first = emitter.cast(emitter.apply("mul", self.part, shape[0]), value.dtype)
             return emitter.apply("add", emitter.broadcast(first, shape), emitter.value(Iota(), value.dtype, shape))
-        index = tuple(self.part if each == axis else emitter.constant(0, int32) for each in range(len(shape)))
-        return emitter.value(Extract(value, index), value.dtype, shape)
+        place = emitter.integers([self.part if each == axis else 0 for each in range(len(shape))])
+        return emitter.value(Extract(value, place), value.dtype, shape)

@@ -44,7 +44,7 @@ class Buffers:
     def _fill_buffer(self, writers: list[Site], is_only_part: bool) -> None:
         array, written = writers[0].array, [site.written for site in writers]
         if touch_once(written):
-            first, is_covered, roundings = writers, cover(written), 1
+            first, is_covered, roundings = writers, cover(written), 1.0
         else:
             first = self._covering(writers)
             is_covered = bool(first)

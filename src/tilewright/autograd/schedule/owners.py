@@ -140,7 +140,8 @@ def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, 
     The indices of loads and sites come first, so that a swizzle or a division is not computed again.
     """
     body, instances = work.body, work.instances
-    work.body = body.clone(twins := {})
+    twins: dict[Value, Value] = {}
+    work.body = body.clone(twins)
     originals = {twin: value for value, twin in twins.items()}
     roots: dict[Value, Value] = {}
 

@@ -137,7 +137,7 @@ class ListReader:
         return emitter.apply("add", value, emitter.scalar(self.workspace.constant(name, origin))) if origin else value
 
     def _number(self, number: int, name: str) -> Value:
-        """A small power of two comes from the tiles' sides, and is compiled in. Any other may change with the shapes."""
+        """A small power of two comes from the tiles' sides, and is compiled in. Others may change with the shapes."""
         if abs(number) <= _LARGEST_RATIO and abs(number).bit_count() == 1:
             return self.emitter.constant(number, int32)
         return self.emitter.scalar(self.workspace.constant(name, number))
