@@ -234,7 +234,9 @@ def test_refusals_name_the_line_and_the_way_out(function, words):
 
 def test_foreign_code_is_refused():
     def thread_code(value):
-        return ct.simt.shfl_sync(value, 0)
+        while value > 1:
+            value = value / 2
+        return value
 
     with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)per-thread code.*per_element"):
         gradients(lambda x, y: ct.simt.per_element(thread_code, x), leaf(8), leaf(8))

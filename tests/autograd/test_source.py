@@ -44,7 +44,7 @@ def test_it_can_be_edited_and_tuned(tmp_path):
     x, out = leaf(20), torch.empty(20)
     text = ct.autograd.source(classic.add, (x, torch.ones(20), out, 8))
     assert "the grid (3, 1, 1)" in text
-    edited = loaded(text.replace("(block_x,), d_out_tile", "(block_x,), 2 * d_out_tile"), tmp_path)["add_d_x"]
+    edited = loaded(text.replace("ct.store(d_x, (block_x,), ", "ct.store(d_x, (block_x,), 2 * "), tmp_path)["add_d_x"]
     tuned = ct.tune.autotune([{"occupancy": 1}, {"occupancy": 2}], grid=lambda: (3,))(edited)
     tuned.launch(None, (x.detach(), out))
     assert torch.equal(out, 2 * x)
