@@ -37,7 +37,7 @@ def test_devices(mock):
     assert driver.device(1) == driver.Device(1, "Mock H100", Target(90), 132)
     assert driver.device().code_path("sm_80") == Target(80)
     with pytest.raises(TileUnsupportedFeatureError, match="Mock H100 is sm_90 and cannot run"):
-        driver.device().code_path("sm_100")
+        driver.device().code_path("sm_130")
     with pytest.raises(driver.DriverError, match=r"cuDeviceGet failed.*CUDA_ERROR_INVALID_DEVICE"):
         driver.device(2)
     assert (driver.device_of(4096), driver.device_of(0)) == (0, None)

@@ -73,5 +73,10 @@ def test_code_paths():
     assert (blackwell.code_path(None), blackwell.code_path("sm_80")) == (Target(100), Target(80))
     with pytest.raises(Exception, match="cannot run that code"):
         blackwell.code_path("sm_90")
+    hopper = replace(blackwell, target=Target(90))
+    assert hopper.code_path("sm_120") == Target(90, imitated=120)
+    assert hopper.code_path("sm_120").architecture == Target(120).architecture
+    with pytest.raises(Exception, match="cannot run that code"):
+        replace(blackwell, target=Target(89)).code_path("sm_120")
     with pytest.raises(Exception, match="needs sm_75"):
         replace(blackwell, target=Target(70)).code_path(None)

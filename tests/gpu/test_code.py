@@ -70,7 +70,9 @@ def test_on_hopper(name):
     ("arch", "present", "absent"),
     [
         ("sm_75", ["mma.sync.aligned.m16n8k8", "ldmatrix"], ["cp.async"]),
-        *((arch, ["m16n8k16", "cp.async.cg"], [TMA]) for arch in ("sm_80", "sm_89", "sm_100", "sm_120")),
+        *((arch, ["m16n8k16", "cp.async.cg"], [TMA]) for arch in ("sm_80", "sm_89")),
+        ("sm_100", ["m16n8k16", TMA, "stmatrix", "setmaxnreg"], ["cp.async.cg", "wgmma"]),
+        ("sm_120", ["m16n8k16", TMA, "stmatrix", "setmaxnreg"], ["cp.async.cg", "wgmma", "shared::cluster"]),
     ],
 )
 def test_on_other_architectures(arch, present, absent):

@@ -11,6 +11,7 @@ import pytest
 import tilewright as ct
 import tilewright.simt as cl
 from tilewright.backends.cuda import driver
+from tilewright.core.target import Feature
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "simt"
 BF16 = ml_dtypes.bfloat16
@@ -69,7 +70,7 @@ def machine(request, monkeypatch):
 
 @pytest.fixture
 def hopper(machine):
-    if machine.is_gpu and not driver.device().target.has_hopper:
+    if machine.is_gpu and not driver.device().target.has(Feature.WGMMA):
         pytest.skip("needs sm_90")
     return machine
 

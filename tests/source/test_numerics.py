@@ -31,7 +31,9 @@ def test_on_the_device(capability):
 
     major, minor = torch.cuda.get_device_capability()
     device = Target(10 * major + minor)
-    if capability > device.capability or (Target(capability).has_hopper and not device.has_hopper):
+    if capability > device.capability or (
+        Target(capability).is_architecture_specific and capability != device.capability
+    ):
         pytest.skip(f"{device.name} cannot run this path")
     made = [make(dtype, capability) for make, dtype in sweeps.ALL]
     kernels = [sweep.kernel() for sweep in made]

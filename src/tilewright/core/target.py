@@ -40,6 +40,11 @@ class Architecture:
 _AMPERE = Feature.ASYNC_COPY
 _ADA = _AMPERE | Feature.FP8
 _HOPPER = ~Feature.NONE
+_CONSUMER_BLACKWELL = _ADA | Feature.TMA | Feature.STMATRIX | Feature.CLUSTERS | Feature.REGISTER_REALLOCATION
+_BLACKWELL = _CONSUMER_BLACKWELL | Feature.MULTICAST
+
+ARCHITECTURE_SPECIFIC = Feature.WGMMA | Feature.REGISTER_REALLOCATION
+"""Code that has one of these runs on the architecture that it was compiled for, and on no later one."""
 
 ARCHITECTURES = {
     75: Architecture(Feature.NONE, 64, 32, 16, reserved_bytes=0),
@@ -48,9 +53,11 @@ ARCHITECTURES = {
     87: Architecture(_AMPERE, 163, 48, 16),
     89: Architecture(_ADA, 99, 48, 24),
     90: Architecture(_HOPPER, 227, 64, 32),
-    100: Architecture(_ADA, 227, 64, 32),
-    103: Architecture(_ADA, 227, 64, 32),
-    110: Architecture(_ADA, 227, 48, 24),
+    100: Architecture(_BLACKWELL, 227, 64, 32),
+    103: Architecture(_BLACKWELL, 227, 64, 32),
+    110: Architecture(_BLACKWELL, 227, 48, 24),
+    120: Architecture(_CONSUMER_BLACKWELL, 99, 48, 24),
+    121: Architecture(_CONSUMER_BLACKWELL, 99, 48, 24),
 }
 """By compute capability. A GPU that is not listed is taken for the least of its generation or of the one before."""
 
@@ -60,6 +67,8 @@ class Target:
     """A code path, named by its compute capability: 90 is sm_90."""
 
     capability: int
+    imitated: int = 0
+    """Another architecture, to whose features and limits the code keeps. That is how an H100 runs the sm_120 path."""
 
     @staticmethod
     def parse(name: str) -> "Target":
@@ -70,12 +79,12 @@ class Target:
 
     @property
     def name(self) -> str:
-        return f"sm_{self.capability}"
+        return f"sm_{self.imitated or self.capability}"
 
     @property
     def architecture(self) -> Architecture:
         nearest = max(known for known in (75, 86, 89) if known <= max(self.capability, 75))
-        return ARCHITECTURES.get(self.capability, ARCHITECTURES[nearest])
+        return ARCHITECTURES.get(self.imitated or self.capability, ARCHITECTURES[nearest])
 
     @property
     def shared_bytes(self) -> int:
@@ -94,5 +103,10 @@ class Target:
         return self.has(Feature.FP8)
 
     @property
-    def has_hopper(self) -> bool:
-        return self.capability == 90
+    def is_architecture_specific(self) -> bool:
+        return bool(self.architecture.features & ARCHITECTURE_SPECIFIC)
+
+    def can_imitate(self, other: "Target") -> bool:
+        """Whether this GPU has all that the other's code path uses."""
+        known = ARCHITECTURES.get(other.capability)
+        return known is not None and self.has(known.features) and self.shared_bytes >= other.shared_bytes

@@ -222,7 +222,7 @@ def _stored(ir: Function, backend: Backend, target: Target, settings: Settings, 
     """Goes through the disk cache. The IR holds all that helpers, globals, constants and hints contribute."""
     text, cache = format_function(ir, locations=True), Cache(settings)
     options = sorted(settings.disabled), settings.watchdog
-    key = key_of(backend.name, _toolchain(backend.name), target.name, options, text)
+    key = key_of(backend.name, _toolchain(backend.name), repr(target), options, text)
     source = functools.partial(optimized, ir, settings)
     if (data := cache.get(key)) is not None:
         with suppress(ValueError):

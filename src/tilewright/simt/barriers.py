@@ -7,11 +7,12 @@ from tilewright.core import modes
 from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 from tilewright.core.modes import MemoryScope
+from tilewright.core.target import Feature
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import computed, ir, known
 from tilewright.ir.nodes import Value
 from tilewright.lang.operands import as_member, as_tile, constant_flag, constant_int, convert, expected
-from tilewright.simt.context import blackwell_only, context, require_hopper
+from tilewright.simt.context import blackwell_only, context, require_feature
 from tilewright.simt.enums import BarrierReductionKind, FenceProxy, MemoryOrder
 from tilewright.simt.geometry import WARP
 from tilewright.simt.pointers import SCOPES, Pointer, as_pointer
@@ -130,7 +131,7 @@ def as_order(order: Any, *allowed: MemoryOrder) -> MemoryOrder:
 @intrinsic
 def barrier_arrive_cluster(*, aligned: bool = True, memory_order: MemoryOrder = MemoryOrder.RELEASE) -> None:
     """Counts at the cluster's barrier. `barrier_wait_cluster` must follow before the next arrival."""
-    require_hopper("A barrier over a cluster")
+    require_feature(Feature.CLUSTERS, "A barrier over a cluster")
     releases = as_order(memory_order, MemoryOrder.RELEASE, MemoryOrder.RELAXED) is MemoryOrder.RELEASE
     builder().emit(simt.ClusterArrive(releases, constant_flag(aligned, "`aligned`")))
 
@@ -138,7 +139,7 @@ def barrier_arrive_cluster(*, aligned: bool = True, memory_order: MemoryOrder = 
 @intrinsic
 def barrier_wait_cluster(*, aligned: bool = True) -> None:
     """Waits until every thread of the cluster has arrived, or exited."""
-    require_hopper("A barrier over a cluster")
+    require_feature(Feature.CLUSTERS, "A barrier over a cluster")
     builder().emit(simt.ClusterWait(constant_flag(aligned, "`aligned`")))
 
 
@@ -211,7 +212,7 @@ def _kind_of(restriction: Any) -> str:
 
 def _scope(scope: Any) -> str:
     if as_member(scope, MemoryScope, "The scope") is MemoryScope.CLUSTER:
-        require_hopper("A fence over a cluster")
+        require_feature(Feature.CLUSTERS, "A fence over a cluster")
     if scope not in SCOPES:
         raise TileValueError("A fence needs a memory scope other than NONE")
     return SCOPES[scope]
@@ -237,7 +238,7 @@ def fence(
     proxies = {as_member(proxy, FenceProxy, "A proxy") for proxy in (from_proxy, to_proxy)} - {FenceProxy.GENERIC}
     kind, reach = _kind_of(restriction), _scope(scope)
     if kind == "mbarrier_init" and order is MemoryOrder.RELEASE and not proxies and reach in ("cta", "cluster"):
-        require_hopper("A fence for the initialisation of mbarriers")
+        require_feature(Feature.TMA, "A fence for the initialisation of mbarriers")
         builder().emit(ops.Fence("mbarrier_init.release.cluster"))
     elif proxies == {FenceProxy.TENSORMAP}:
         _tensor_map_fence(order, reach, restriction and restriction._address)
@@ -256,7 +257,7 @@ def _fence_proxies(proxies: set[FenceProxy]) -> None:
 
 
 def _tensor_map_fence(order: MemoryOrder, reach: str, address: Any) -> None:
-    require_hopper("A fence for tensor maps")
+    require_feature(Feature.TMA, "A fence for tensor maps")
     opcode = f"fence.proxy.tensormap::generic.{order.value}.{reach}"
     if order is MemoryOrder.RELEASE and address is None:
         builder().emit(simt.Ptx(f"{opcode};"))
@@ -280,7 +281,7 @@ def fence_proxy_bidirectional(proxy: FenceProxy, *, restriction: FenceRestrictio
     if proxy is FenceProxy.ALIAS and not kind:
         builder().emit(simt.Ptx("fence.proxy.alias;"))
     elif proxy is FenceProxy.ASYNC and kind in ("", "global", "shared::cta", "shared::cluster"):
-        require_hopper("A fence for the async proxy")
+        require_feature(Feature.TMA, "A fence for the async proxy")
         builder().emit(ops.Fence(f"proxy.async.{kind}".rstrip(".")))
     else:
         raise TileUnsupportedFeatureError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError
-from tilewright.core.target import Target
+from tilewright.core.target import ARCHITECTURES, Feature, Target
 from tilewright.frontend.session import Session, session
 from tilewright.ir.nodes import Value, Values
 from tilewright.simt.geometry import Geometry
@@ -39,9 +39,11 @@ def context(what: str = "This") -> Context:
     return current
 
 
-def require_hopper(what: str) -> None:
-    if (target := context().target) and not target.has_hopper:
-        raise TileUnsupportedFeatureError(f"{what} needs sm_90, and this kernel is being compiled for {target.name}")
+def require_feature(feature: Feature, what: str) -> None:
+    if (target := context().target) and not target.has(feature):
+        first, *later = (capability for capability, each in ARCHITECTURES.items() if feature in each.features)
+        needed = f"sm_{first}{' or later' if later else ''}"
+        raise TileUnsupportedFeatureError(f"{what} needs {needed}, and this kernel is being compiled for {target.name}")
 
 
 def require_ampere(what: str) -> None:

@@ -8,12 +8,13 @@ from tilewright.core import dtypes
 from tilewright.core.dtypes import uint16, uint32, uint64
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
 from tilewright.core.modes import MemoryScope
+from tilewright.core.target import Feature
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import computed, describe, ir, known
 from tilewright.ir.nodes import Op, Values
 from tilewright.lang import operands
 from tilewright.lang.operands import as_member, as_tuple, constant_flag, constant_int, expected
-from tilewright.simt.context import blackwell_only, context, require_ampere, require_hopper
+from tilewright.simt.context import blackwell_only, context, require_ampere, require_feature
 from tilewright.simt.enums import MemorySpace, SwizzleMode, TensorMapL2Promotion, TMALoadMode, TMAStoreMode
 from tilewright.simt.mbarriers import own_mbarrier
 from tilewright.simt.pointers import Array, Pointer, address_in, pointer_type
@@ -82,7 +83,7 @@ def tensor_map_tiled(
     axes in that order, of which the first or the last must have a stride of 1. Where a
     signature does not say which, it is the one that comes later in the array.
     """
-    require_hopper("A tensor map")
+    require_feature(Feature.TMA, "A tensor map")
     as_member(l2_promotion, TensorMapL2Promotion, "`l2_promotion`")
     if not isinstance(array, Array) or array._base._home is not ops.Space.GLOBAL or not 1 <= array.ndim <= 5:
         raise expected("`array`", "an array of 1 to 5 axes in global memory", array)
@@ -201,14 +202,14 @@ def pending_groups(count: Any) -> int:
 @intrinsic
 def copy_async_bulk_commit_group() -> None:
     """Makes a group of the TMA stores that this thread has started since the last one."""
-    require_hopper("TMA")
+    require_feature(Feature.TMA, "TMA")
     builder().emit(ops.AsyncCommit(bulk=True))
 
 
 @intrinsic
 def copy_async_bulk_wait_group(number_of_groups: Any, *, read: bool = False) -> None:
     """Waits until all but this many of the newest groups are done, or with `read`, have read their sources."""
-    require_hopper("TMA")
+    require_feature(Feature.TMA, "TMA")
     builder().emit(ops.AsyncWait(pending_groups(number_of_groups), bulk=True, reads=constant_flag(read, "`read`")))
 
 
@@ -254,7 +255,7 @@ def copy_async_mbarrier_arrive(mbar: Any) -> None:
 @intrinsic
 def store_async_cluster(destination_address: Any, value: Any, mbarrier: Any, /) -> None:
     """Starts to store 4, 8 or 16 bytes in a block of the cluster, where an mbarrier of that block counts them."""
-    require_hopper("store_async_cluster()")
+    require_feature(Feature.CLUSTERS, "store_async_cluster()")
     data = adopt(operands.as_tile(value, "`value`"))
     if (bits := ir(data).size * data.dtype.bitwidth) not in (32, 64, 128):
         raise expected("`value`", "of 4, 8 or 16 bytes", value)

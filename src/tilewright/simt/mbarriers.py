@@ -7,13 +7,14 @@ from tilewright.core import modes, settings
 from tilewright.core.dtypes import bool_, int32, uint64
 from tilewright.core.errors import TileTypeError, TileValueError
 from tilewright.core.modes import MemoryScope
+from tilewright.core.target import Feature
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import computed, known
 from tilewright.ir.nodes import Value
 from tilewright.ir.types import Type
 from tilewright.lang.operands import as_member, constant_flag, constant_int
 from tilewright.simt.barriers import as_order
-from tilewright.simt.context import blackwell_only, context, require_ampere, require_hopper
+from tilewright.simt.context import blackwell_only, context, require_ampere, require_feature
 from tilewright.simt.enums import MbarrierScope, MemoryOrder, MemorySpace
 from tilewright.simt.pointers import Pointer, address_in, as_pointer, pointer_at
 from tilewright.simt.values import Scalar, emit, flag, integer, intrinsic, wrap
@@ -27,7 +28,7 @@ _BLOCK, _RELEASE, _ACQUIRE = MbarrierScope.BLOCK, MemoryOrder.RELEASE, MemoryOrd
 @intrinsic
 def map_shared_to_cluster(pointer: Any, rank: Any) -> Pointer:
     """The same place in the shared memory of another block of the cluster. Ranks count blocks with x fastest."""
-    require_hopper("map_shared_to_cluster()")
+    require_feature(Feature.CLUSTERS, "map_shared_to_cluster()")
     address = address_in(pointer, "`pointer`", ops.Space.SHARED, ops.Space.CLUSTER)
     mapped = emit(simt.MapShared(address, integer(rank, "The rank")), int32)
     return pointer_at(mapped, as_pointer(pointer, "`pointer`").dtype.pointee, MemorySpace.SHARED_CLUSTER)
@@ -59,13 +60,13 @@ def _any_mbarrier(mbar: Any) -> tuple[Value, bool]:
 
 def _scope(scope: Any) -> MemoryScope:
     if as_member(scope, MbarrierScope, "`scope`") is not _BLOCK:
-        require_hopper("An mbarrier with the scope CLUSTER")
+        require_feature(Feature.CLUSTERS, "An mbarrier with the scope CLUSTER")
     return MemoryScope(scope.value)
 
 
 def _order(order: Any, usual: MemoryOrder) -> modes.MemoryOrder:
     if (chosen := as_order(order, usual, MemoryOrder.RELAXED)) is not usual:
-        require_hopper("A relaxed operation on an mbarrier")
+        require_feature(Feature.TMA, "A relaxed operation on an mbarrier")
     return modes.MemoryOrder(chosen.value)
 
 
@@ -89,7 +90,7 @@ def mbarrier_invalidate(mbar: Any) -> None:
 def _arrive(mbar: Any, count: Value | None, expect: Value | None, drop: Any, scope: Any, order: Any) -> Scalar | None:
     barrier, remote = _any_mbarrier(mbar)
     if count or expect:
-        require_hopper("An arrival with a count, or with bytes to expect,")
+        require_feature(Feature.TMA, "An arrival with a count, or with bytes to expect,")
     options = constant_flag(drop, "`drop`"), remote, _order(order, _RELEASE), _scope(scope)
     results = builder().emit(simt.MbarrierSignal(barrier, count, expect, *options), *[Type(uint64)] * (not remote))
     return None if remote else wrap(results[0])
@@ -125,7 +126,7 @@ def mbarrier_arrive_expect_transaction(
 
 
 def _transact(mbar: Any, bytes: Any, scope: Any, complete: bool) -> None:
-    require_hopper("An mbarrier that counts bytes")
+    require_feature(Feature.TMA, "An mbarrier that counts bytes")
     barrier, remote = _any_mbarrier(mbar)
     builder().emit(simt.MbarrierTransact(barrier, integer(bytes, "`bytes`"), complete, remote, _scope(scope)))
 

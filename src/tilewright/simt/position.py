@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.backends.base import Grid
 from tilewright.core.dtypes import int32
+from tilewright.core.target import Feature
 from tilewright.lang.operands import constant, constant_int, expected
 from tilewright.simt.context import context
 from tilewright.simt.geometry import WARP
@@ -35,7 +36,7 @@ def _digit(number: Any, sides: Grid, axis: int) -> Any:
 
 def _asks_hardware() -> bool:
     current = context()
-    return current.geometry.block is None and (current.target is None or current.target.has_hopper)
+    return current.geometry.block is None and (current.target is None or current.target.has(Feature.CLUSTERS))
 
 
 def thread_number() -> Any:

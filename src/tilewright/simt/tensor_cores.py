@@ -8,11 +8,12 @@ from typing import Any
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType, uint32, uint64
 from tilewright.core.errors import TileTypeError, TileUnsupportedFeatureError, TileValueError
+from tilewright.core.target import Feature
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import ir, leaves, map_leaves
 from tilewright.ir.nodes import Op, Value, types_of
 from tilewright.lang.operands import as_dtype, as_tile, constant_flag, constant_int, expected
-from tilewright.simt.context import context, require_hopper
+from tilewright.simt.context import context, require_feature
 from tilewright.simt.copies import pending_groups, swizzle_bytes
 from tilewright.simt.enums import SwizzleMode
 from tilewright.simt.pointers import address_in
@@ -69,7 +70,7 @@ def wgmma_descriptor(
     swizzle. `leading_bytes` is that between a transposed matrix's panels, or without a swizzle,
     between the 16-byte columns.
     """
-    require_hopper("wgmma")
+    require_feature(Feature.WGMMA, "wgmma")
     width, address = swizzle_bytes(swizzle), wrap(address_in(pointer, "`pointer`", ops.Space.SHARED))
     stride = 8 * (width or 16) if stride_bytes is None else stride_bytes
     leading, stride = (wrap(integer(each, "A distance in bytes", uint32)) >> 4 for each in (leading_bytes, stride))
@@ -101,7 +102,7 @@ def wgmma(
     elements, or a pair. An operand is transposed if M or N, not K, runs along its rows in memory.
     The result can go to further calls, and can be read once it has come out of `wgmma_wait_group`.
     """
-    require_hopper("wgmma")
+    require_feature(Feature.WGMMA, "wgmma")
     left, right = map(as_dtype, dtype if isinstance(dtype, tuple) else (dtype, dtype))
     if not isinstance(acc, Vector) or len(acc) not in range(4, 129, 4):
         raise expected("`acc`", "a vector whose length is a multiple of 4, up to 128", acc)
@@ -124,7 +125,7 @@ def _passed(op: Op, fragments: tuple[Any, ...]) -> Any:
 
 
 def _registers(fragments: tuple[Any, ...]) -> tuple[Value, ...]:
-    require_hopper("wgmma")
+    require_feature(Feature.WGMMA, "wgmma")
     return tuple(ir(as_tile(leaf, "A fragment")) for leaf in leaves(fragments))
 
 
@@ -137,7 +138,7 @@ def wgmma_fence(*fragments: Any) -> Any:
 @intrinsic
 def wgmma_commit_group() -> None:
     """Makes a group of the calls of `wgmma` since the last one."""
-    require_hopper("wgmma")
+    require_feature(Feature.WGMMA, "wgmma")
     builder().emit(ops.WgmmaCommit())
 
 
@@ -148,7 +149,7 @@ def wgmma_wait_group(number_of_groups: Any, *accumulators: Any) -> Any:
 
 
 def _set_registers(count: Any, increase: bool) -> None:
-    require_hopper("Changing the number of registers")
+    require_feature(Feature.REGISTER_REALLOCATION, "Changing the number of registers")
     if (number := constant_int(count, "The number of registers")) not in range(24, 257, 8):
         raise TileValueError(f"The number of registers must be a multiple of 8 from 24 to 256, not {number}")
     builder().emit(ops.SetRegisters(number, increase))

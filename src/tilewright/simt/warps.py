@@ -5,10 +5,11 @@ from typing import Any
 from tilewright import lang
 from tilewright.core.dtypes import bool_, int32, uint32
 from tilewright.core.errors import TileValueError
+from tilewright.core.target import Feature
 from tilewright.frontend.session import builder
 from tilewright.frontend.values import ir, known
 from tilewright.lang.operands import as_integer, as_member, as_tile, constant, constant_flag, constant_int, convert
-from tilewright.simt.context import blackwell_only, require_hopper
+from tilewright.simt.context import blackwell_only, require_feature
 from tilewright.simt.enums import MatrixLoadShape, MatrixLoadSourceFormat, MatrixStoreShape
 from tilewright.simt.pointers import address_in
 from tilewright.simt.position import lane_index
@@ -131,7 +132,7 @@ def store_matrix(dst: Any, values: Any, /, *, shape: MatrixStoreShape, transpose
     """stmatrix, the reverse of `load_matrix`. `values` holds 32 bits for each matrix, in any dtype."""
     if as_member(shape, MatrixStoreShape, "`shape`") is not MatrixStoreShape.M8N8:
         raise blackwell_only(shape)
-    require_hopper("store_matrix()")
+    require_feature(Feature.STMATRIX, "store_matrix()")
     data = adopt(as_tile(values, "`values`"))
     count = _matrices(ir(data).size * data.dtype.bitwidth // 32)
     rows, words = address_in(dst, "`dst`", ops.Space.SHARED), ir(reinterpret(data, uint32, (count,)))

@@ -88,15 +88,18 @@ class Device:
     has_memory_pools: bool = True
 
     def code_path(self, arch: str | None) -> Target:
-        """The target to compile for: the device's own, or an older one that `arch` names."""
+        """The target to compile for: the device's own, or the one that `arch` names, if the device can run it."""
         if self.target.capability < 75:
             raise TileUnsupportedFeatureError(f"{self.name} is {self.target.name}; Tilewright needs sm_75")
         target = Target.parse(arch) if arch else self.target
-        if target.capability > self.target.capability or (target.has_hopper and target != self.target):
-            raise TileUnsupportedFeatureError(
-                f"TILEWRIGHT_ARCH is {arch}, but {self.name} is {self.target.name} and cannot run that code"
-            )
-        return target
+        is_older = target.capability < self.target.capability
+        if target == self.target or (is_older and not target.is_architecture_specific):
+            return target
+        if self.target.can_imitate(target):
+            return Target(self.target.capability, imitated=target.capability)
+        raise TileUnsupportedFeatureError(
+            f"TILEWRIGHT_ARCH is {arch}, but {self.name} is {self.target.name} and cannot run that code"
+        )
 
 
 def device(ordinal: int | None = None) -> Device:

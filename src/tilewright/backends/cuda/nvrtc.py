@@ -100,13 +100,13 @@ def header_folders() -> tuple[str, ...]:
 
 def architecture(target: Target) -> str:
     """NVRTC's name for a target, with the instructions that only this architecture has."""
-    return f"{target.name}a" if target.has_hopper else target.name
+    return f"sm_{target.capability}{'a' if target.is_architecture_specific else ''}"
 
 
 def compile(source: str, target: Target, options: Sequence[str] = (), minimal: bool = True) -> Compiled:
     """Compiles for a device of the architecture `target`. Many threads may do so at once.
 
-    Source that was printed for an older target compiles for any newer one, except that of sm_90.
+    Source that was printed for an older target compiles for any newer one, unless that target is architecture-specific.
     Source that includes headers is never `minimal`, and finds those of CUDA.
     """
     if target.capability not in capabilities():

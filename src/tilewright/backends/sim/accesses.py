@@ -14,6 +14,7 @@ from tilewright.backends.sim.records import Trait, unit_type
 from tilewright.backends.sim.releases import Mailboxes, Reach
 from tilewright.core.dtypes import DType, bool_
 from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.core.target import Feature
 from tilewright.ir import numerics
 from tilewright.ir.numerics import Array, bits_of, host_dtype
 from tilewright.thread import ops
@@ -188,7 +189,7 @@ def load_matrix(program: Program, op: ops.LoadMatrix) -> Step:
 
 @rules(ops.StoreMatrix)
 def store_matrix(program: Program, op: ops.StoreMatrix) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.STMATRIX), op)
     operands, site = program.reader(op.addresses, op.words), program.site(op)
     lanes = np.tile(np.arange(8 * op.count), op.addresses.size)
 

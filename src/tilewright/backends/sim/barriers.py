@@ -8,6 +8,7 @@ from tilewright.backends.sim.machine import Coroutine, Meeting, Step, Warp
 from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.releases import Reach
 from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import Feature
 from tilewright.ir.nodes import Op
 from tilewright.thread import ops
 
@@ -79,7 +80,7 @@ def _meet_cluster(warp: Warp, op: Op) -> Coroutine:
 
 @rules(ops.ClusterSync)
 def cluster_sync(program: Program, op: ops.ClusterSync) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.CLUSTERS), op)
     return lambda warp: _meet_cluster(warp, op)
 
 

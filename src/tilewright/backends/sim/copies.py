@@ -20,6 +20,7 @@ from tilewright.backends.sim.records import Access, Trait, unit_type
 from tilewright.backends.sim.tensor_maps import CHUNK, Footprint, Tensor
 from tilewright.backends.sim.timeline import Signal
 from tilewright.core.dtypes import float32, tfloat32
+from tilewright.core.target import Feature
 from tilewright.ir.numerics import Array, cast
 from tilewright.thread import ops
 
@@ -84,7 +85,7 @@ def async_arrive(program: Program, op: ops.AsyncArrive) -> Step:
 
 @rules(ops.AsyncCommit)
 def async_commit(program: Program, op: ops.AsyncCommit) -> Step:
-    program.require(program.target.has_hopper if op.bulk else program.target.has_async_copy, op)
+    program.require(program.target.has(Feature.TMA) if op.bulk else program.target.has_async_copy, op)
 
     def step(warp: Warp) -> None:
         for groups in (warp.store_reads, warp.store_writes) if op.bulk else (warp.copies,):
@@ -95,7 +96,7 @@ def async_commit(program: Program, op: ops.AsyncCommit) -> Step:
 
 @rules(ops.AsyncWait)
 def async_wait(program: Program, op: ops.AsyncWait) -> Step:
-    program.require(program.target.has_hopper if op.bulk else program.target.has_async_copy, op)
+    program.require(program.target.has(Feature.TMA) if op.bulk else program.target.has_async_copy, op)
     program.require(op.bulk or not op.reads, op, "wait for only the reads of cp.async")
 
     def step(warp: Warp) -> None:
@@ -139,7 +140,7 @@ def _pieces(tensor: Tensor, footprint: Footprint) -> Iterator[tuple[int, Array, 
 
 @rules(ops.TensorLoad)
 def tensor_load(program: Program, op: ops.TensorLoad) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.TMA), op)
     slots, site = program.slots_of([op.shared, op.barrier, *op.coordinates]), program.site(op, Trait.ASYNC)
     ranks = [rank for rank in range(op.multicast.bit_length()) if op.multicast >> rank & 1]
 
@@ -185,7 +186,7 @@ def tensor_load(program: Program, op: ops.TensorLoad) -> Step:
 
 @rules(ops.TensorStore)
 def tensor_store(program: Program, op: ops.TensorStore) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.TMA), op)
     slots, site = program.slots_of([op.shared, *op.coordinates]), program.site(op, Trait.ASYNC)
 
     def issue(warp: Warp, lane: int, source: int, *coordinates: int) -> None:

@@ -18,7 +18,7 @@ from tilewright.backends.sim.tensor_maps import Tensor, check_box
 from tilewright.core import settings
 from tilewright.core.errors import TileCheckError
 from tilewright.core.location import Location
-from tilewright.core.target import Target
+from tilewright.core.target import Feature, Target
 from tilewright.gpu.options import Options
 from tilewright.ir import numerics
 from tilewright.thread.kernel import Kernel
@@ -89,7 +89,7 @@ def _check_resources(kernel: Kernel) -> None:
             f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
-    if not 1 <= kernel.cluster <= (MOST_CLUSTER if target.has_hopper else 1):
+    if not 1 <= kernel.cluster <= (MOST_CLUSTER if target.has(Feature.CLUSTERS) else 1):
         raise TileCheckError(f"{kernel.name} has clusters of {kernel.cluster} blocks, which {target.name} has not")
     for number, tensor_map in enumerate(kernel.tensor_maps):
         try:

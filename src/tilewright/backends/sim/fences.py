@@ -7,6 +7,7 @@ from tilewright.backends.sim.machine import Step, Warp
 from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.releases import Reach
 from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import Feature
 from tilewright.thread import ops
 
 _REACHES = {"cta": Reach.BLOCK, "cluster": Reach.CLUSTER, "gpu": Reach.DEVICE, "sys": Reach.DEVICE}
@@ -22,7 +23,7 @@ def fence(program: Program, op: ops.Fence) -> Step:
         return _memory_fence(memory[1] or "acq_rel", _REACHES[memory[2]])
     proxy = _PROXY_FENCE.fullmatch(op.kind)
     known = proxy or op.kind == "mbarrier_init.release.cluster"
-    program.require(known and program.target.has_hopper, op, f"fence.{op.kind}")
+    program.require(known and program.target.has(Feature.TMA), op, f"fence.{op.kind}")
     if proxy:
         return _proxy_fence(proxy[1], program.kernel.cluster)
     return lambda warp: warp.timeline.initialisation_fence(warp.mask)

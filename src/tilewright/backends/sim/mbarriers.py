@@ -12,6 +12,7 @@ from tilewright.backends.sim.program import MOST_MBARRIERS, Program, rules
 from tilewright.backends.sim.records import made_at
 from tilewright.backends.sim.releases import Reach
 from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import Feature
 from tilewright.ir.nodes import Op
 from tilewright.thread import ops
 
@@ -68,7 +69,7 @@ def initialise(program: Program, op: ops.MbarrierInit) -> Step:
 def arrive(program: Program, op: ops.MbarrierArrive) -> Step:
     program.require(program.target.has_async_copy, op)
     if op.expect or op.rank is not None:
-        program.require(program.target.has_hopper, op, "arrival with a byte count or a rank")
+        program.require(program.target.has(Feature.TMA), op, "arrival with a byte count or a rank")
     operands = program.reader(op.barrier, op.when, op.rank)
 
     def step(warp: Warp) -> None:

@@ -11,6 +11,7 @@ from tilewright.backends.sim.machine import LANE_IDS, Step, Warp, spread, widene
 from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.shadow import POISON
 from tilewright.core.dtypes import bool_
+from tilewright.core.target import Feature
 from tilewright.ir import arith, numerics
 from tilewright.ir.nodes import Op
 from tilewright.ir.numerics import Array, host_dtype
@@ -199,7 +200,7 @@ def _special_registers(name: str) -> Callable[[Warp], Array | int] | None:
 @rules(ops.Special)
 def special(program: Program, op: ops.Special) -> Step:
     read = _special_registers(op.name)
-    program.require(read and ("cluster" not in op.name or program.target.has_hopper), op, f"%{op.name}")
+    program.require(read and ("cluster" not in op.name or program.target.has(Feature.CLUSTERS)), op, f"%{op.name}")
     assert read is not None
     return _reading(program, op, lambda warp: np.array(read(warp), np.int32).reshape(-1, 1))
 

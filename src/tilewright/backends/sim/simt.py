@@ -23,6 +23,7 @@ from tilewright.backends.sim.timeline import Signal
 from tilewright.core.dtypes import bool_, int32
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import Feature
 from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.thread import ops, simt
@@ -173,7 +174,7 @@ def _next_half(warp: Warp, waits: bool) -> _ClusterPhase:
 @rules(simt.ClusterArrive)
 def cluster_arrive(program: Program, op: simt.ClusterArrive) -> Step:
     """A relaxed arrival publishes only what a fence before it has released."""
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.CLUSTERS), op)
     order = MemoryOrder.RELEASE if op.releases else MemoryOrder.RELAXED
 
     def step(warp: Warp) -> None:
@@ -187,7 +188,7 @@ def cluster_arrive(program: Program, op: simt.ClusterArrive) -> Step:
 @rules(simt.ClusterWait)
 def cluster_wait(program: Program, op: simt.ClusterWait) -> Step:
     """As on the hardware, warps that have exited count as present."""
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.CLUSTERS), op)
 
     def step(warp: Warp) -> Coroutine:
         phase = _next_half(warp, waits=True)
@@ -204,7 +205,7 @@ def cluster_wait(program: Program, op: simt.ClusterWait) -> Step:
 
 @rules(simt.MapShared)
 def map_shared(program: Program, op: simt.MapShared) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.CLUSTERS), op)
     operands, out = program.reader(op.address, op.rank), program.slot(op.result)
 
     def step(warp: Warp) -> None:
@@ -233,7 +234,7 @@ def mbarrier_setup(program: Program, op: simt.MbarrierSetup) -> Step:
 def mbarrier_signal(program: Program, op: simt.MbarrierSignal) -> Step:
     """The state is the number of the phase."""
     plain = not (op.count or op.expect or op.remote)
-    program.require(program.target.has_async_copy if plain else program.target.has_hopper, op)
+    program.require(program.target.has_async_copy if plain else program.target.has(Feature.TMA), op)
     operands, results = program.reader(op.barrier, op.count, op.expect), program.slots_of(op.results)
 
     def step(warp: Warp) -> None:
@@ -259,7 +260,7 @@ def mbarrier_signal(program: Program, op: simt.MbarrierSignal) -> Step:
 
 @rules(simt.MbarrierTransact)
 def mbarrier_transact(program: Program, op: simt.MbarrierTransact) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.TMA), op)
     operands = program.reader(op.barrier, op.bytes)
 
     def step(warp: Warp) -> None:
@@ -311,7 +312,7 @@ def tensor_map_address(program: Program, op: simt.TensorMapAddress) -> Step:
 
 @rules(simt.AsyncStore)
 def async_store(program: Program, op: simt.AsyncStore) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.CLUSTERS), op)
     size = 4 * op.words.size
     operands, site = program.reader(op.address, op.words, op.barrier), program.site(op, shared_size=size)
 

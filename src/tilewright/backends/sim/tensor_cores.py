@@ -13,6 +13,7 @@ from tilewright.backends.sim.records import Trait
 from tilewright.backends.sim.tensor_maps import CHUNK
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
+from tilewright.core.target import Feature
 from tilewright.ir.numerics import Array, bits_of, host_dtype
 from tilewright.thread import ops
 
@@ -121,7 +122,7 @@ def _accumulator_registers(op: ops.Wgmma) -> int:
 
 def _check_wgmma(program: Program, op: ops.Wgmma, family: str) -> None:
     n, in_registers = 2 * op.result.size, op.a.dtype is not dtypes.uint64
-    program.require(program.target.has_hopper and family != "f64", op, f"wgmma of {op.a_dtype}")
+    program.require(program.target.has(Feature.WGMMA) and family != "f64", op, f"wgmma of {op.a_dtype}")
     program.require(n % (16 if family == "i8" and n > 32 else 8) == 0 and n <= 256, op, f"such wgmma with N = {n}")
     if op.a_transposed or op.b_transposed:
         program.require(op.a_dtype.bytes == 2, op, f"wgmma with a transposed operand of {op.a_dtype}")
@@ -176,7 +177,7 @@ def wgmma(program: Program, op: ops.Wgmma) -> Step:
 
 @rules(ops.WgmmaFence)
 def wgmma_fence(program: Program, op: ops.WgmmaFence) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.WGMMA), op)
     pairs = list(zip(program.slots_of(op.values), program.slots_of(op.results)))
 
     def step(warp: Warp) -> None:
@@ -190,7 +191,7 @@ def wgmma_fence(program: Program, op: ops.WgmmaFence) -> Step:
 
 @rules(ops.WgmmaCommit)
 def wgmma_commit(program: Program, op: ops.WgmmaCommit) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.WGMMA), op)
 
     def step(warp: Warp) -> None:
         warp.follow_script(op)
@@ -211,7 +212,7 @@ def _retire(warp: Warp, count: int) -> None:
 @rules(ops.WgmmaWait)
 def wgmma_wait(program: Program, op: ops.WgmmaWait) -> Step:
     """A wgmma is the work of four warps, so it retires for all at once, when all have issued it."""
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.WGMMA), op)
     pairs = list(zip(program.slots_of(op.values), program.slots_of(op.results)))
 
     def step(warp: Warp) -> Coroutine:
@@ -236,7 +237,7 @@ def wgmma_wait(program: Program, op: ops.WgmmaWait) -> Step:
 
 @rules(ops.SetRegisters)
 def set_registers(program: Program, op: ops.SetRegisters) -> Step:
-    program.require(program.target.has_hopper, op)
+    program.require(program.target.has(Feature.REGISTER_REALLOCATION), op)
     program.require(op.count in range(24, 257, 8), op, f"setmaxnreg to {op.count} registers")
 
     def step(warp: Warp) -> Coroutine:

@@ -21,7 +21,7 @@ _PORTABLE_CLUSTER = 8
 class Executable(executable.Executable):
     def _launcher(self) -> Launcher:
         target, device = self.binary.target, driver.device()
-        if target.capability // 10 != device.target.capability // 10:
+        if target.imitated or target.capability // 10 != device.target.capability // 10:
             raise TileUnsupportedFeatureError(
                 f"tileiras's code for {target.name} does not run on {device.name}; unset TILEWRIGHT_ARCH"
             )

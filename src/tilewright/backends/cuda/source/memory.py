@@ -21,6 +21,7 @@ from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import DType, bfloat16, bool_, float32, uint8, uint32, unsigned
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.core.target import Feature
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Value
 from tilewright.ir.rules import Rules
@@ -278,7 +279,9 @@ def _box(out: Writer, map: int, coordinates: tuple[Value, ...]) -> tuple[Registe
 
 @rules(ops.TensorLoad)
 def _tensor_load(out: Writer, op: ops.TensorLoad) -> None:
-    opcode = f"cp.async.bulk.tensor.{len(op.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # Without multicast in hardware, a destination that might be another block's costs a call to a slow routine.
+    space = "cluster" if op.multicast or out.target.has(Feature.MULTICAST) else "cta"
+    opcode = f"cp.async.bulk.tensor.{len(op.coordinates)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = out.register(op.shared), *_box(out, op.map, op.coordinates), out.register(op.barrier)
     if op.multicast:
         mask = Register("u16", f"u16({op.multicast:#b})")
