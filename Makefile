@@ -30,6 +30,7 @@ lint: .venv/.dev
 dist: .venv/.run
 	$(BIN)/pip install -q build
 	$(BIN)/python -m build
+	TILEWRIGHT_PURE=1 $(BIN)/python -m build --wheel
 
 clean:
 	rm -rf .venv build dist src/*.egg-info .*_cache .hypothesis
@@ -37,12 +38,12 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.run: pyproject.toml | $(BIN)/pip
+.venv/.run: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/pip install -q -e '.$(CUDA:%=[%])'
 	$(BIN)/python -m compileall -q src
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/pip
+.venv/.dev: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[$(CUDA:%=%,)dev]'
 	$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.run

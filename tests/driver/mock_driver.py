@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import re
 import struct
 from ctypes import POINTER, c_int, c_uint, c_void_p
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+LIBRARY = ctypes.CDLL(os.environ["MOCK_DRIVER"])  # once it is loaded, its name finds it
 CLUSTER, COOPERATIVE, DEPENDENT = 4, 2, 6
 
 
@@ -92,7 +94,7 @@ class Mock:
     read = staticmethod(ctypes.string_at)
 
     def __init__(self):
-        self.library = ctypes.CDLL("libcuda.so.1")
+        self.library = LIBRARY
         self.images, self.launches, self.unloaded = [], [], []
         self.queued = []  # (waiter, awaited) for each wait between streams, and the stream of each launch
         self.hooks = {

@@ -21,7 +21,7 @@ int mock_version = 13000, mock_blocks_per_sm = 1, mock_launch_status, mock_live_
 void (*mock_on_wait)(void *waiter, void *awaited);
 void (*mock_on_unload)(int image);
 int mock_has_pools = 1, mock_is_busy, mock_pointer_device;
-_Atomic long mock_launches, mock_encodes;
+_Atomic int64_t mock_launches, mock_encodes;
 void *mock_capturing;
 Context mock_contexts[2] = {{1, 0}, {2, 1}};
 

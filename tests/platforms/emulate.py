@@ -24,6 +24,14 @@ SAMPLE = [
     "tests/platforms",
     *(f"tests/runtime/test_{name}.py" for name in ("arguments", "cache", "deadline", "forking", "launch")),
 ]
+MORE_ON_WINDOWS = [  # Wine runs at full speed, and has NVRTC
+    "tests/cli/test_commands.py",
+    "tests/cli/test_doctor.py",
+    "tests/conformance/test_cases.py::test_sim_sm_90",
+    "tests/driver/test_mocked.py",
+    "tests/runtime/test_explain.py",
+    "tests/tune",
+]
 
 
 def tool(*names, package):
@@ -51,16 +59,28 @@ def install(home, conda_platform, python, conda_packages, site, wheel_platforms,
 def windows(home):
     """Python 3.11, since later ones call functions that Wine 8 lacks."""
     wine = tool("wine", "wine64", package="Debian's wine and wine64")
+    compiler = tool("x86_64-w64-mingw32-gcc", package="Debian's gcc-mingw-w64-x86-64")
     packages = [*PACKAGES, "colorama", *PROJECT["optional-dependencies"]["cu13"]]
     install(home, "win-64", "3.11", [], "Lib/site-packages", ["win_amd64"], packages)
+    cross_compile(compiler, home)
     prefix = home / "wine"
     os.environ.update(WINEPREFIX=str(prefix), WINEDEBUG="-all", WINEDLLOVERRIDES="mscoree=;mshtml=")
     if not prefix.exists():
         subprocess.run([wine, "winecfg", "-v", "win10"], check=True)
     os.environ["WINEDLLOVERRIDES"] += ";ucrtbase=n"  # Wine's own C runtime lacks what NumPy calls
     os.environ["PYTHONPATH"] = f"Z:{ROOT / 'src'}"
-    more = ["tests/cli/test_commands.py", "tests/runtime/test_explain.py", "tests/tune"]
-    return [wine, home / "python.exe"], [*SAMPLE, *more, "tests/conformance/test_cases.py::test_sim_sm_90"]
+    return [wine, home / "python.exe"], SAMPLE + MORE_ON_WINDOWS
+
+
+def cross_compile(compiler, home):
+    """Builds the native launch path for Windows, as a wheel has it, and the mock driver that it is tested against."""
+    fastpath, driver = ROOT / "src/tilewright/runtime/fastpath", home / "mock" / "nvcuda.dll"
+    driver.parent.mkdir(exist_ok=True)
+    build = [compiler, "-O2", "-shared", "-static-libgcc"]
+    native = ["-DPy_LIMITED_API=0x030B0000", "-DMS_WIN64", "-I", home / "include", fastpath / "_native.c"]
+    subprocess.run([*build, *native, home / "libs" / "python3.lib", "-o", fastpath / "_native.pyd"], check=True)
+    subprocess.run([*build, ROOT / "tests/driver/mock_libcuda.c", "-o", driver], check=True)
+    os.environ["MOCK_DRIVER"] = f"Z:{driver}"
 
 
 def arm(home):

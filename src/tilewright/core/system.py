@@ -4,9 +4,11 @@ import ctypes
 import errno
 import functools
 import os
+import shlex
 import signal
 import subprocess
 import sys
+import sysconfig
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -38,6 +40,16 @@ def _quota(path: Path) -> int | None:
     except (OSError, ValueError):
         return None
     return -(-allowed // period)
+
+
+def extension_command(source: Path, output: Path) -> list[str]:
+    """The command with which `$CC`, which must take GCC's options, builds an extension module for this Python."""
+    options = ["-O2", "-DNDEBUG", "-shared", "-I", sysconfig.get_path("include"), str(source), "-o", str(output)]
+    if sys.platform == "win32":
+        library = Path(sys.base_prefix, "libs", "python{}{}.lib".format(*sys.version_info))
+        return [os.environ.get("CC") or "gcc", *options, str(library)]
+    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    return [*shlex.split(os.environ.get("CC") or "cc"), "-fPIC", *options, *linking]
 
 
 # ---- Processes

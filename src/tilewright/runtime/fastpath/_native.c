@@ -3,10 +3,7 @@
  * It only repeats launches that __init__.py has taught it. Anything else, errors included, is a miss
  * that the Python path then handles. The interpreter lock guards all state but that of xla.h. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdbool.h>
-#include <stdint.h>
+#include "portable.h"
 
 #include "arguments.h"
 
@@ -95,17 +92,13 @@ static bool encode(const MapPlan *plan, const Reading *r, TensorMap *map) {
 
 /* ---- The launch */
 
-extern char **environ;
 static PyObject *stream_handle, *backend_override, *table_name, *captures_name, *cuda_stream_name;
+
+static bool note_setting(void *r, const void *variable, size_t bytes) { return note(r, variable, bytes); }
 
 /* Settings may change between launches, so they are part of the key. */
 static bool read_settings(Reading *r) {
-    for (char **variable = environ; variable && *variable; variable++) {
-        const char *text = *variable;
-        bool ours = text[0] == 'T' ? !strncmp(text, "TILEWRIGHT_", 11)
-                                   : text[0] == 'C' && !strncmp(text, "CUDA_TILE_", 10);
-        if (ours && !note(r, text, strlen(text) + 1)) return false;
-    }
+    if (!visit_settings(note_setting, r)) return false;
     PyObject *backend;
     if (PyContextVar_Get(backend_override, Py_None, &backend)) return false;
     bool noted = read_constant(r, backend);
@@ -155,18 +148,18 @@ enum { ITEM, CELL, CODE, MEMBER, ATTRIBUTE, INDEX, CONTENTS }; /* `Access`, in f
 
 /* Whether a dict, a list or a set holds the very objects of a tuple. */
 static bool same_contents(PyObject *holder, PyObject *contents) {
-    PyObject **old = &PyTuple_GET_ITEM(contents, 0);
     Py_ssize_t count = PyTuple_GET_SIZE(contents);
     if (PyDict_Check(holder)) {
         bool same = 2 * PyDict_GET_SIZE(holder) == count;
         PyObject *key, *value;
-        for (Py_ssize_t at = 0; same && PyDict_Next(holder, &at, &key, &value); old += 2)
-            same = key == old[0] && value == old[1];
+        for (Py_ssize_t at = 0, i = 0; same && PyDict_Next(holder, &at, &key, &value); i += 2)
+            same = key == PyTuple_GET_ITEM(contents, i) && value == PyTuple_GET_ITEM(contents, i + 1);
         return same;
     }
     PyObject *items = PySequence_Fast(holder, "");
-    bool same = items && PySequence_Fast_GET_SIZE(items) == count &&
-                (!count || !memcmp(PySequence_Fast_ITEMS(items), old, count * sizeof *old));
+    bool same = items && PySequence_Fast_GET_SIZE(items) == count;
+    for (Py_ssize_t i = 0; same && i < count; i++)
+        same = PySequence_Fast_GET_ITEM(items, i) == PyTuple_GET_ITEM(contents, i);
     Py_XDECREF(items);
     return same;
 }
@@ -236,7 +229,7 @@ static bool start(const Entry *entry, Reading *r, TensorMap *maps, const int64_t
     Attribute attributes[3];
     Config config = {{grid[0], grid[1], grid[2]}, {entry->threads, 1, 1}, entry->shared, r->stream, attributes, 0};
     int64_t blocks;
-    if (__builtin_mul_overflow(grid[0] * grid[1], grid[2], &blocks) || blocks >> 31) return false;
+    if (product_overflows(grid[0] * grid[1], grid[2], &blocks) || blocks >> 31) return false;
     if (entry->cooperative && blocks > entry->resident) return false;
     if (entry->parts) { /* it is persistent */
         if ((blocks *= entry->parts) >> 31) return false;
@@ -347,8 +340,7 @@ static PyObject *examine(PyObject *module, PyObject *args) {
 static PyObject *connect_driver(PyObject *module, PyObject *args) {
     const char *addresses;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#OOO!", &addresses, &size, &stream_handle, &describe, &PyContextVar_Type,
-                          &backend_override))
+    if (!PyArg_ParseTuple(args, "y#OOO", &addresses, &size, &stream_handle, &describe, &backend_override))
         return NULL;
     if (size != sizeof driver_functions) return PyErr_Format(PyExc_ValueError, "wrong number of driver functions");
     for (Py_ssize_t i = 0; i < size / 8; i++) memcpy(driver_functions[i], addresses + 8 * i, 8);
@@ -393,7 +385,8 @@ static PyMethodDef methods[] = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", "Warm launches in C.", -1, methods};
-    if (!(table_name = PyUnicode_InternFromString("_fastpath")) ||
+    if (!prepare_stable_abi() ||
+        !(table_name = PyUnicode_InternFromString("_fastpath")) ||
         !(captures_name = PyUnicode_InternFromString("_captures")) ||
         !(dtype_name = PyUnicode_InternFromString("dtype")) ||
         !(cuda_stream_name = PyUnicode_InternFromString("cuda_stream")))

@@ -127,7 +127,7 @@ static bool read_array(Reading *r, PyObject *plan, const Tensor *t, uint64_t kin
     for (int axis = 0; axis < t->rank; axis++) {
         int64_t extent = t->extents[axis], stride = t->strides[axis], reach;
         if (extent >> 56 || llabs(stride) >> 56) return false;
-        if (__builtin_mul_overflow(extent - 1, stride, &reach) || llabs(reach) >> 56) return false;
+        if (product_overflows(extent - 1, stride, &reach) || llabs(reach) >> 56) return false;
         *(reach < 0 ? &lowest : &highest) += reach;
         empty |= !extent;
         broadcast |= !stride && extent > 1;
@@ -164,7 +164,7 @@ static bool may_be_negated(PyObject *value) {
         const char *implementation = *(char **)((char *)value + negation.pointer_offset);
         return *(uint64_t *)(implementation + negation.keys_offset) & negation.mask;
     }
-    PyObject *answer = PyObject_Vectorcall(is_neg, &value, 1, NULL);
+    PyObject *answer = PyObject_CallOneArg(is_neg, value);
     Py_XDECREF(answer);
     return answer != Py_False;
 }
@@ -176,7 +176,7 @@ static bool has_memory(PyObject *value, const Tensor *t) {
     if (address >> 40) return true;
     for (int axis = 0; axis < t->rank; axis++)
         if (!t->extents[axis]) return !address; /* it needs none, and Python passes a null address for it */
-    PyObject *found = PyObject_Vectorcall(storage_offset, &value, 1, NULL);
+    PyObject *found = PyObject_CallOneArg(storage_offset, value);
     int64_t offset;
     bool has = found && read_int64(found, &offset) && address && address != (uint64_t)offset * (t->bits / 8);
     Py_XDECREF(found);

@@ -4,17 +4,17 @@ import contextlib
 import hashlib
 import importlib.util
 import logging
-import os
-import shlex
 import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from tilewright.core import system
+
 _INTERFACE = 5  # as in _native.c; it keeps out an extension that was built from other sources
 _NAME = f"{__package__}._native"
-_SOURCES = [Path(__file__).with_name(name) for name in ("_native.c", "arguments.h", "xla.h")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("_native.c", "arguments.h", "portable.h", "xla.h")]
 
 
 def load(cache_dir: Path) -> Any:
@@ -39,8 +39,7 @@ def _build(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         built = Path(directory) / path.name
-        command = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-DNDEBUG", "-shared", "-fPIC"]
-        command += ["-I", sysconfig.get_path("include"), str(_SOURCES[0]), "-o", str(built)]
+        command = system.extension_command(_SOURCES[0], built)
         subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
         image = built.read_bytes()
         built.write_bytes(image + hashlib.sha256(image).digest())
