@@ -18,20 +18,27 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 PACKAGES = [*PROJECT["dependencies"], "pytest", "pytest-timeout", "hypothesis"]
-SAMPLE = [
+ON_ARM = [  # QEMU is far slower than the host
     "tests/conformance/test_cases.py::test_cpu",
     "tests/cpu/test_launch.py",
-    "tests/platforms",
-    *(f"tests/runtime/test_{name}.py" for name in ("arguments", "cache", "deadline", "forking", "launch")),
+    "tests/runtime/test_arguments.py",
+    "tests/runtime/test_deadline.py",
 ]
-MORE_ON_WINDOWS = [  # Wine runs at full speed, and has NVRTC
+AT_FULL_SPEED = [
+    *ON_ARM,
     "tests/cli/test_commands.py",
+    "tests/driver/test_mocked.py",
+    "tests/platforms",
+    *(f"tests/runtime/test_{name}.py" for name in ("cache", "forking", "launch")),
+]
+ON_WINDOWS = [
+    *AT_FULL_SPEED,
     "tests/cli/test_doctor.py",
     "tests/conformance/test_cases.py::test_sim_sm_90",
-    "tests/driver/test_mocked.py",
     "tests/runtime/test_explain.py",
     "tests/tune",
 ]
+ON_OTHER_PYTHONS = [*AT_FULL_SPEED, "tests/frontend", "tests/ir", "tests/lang"]
 
 
 def tool(*names, package):
@@ -69,7 +76,7 @@ def windows(home):
         subprocess.run([wine, "winecfg", "-v", "win10"], check=True)
     os.environ["WINEDLLOVERRIDES"] += ";ucrtbase=n"  # Wine's own C runtime lacks what NumPy calls
     os.environ["PYTHONPATH"] = f"Z:{ROOT / 'src'}"
-    return [wine, home / "python.exe"], SAMPLE + MORE_ON_WINDOWS
+    return [wine, home / "python.exe"], ON_WINDOWS
 
 
 def cross_compile(compiler, home):
@@ -94,15 +101,14 @@ def arm(home):
     script.write_text(f'#!/bin/sh\nexec {command} -0 "$0" {shlex.quote(str(home / "bin" / "python3.12"))} "$@"\n')
     script.chmod(0o755)
     os.environ["PYTHONPATH"] = str(ROOT / "src")
-    return [script], SAMPLE
+    return [script], ON_ARM
 
 
 def other_python(home, version, packages):
     """What differs between versions is the syntax tree, the bytecode, threads and the C interface."""
     install(home, "", version, [], f"lib/python{version}/site-packages", [], packages)
     os.environ["PYTHONPATH"] = str(ROOT / "src")
-    more = ["tests/frontend", "tests/ir", "tests/lang", "tests/cli/test_commands.py", "tests/driver/test_mocked.py"]
-    return [home / "bin" / "python"], [*SAMPLE, *more]
+    return [home / "bin" / "python"], ON_OTHER_PYTHONS
 
 
 def main(place="", *arguments):
