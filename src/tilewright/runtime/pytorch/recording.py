@@ -13,6 +13,7 @@ from tilewright.runtime.recipes import Operand
 from tilewright.runtime.traces import Trace
 from tilewright.runtime.tracing import Tuned, substituted
 
+_jit: Any = torch._C  # whose stubs lack some functions of the tracer
 _UNKNOWN_SIZE = 2  # an example for a size that depends on data
 
 
@@ -88,7 +89,7 @@ class _Operands:
             return Operand(-len(self.integers), "truth" if is_truth else "itself")
         if isinstance(value, torch.SymFloat):
             # The compiler specialises on every float that is not an operand of arithmetic with a tensor.
-            self.tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            self.tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)  # type: ignore[operator]
             return Operand(len(self.tensors) - 1, "item")
         self.tensors.append(value)
         return Operand(len(self.tensors) - 1, "item" if self._is_number(value) else "itself")
@@ -130,7 +131,7 @@ def _is_traced_size(tensor: torch.Tensor) -> bool:
 
     if not torch._C._is_tracing() or tensor.dim():
         return False
-    return origins(torch._C._get_value_trace(tensor)) - {"prim::Constant"} == {"prim::NumToTensor"}
+    return origins(_jit._get_value_trace(tensor)) - {"prim::Constant"} == {"prim::NumToTensor"}
 
 
 @contextmanager
@@ -139,8 +140,8 @@ def _hidden_from_jit() -> Iterator[None]:
     if (state := torch._C._get_tracing_state()) is None:
         yield
         return
-    torch._C._set_tracing_state(None)
+    _jit._set_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        _jit._set_tracing_state(state)

@@ -33,7 +33,7 @@ def _has_cuda_plugin() -> bool:
 
 
 def _register(platform: str, handler: Any) -> None:
-    address = ctypes.cast(handler, ctypes.c_void_p).value
+    address: Any = ctypes.cast(handler, ctypes.c_void_p).value
     if platform == "CUDA" and _has_cuda_plugin() and (native := fastpath.extension()):
         address = native.xla_handler(address)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(ffi.Function(address)), platform=platform)
