@@ -48,7 +48,7 @@ class _Tiles(NamedTuple):
 _MMA_SYNC_SIDES = {
     64: ((128, 64), (64, 64), (32, 128)),
     128: ((128, 32), (64, 32), (16, 64)),
-    256: ((64, 16), (32, 16), (16, 32)),
+    256: ((64, 16), (16, 32), (16, 32)),
 }
 _SIDES_WITHOUT_TENSOR_CORES = {
     64: ((32, 32), (32, 32), (32, 32)),
@@ -69,7 +69,7 @@ def _choose(queries: int, key_features: int, value_features: int, dtype: torch.d
     elif not target.has_wgmma:
         table = _MMA_SYNC_SIDES if target.has_tensor_cores(dtype) else _SIDES_WITHOUT_TENSOR_CORES
         (tallest, keys), of_queries, of_keys = table[max(*features, 64)]
-        sides = (min(max(queries, 64), tallest), keys), of_queries, of_keys
+        sides = (16 if queries <= 16 else tallest, keys), of_queries, of_keys
     elif dtype == torch.float32 or max(features) > 128:
         sides = (64, 64), (64, 32), (32, 64)
     elif max(features) <= 64 and queries == _LONG:

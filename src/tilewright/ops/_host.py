@@ -91,8 +91,8 @@ def optional(tensor: Tensor | None) -> tuple[Tensor, ...]:
 
 def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
     """A matrix whose rows are the last `axes` axes: a view, if there can be one."""
-    if axes == 1 and tensor.ndim == 2:
-        return tensor
+    if axes == 1 and tensor.ndim >= 2:  # the usual case, by the call that costs the host least
+        return tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
     shape, split = tuple(tensor.shape), max(tensor.ndim - axes, 0)
     return tensor.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
 

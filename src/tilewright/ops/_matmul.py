@@ -345,10 +345,9 @@ def scaled_matmul(
     if input_scale.shape != (m, blocks) or other_scale.shape not in ((blocks, n), (blocks, cdiv(n, block))):
         rule = f"the scales must be {[m, blocks]}, and {[blocks, n]} or {[blocks, cdiv(n, block)]}"
         raise wrong_shapes(name, rule, input_scale=input_scale, other_scale=other_scale)
-    out, tile = (
-        input.new_empty((m, n), dtype=out_dtype),
-        (side(m, 128 if machine(input).has_wgmma else 64, 64), 128, block),
-    )
+    out = input.new_empty((m, n), dtype=out_dtype)
+    target = machine(input)
+    tile = (64, 64, block) if target.is_gpu and not target.has_wgmma else (side(m, 128, 64), 128, block)
     sharing = 1 if other_scale.shape[1] == n else block
     run(
         scaled_product,
