@@ -179,9 +179,10 @@ def test_only_an_atomic_that_returns_observes_the_writes_before_it(returns):
         k.run(3)
 
 
-def test_blocks_may_write_one_value_but_not_two():
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_blocks_may_write_one_value_but_not_two(cluster):
     for value, pattern in ((lambda k: k.int(7), ""), (lambda k: k.special("ctaid.x"), "this write .* after the write")):
-        k = Threads(np.zeros(32, np.int32))
+        k = Threads(np.zeros(32, np.int32), cluster=cluster)
         k.give(0, value(k))
         with verdict(pattern):
             k.run(2)

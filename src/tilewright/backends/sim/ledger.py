@@ -152,10 +152,7 @@ class _Table:
         yield _within(stretch, rows[self.writes & narrow], rows[~self.writes & ~narrow])
 
     def _conflict(self, earlier: Array, later: Array) -> Array:
-        """Which pairs race unless something orders them. As within a block, two may write the same value.
-
-        So may the blocks of a cluster with any values: the odd one out of a pair repeats its neighbour's stores.
-        """
+        """Which pairs race unless something orders them. As within a block, two may write the same value."""
         distance = np.where(self.cluster[earlier] == self.cluster[later], Reach.CLUSTER, Reach.DEVICE)
         morally_strong = np.minimum(self.reach[earlier], self.reach[later]) >= distance
         both_write = self.writes[earlier] & self.writes[later]
@@ -165,7 +162,7 @@ class _Table:
             & (self.block[earlier] != self.block[later])
             & (self.writes[earlier] | self.writes[later])
             & ~morally_strong
-            & ~(both_write & weak & ((self.value[earlier] == self.value[later]) | (distance == Reach.CLUSTER)))
+            & ~(both_write & weak & (self.value[earlier] == self.value[later]))
         )
 
     # ---- Whether they are ordered
