@@ -141,7 +141,7 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **parameters
 int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, uint64_t address, const uint64_t *extents,
                            const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
                            int swizzle, int promotion, int fill) {
-    unsigned row = box[0] * (type == 4 ? 8 : type == 11 ? 4 : 1 << type);
+    unsigned row = box[0] * (unsigned[]){1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4}[type];
     if (!rank || rank > 5 || address % 16 || !strides || row % 16 || (swizzle && row > 16u << swizzle))
         return INVALID_VALUE;
     memset(map, 0, 128);

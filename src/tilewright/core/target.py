@@ -26,6 +26,7 @@ class Feature(enum.Flag):
     WGMMA = enum.auto()
     WIDE_FP64_MMA = enum.auto()  # mma.sync of 16 rows for float64
     REGISTER_REALLOCATION = enum.auto()  # setmaxnreg
+    VECTOR_ATOMICS = enum.auto()  # one atom or red that adds up to 16 bytes of floats
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Architecture:
 _AMPERE = Feature.ASYNC_COPY
 _ADA = _AMPERE | Feature.FP8
 _HOPPER = ~Feature.NONE
-_CONSUMER_BLACKWELL = _ADA | Feature.TMA | Feature.STMATRIX | Feature.CLUSTERS | Feature.REGISTER_REALLOCATION
-_BLACKWELL = _CONSUMER_BLACKWELL | Feature.MULTICAST
+_BLACKWELL = _HOPPER & ~(Feature.WGMMA | Feature.WIDE_FP64_MMA)
+_CONSUMER_BLACKWELL = _BLACKWELL & ~Feature.MULTICAST
 
 ARCHITECTURE_SPECIFIC = Feature.WGMMA | Feature.REGISTER_REALLOCATION
 """Code that has one of these runs on the architecture that it was compiled for, and on no later one."""

@@ -30,6 +30,7 @@ from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.vectorise import vectorise
+from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
@@ -57,6 +58,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
 
 GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Who does what
+    widen_atomics,
     configure,
     choose_schedule,
     prefetch,

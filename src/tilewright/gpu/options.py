@@ -30,6 +30,8 @@ OPTIMISATIONS = {
     "tma": Optimisation("loads and stores by TMA", Feature.TMA),
     "pipelined_rows": Optimisation("a row that is repeated across an operand, loaded ahead too", alias="row_streams"),
     "tma_stores": Optimisation("stores by TMA", Feature.TMA),
+    "tma_reductions": Optimisation("atomics on a whole tile, as reductions by TMA", Feature.TMA),
+    "vector_atomics": Optimisation("atomic sums of up to 16 bytes", Feature.VECTOR_ATOMICS),
     "in_flight": Optimisation("a wgmma that overlaps the next iteration of its loop", Feature.WGMMA),
     "own_stages": Optimisation("with `in_flight`, a pipeline for each operand of an iteration", alias="own_rings"),
     "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),

@@ -114,7 +114,10 @@ class Store(Op):
 
 @operation("t.atomic", Effect.READ | Effect.WRITE)
 class Atomic(Op):
-    """The tile IR's Atomic, at each address. It has no result if the old values are not wanted."""
+    """The tile IR's Atomic, at each address. It has no result if the old values are not wanted.
+
+    A sum of floats in global memory may update `width` consecutive elements, each of them atomically.
+    """
 
     function: str
     space: Space
@@ -125,6 +128,7 @@ class Atomic(Op):
     order: MemoryOrder = MemoryOrder.RELAXED
     scope: MemoryScope = MemoryScope.DEVICE
     multicast: bool = False
+    width: int = 1
 
 
 @operation("t.prefetch", Effect.OTHER)
@@ -279,9 +283,12 @@ class TensorLoad(Op):
 
 @operation("t.tensor_store", Effect.READ | Effect.WRITE)
 class TensorStore(Op):
+    """With a `reduction`, each element is a relaxed Atomic of that function, on the map's type, at device scope."""
+
     map: int
     coordinates: Values
     shared: Value
+    reduction: str | None = None
 
 
 # ---- Tensor cores

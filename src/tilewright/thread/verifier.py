@@ -97,7 +97,9 @@ class ThreadVerifier(Verifier):
 
     def check_Atomic(self, op: ops.Atomic) -> None:
         require((op.expected is not None) == (op.function == "cas"), "cas, and only cas, has `expected`")
-        count = self.check_access(op, op.update, 1)
+        count = self.check_access(op, op.update, op.width)
+        is_float_sum = op.function == "add" and op.update.dtype.is_float and op.update.dtype.bitwidth <= 32
+        require(op.width == 1 or (is_float_sum and op.space is ops.Space.GLOBAL), "only global float sums are wide")
         self.takes(op, op.update.dtype, count, "expected")
         if op.results:
             self.gives(op, op.update.dtype, count)

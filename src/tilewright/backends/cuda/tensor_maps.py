@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from tilewright.backends.base import Slots
 from tilewright.backends.cuda import driver
-from tilewright.core.dtypes import DType, tfloat32
+from tilewright.core.dtypes import DType, bfloat16, float16, float32, int32, int64, tfloat32
 from tilewright.thread.kernel import Slot, TensorMap
 
 SIZE = 128
 
-# The driver's numbers for an unsigned element of so many bytes, and for a swizzle of so many.
+# The driver's numbers for an unsigned element of so many bytes, for the types that TMA computes with, and for
+# a swizzle of so many.
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
-_TFLOAT32 = 11
+_TYPES = {int32: 3, int64: 5, float16: 6, float32: 7, bfloat16: 9, tfloat32: 11}
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 L2_PROMOTION = 2  # 128 bytes
 
@@ -25,8 +26,8 @@ class Geometry(NamedTuple):
 
 
 def data_type(dtype: DType) -> int:
-    """Elements are copied as they are, but for tfloat32, to which TMA rounds the float32 that it loads."""
-    return _TFLOAT32 if dtype is tfloat32 else _UNSIGNED[dtype.bytes]
+    """The type matters to reductions, and for tfloat32, to which TMA rounds the float32 that it loads."""
+    return _TYPES.get(dtype, _UNSIGNED[dtype.bytes])
 
 
 def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:

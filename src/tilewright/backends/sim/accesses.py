@@ -104,7 +104,7 @@ def store(program: Program, op: ops.Store) -> Step:
     return step
 
 
-def _combiner(function: str, dtype: DType) -> Callable[[Array, Array, Array], Array]:
+def combiner(function: str, dtype: DType) -> Callable[[Array, Array, Array], Array]:
     """From the old values, the updates and the expected values, to the new ones."""
     if function == "cas":
         return lambda old, update, expected: np.where(bits_of(old) == bits_of(expected), update, old)
@@ -127,14 +127,23 @@ def _turns(places: Array) -> list[Array]:
 
 @rules(ops.Atomic)
 def atomic(program: Program, op: ops.Atomic) -> Step:
-    dtype, count = op.update.dtype, max(op.addresses.size, op.update.size)
-    size, host, combine = dtype.bytes, host_dtype(dtype), _combiner(op.function, dtype)
+    """A vector must be aligned as a whole, and is otherwise one atomic for each element."""
+    program.require(op.width == 1 or program.target.has(Feature.VECTOR_ATOMICS), op, "atomic on a vector")
+    dtype, count = op.update.dtype, max(op.addresses.size * op.width, op.update.size)
+    size, host, combine = dtype.bytes, host_dtype(dtype), combiner(op.function, dtype)
     operands = program.reader(op.addresses, op.update, op.expected, op.when)
     site, results = _site(program, op, size), program.slots_of(op.results)
 
     def step(warp: Warp) -> None:
         addresses, update, expected, when = operands(warp.values)
-        chosen, memory = warp.chosen(when, count), _memory(warp, op)
+        memory = _memory(warp, op)
+        if op.width > 1:
+            vectors = count // op.width
+            memory.units(flat_addresses(addresses, vectors, warp.chosen(when, vectors)), size * op.width)
+            offsets = np.tile(np.arange(op.width) * size, vectors)
+            addresses = spread(addresses.astype(np.int64), vectors).repeat(op.width, axis=1) + offsets
+            when = None if when is None else spread(when, vectors).repeat(op.width, axis=1)
+        chosen = warp.chosen(when, count)
         result = np.zeros(LANES * count, host) if expected is None else spread(expected, count).flatten()
         if (flat := flat_addresses(addresses, count, chosen)).size:
             units, first, places = np.unique(memory.units(flat, size), return_index=True, return_inverse=True)

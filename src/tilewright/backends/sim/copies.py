@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilewright.backends.sim.accesses import flat_addresses
+from tilewright.backends.sim.accesses import combiner, flat_addresses
 from tilewright.backends.sim.clocks import NEVER, Role
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import LANE_IDS, Block, Step, Warp, spread
@@ -21,7 +21,7 @@ from tilewright.backends.sim.tensor_maps import CHUNK, Footprint, Tensor
 from tilewright.backends.sim.timeline import Signal
 from tilewright.core.dtypes import float32, tfloat32
 from tilewright.core.target import Feature
-from tilewright.ir.numerics import Array, cast
+from tilewright.ir.numerics import Array, cast, host_dtype
 from tilewright.thread import ops
 
 # ---- cp.async
@@ -109,6 +109,13 @@ def async_wait(program: Program, op: ops.AsyncWait) -> Step:
 
 # ---- TMA
 
+_REDUCTIONS = {
+    "add": ("u32", "i32", "u64", "f32", "f16", "bf16"),
+    **dict.fromkeys(("min", "max"), ("u32", "i32", "u64", "i64", "f16", "bf16")),
+    **dict.fromkeys(("and", "or", "xor"), ("u32", "i32", "u64", "i64")),
+}
+"""The types that the PTX ISA lists for each function of cp.reduce.async.bulk.tensor."""
+
 
 def _issues(warp: Warp, slots: list[int]) -> Iterator[tuple[int, ...]]:
     """Each active lane issues an instruction of its own: its lane, then its operands."""
@@ -188,6 +195,15 @@ def tensor_load(program: Program, op: ops.TensorLoad) -> Step:
 def tensor_store(program: Program, op: ops.TensorStore) -> Step:
     program.require(program.target.has(Feature.TMA), op)
     slots, site = program.slots_of([op.shared, *op.coordinates]), program.site(op, Trait.ASYNC)
+    dtype = program.kernel.tensor_maps[op.map].dtype
+    if op.reduction:
+        program.require(dtype.short in _REDUCTIONS.get(op.reduction, ()), op, f"TMA {op.reduction} of {dtype}")
+    write_site = program.site(op, Trait.ASYNC | Trait.ATOMIC) if op.reduction else site
+
+    def combined(old: Array, update: Array) -> Array:
+        assert op.reduction is not None
+        old, update = old.view(host_dtype(dtype)), update.view(host_dtype(dtype))
+        return combiner(op.reduction, dtype)(old, update, old).view(unit_type(CHUNK))
 
     def issue(warp: Warp, lane: int, source: int, *coordinates: int) -> None:
         block, launch = warp.block, warp.block.launch
@@ -206,7 +222,7 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
         )
         units = block.shared.units(tensor.shared_addresses(source), CHUNK)
         data = block.shared.read(_request(warp, lane, site, CHUNK, units, reader, number))[footprint.chunks]
-        write = _request(warp, lane, site, CHUNK, footprint.addresses // CHUNK, writer, number)
+        write = _request(warp, lane, write_site, CHUNK, footprint.addresses // CHUNK, writer, number)
         write.data = data
         if data.size:
             for _ in launch.space.split(write.units, CHUNK):  # checks the bounds now, while there is a line to blame
@@ -219,7 +235,8 @@ def tensor_store(program: Program, op: ops.TensorStore) -> Step:
         def finish_writing(lanes: Array) -> None:
             warp.timeline.advance(writer, number, lanes)
             if data.size:
-                launch.version += launch.space.put(write.units, CHUNK, data)
+                new = combined(launch.space.fetch(write.units, CHUNK), data) if op.reduction else data
+                launch.version += launch.space.put(write.units, CHUNK, new)
 
         warp.store_reads.add(op, np.equal(LANE_IDS, lane), finish_reading)
         warp.store_writes.add(op, np.equal(LANE_IDS, lane), finish_writing)

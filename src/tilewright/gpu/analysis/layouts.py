@@ -70,7 +70,7 @@ class Layouts:
                 yield op.a, op.tiling.layout("a")
 
         accesses = program.all(g.Load, g.Store, g.Atomic)
-        ranked = [(op.where.footprint.vector, op.at, self.coalesced(op)) for op in accesses]
+        ranked = [(_strength(op), op.at, self.coalesced(op)) for op in accesses]
         ranked += [(len(op.vector), op.at, self.one_thread_each(op.at, op.vector)) for op in program.all(g.AsyncCopy)]
         tiles = (tile for op in program.ops for tile in op.results if is_tile(tile))
         ranked += [(-1, tile, self.default(tile)) for tile in tiles if tile not in program.rematerialised]
@@ -82,7 +82,7 @@ class Layouts:
     def coalesced(self, access: g.Access) -> Layout:
         """The layout that suits an access. If rows are to be reduced, warps take different rows."""
         footprint = access.where.footprint
-        vector = 0 if isinstance(access, g.Atomic) else footprint.vector
+        vector = _widest(access)
         rows = footprint.order[footprint.run :] if self.program.has(ops.Reduce, ops.Scan) else ()
         if len(rows) < self.thread_bits - LANE_BITS and self._joins_rows(access.at, rows):
             rows = ()  # Warps must share rows anyway; with columns of their own, they need not also share those.
@@ -106,15 +106,15 @@ class Layouts:
         )
         return footprint.coalesced(layout) >= wanted or access.at.size <= FEW_ELEMENTS << self.thread_bits
 
-    def for_store(self, op: g.Store, held: Layout, stmatrix: bool) -> Layout:
+    def for_store(self, op: g.Store | g.Atomic, held: Layout, stmatrix: bool) -> Layout:
         """`held` if that will do, else a coalesced layout that is cheap to reach from it."""
         if self.suits(op, held):
             return held
         footprint, choices = op.where.footprint, [self.coalesced(op)]
         # With only four lanes along a row, the others can take what `held` has in registers, as ldmatrix transposes.
-        run = footprint.order[: footprint.vector + 2]
+        run = footprint.order[: _widest(op) + 2]
         order = run + linear.without(held.registers, run)[:3]
-        narrow = Layout.blocked(order + linear.without(footprint.order, order), footprint.vector, self.thread_bits)
+        narrow = Layout.blocked(order + linear.without(footprint.order, order), _widest(op), self.thread_bits)
         if self.block_bits:
             return choices[0]
         if footprint.coalesced(narrow) >= 2 * SECTOR:
@@ -132,6 +132,17 @@ class Layouts:
             and not any(linear.compose(linear.project(large.shape, small.shape), rows))
             for large, small in pairs
         )
+
+
+def _strength(access: g.Access) -> int:
+    """Among accesses of one size, the one with the longest vectors leads. Wide atomics, the slowest, lead them all."""
+    is_wide_atomic = isinstance(access, g.Atomic) and access.vector
+    return shared.CHUNK if is_wide_atomic else access.where.footprint.vector
+
+
+def _widest(access: g.Access) -> int:
+    """The number of index bits that one instruction can cover."""
+    return len(access.vector) if isinstance(access, g.Atomic) else access.where.footprint.vector
 
 
 def operand_layout(op: Op, operand: Value, layout: Layout) -> Layout:

@@ -1,7 +1,7 @@
 """Whether TMA can make an access, and how it then sees the array."""
 
-from tilewright.core.dtypes import DType, int32, unsigned
-from tilewright.core.modes import MemoryOrder
+from tilewright.core.dtypes import DType, bfloat16, float16, float32, int32, unsigned
+from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.gpu.analysis.contiguity import SECTOR
 from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
@@ -37,7 +37,7 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
     view, shape, rows = where.array, access.at.shape, where.footprint.rows
     if not where.allow_tma:
         return "`allow_tma` forbids it"
-    if access.order is not MemoryOrder.WEAK:
+    if access.order is not MemoryOrder.WEAK and not isinstance(access, g.Atomic):
         return "the access is ordered"
     if program.whole_array(view) is None:
         return "the array is computed inside the kernel"
@@ -53,6 +53,19 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
     if swizzled and access.at.size < CORE_ROWS * shape[rows.axis]:
         return "the tile has fewer than eight rows"
+    return None
+
+
+def reduction_obstacle(op: g.Atomic) -> str | None:
+    """Why an atomic is not one of TMA's reductions, each of which is relaxed, at the device's scope."""
+    dtype = op.update.dtype
+    if op.results or op.order is not MemoryOrder.RELAXED:
+        return "its old values are used, or its order is not RELAXED"
+    if op.scope is MemoryScope.SYS:
+        return "its scope is the system"
+    is_float_sum = op.function == "add" and dtype in (float32, float16, bfloat16)
+    if not is_float_sum and (dtype.is_float or op.function in ("xchg", "cas")):
+        return f"it has no {op.function} for {dtype}"
     return None
 
 
@@ -90,7 +103,7 @@ def load_box(program: Program, where: g.Locate, layout: SharedLayout, dtype: DTy
     return _box(program, where, bits, dtype, layout.width)
 
 
-def store_box(program: Program, context: Context, op: g.Store, layout: Layout) -> Box | str:
+def store_box(program: Program, context: Context, op: g.Store | g.Atomic, layout: Layout) -> Box | str:
     """The box in which each warp stores its share of a tile that it holds as `layout`, or why it cannot."""
     if reason := obstacle(program, context, op) or _store_obstacle(program, op):
         return reason
@@ -103,7 +116,9 @@ def store_box(program: Program, context: Context, op: g.Store, layout: Layout) -
     width = element << len(columns)
     if width < SECTOR or 1 << len(rows) < CORE_ROWS or not set(layout.lanes) <= set(columns + rows):
         return "a warp does not hold whole boxes of the tile"
-    return _box(program, op.where, columns + rows, unsigned(8 * element), width)
+    dtype = op.tile.dtype
+    needs_its_type = isinstance(op, g.Atomic) and (dtype.is_float or op.function in ("min", "max"))
+    return _box(program, op.where, columns + rows, dtype if needs_its_type else unsigned(8 * element), width)
 
 
 def is_stored_by_one_thread(program: Program, op: g.Access) -> bool:
@@ -113,20 +128,30 @@ def is_stored_by_one_thread(program: Program, op: g.Access) -> bool:
     return tiles_are_disjoint and array is not None and not array.overlaps_itself
 
 
-def _store_obstacle(program: Program, op: g.Store) -> str | None:
+def _store_obstacle(program: Program, op: g.Store | g.Atomic) -> str | None:
     if (rows := op.where.footprint.rows) and rows.length < CHUNK:
         return "it would write past the end of a row that is not a multiple of 16 bytes long"
-    if not is_stored_by_one_thread(program, op):
+    assert isinstance(op.where, g.TileAt)
+    if op.where.steps != op.at.shape or program.aliasing.may_overlap_itself(op):
         return "its tiles may overlap each other"
     # TMA writes through another proxy, and later than the program says. Nothing may be able to tell.
     for other in program.function.body.walk():
         if acquires(other) or releases(other) or isinstance(other, ops.GridBarrier):
             return "it must be ordered with other blocks"
-        if isinstance(other, ops.Access) and other is not op and program.aliasing.may_overlap(op, other):
+        if isinstance(other, ops.Access) and other is not op and not _can_coexist(program, op, other):
             return "other accesses to the array must be ordered with it"
         if isinstance(other, PerBlock | PerElement) and any(arg.dtype.is_pointer for arg in other.args):
             return "per-thread code may access the same memory"
     return None
+
+
+def _can_coexist(program: Program, op: g.Store | g.Atomic, other: ops.Access) -> bool:
+    """Reductions of one kind commute. For the partition's own loads, `select_stores` adds fences and barriers."""
+    if not program.aliasing.may_overlap(op, other):
+        return True
+    if isinstance(op, g.Atomic):
+        return isinstance(other, g.Atomic) and other.function == op.function
+    return isinstance(other, g.Load) and other.order is MemoryOrder.WEAK and other in program.blocks
 
 
 def _box(program: Program, where: g.Locate, bits: Bases, dtype: DType, swizzle: int) -> Box:

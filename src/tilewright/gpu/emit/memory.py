@@ -17,7 +17,7 @@ Move = Callable[[Bases, Bases, Value, Value | None], Values]
 """Emits accesses, given the registers within one, those that count them, their addresses and a predicate."""
 
 
-def _in_vectors(e: Emitter, op: g.Load | g.Store, move: Move) -> Values:
+def _in_vectors(e: Emitter, op: g.Load | g.Store | g.Atomic, move: Move) -> Values:
     """If a vector may straddle an edge of the array or of the mask, threads at that edge use narrower ones."""
     where, registers = op.where, e.layout(op.at).registers
 
@@ -63,18 +63,22 @@ def store(e: Emitter, op: g.Store) -> None:
 
 
 @rules(g.Atomic)
-def atomic(e: Emitter, op: g.Atomic) -> Value | None:
-    layout, update, expected = e.layout(op.at), e[op.update], e.optional(op.expected)
-    where, valid = addresses(e, op.where, layout.registers), validity(e, op.where, layout.registers)
-    when = e.all(valid, e.is_first(layout))
-    instruction = t.Atomic(
-        op.function, t.Space.GLOBAL, where, update, expected, when, op.order, op.scope, op.array.multicast
-    )
-    if not op.results:
-        e.emit(instruction)
-        return None
-    (old,) = e.emit(instruction, update.type)
-    return e.select(valid, old, expected) if valid and expected else old
+def atomic(e: Emitter, op: g.Atomic) -> Values:
+    layout, expected = e.layout(op.at), e.optional(op.expected)
+    writer = e.all(e.is_first(layout), e.optional(op.when))
+
+    def move(inner: Bases, outer: Bases, where: Value, valid: Value | None) -> Values:
+        update, when = e.arrange(e[op.update], layout.registers, inner + outer), e.all(valid, writer)
+        instruction = t.Atomic(op.function, t.Space.GLOBAL, where, update, expected, when, op.order, op.scope)
+        instruction.multicast, instruction.width = op.array.multicast, 1 << len(inner)
+        if not op.results:
+            return e.emit(instruction)
+        (old,) = e.emit(instruction, update.type)
+        if valid and expected:
+            return (e.select(valid, old, expected),)
+        return (e.arrange(old, inner + outer, layout.registers),)
+
+    return _in_vectors(e, op, move)
 
 
 @rules(g.Prefetch)

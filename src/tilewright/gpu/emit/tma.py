@@ -93,7 +93,7 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
     assert sends is not None
 
     def send(at: int, buffer: Value) -> None:
-        e.emit(t.TensorStore(number, _coordinates(e, op, corner, at), buffer))
+        e.emit(t.TensorStore(number, _coordinates(e, op, corner, at), buffer, op.reduction))
         e.emit(t.AsyncCommit(bulk=True))
 
     for i, at in enumerate(linear.span(counting)):
@@ -112,4 +112,9 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
 
 @rules(g.DrainStores)
 def drain_stores(e: Emitter, op: g.DrainStores) -> None:
-    e.emit(t.AsyncWait(0, bulk=True, reads=True))
+    e.emit(t.AsyncWait(0, bulk=True, reads=not op.written))
+
+
+@rules(g.GlobalProxyFence)
+def global_proxy_fence(e: Emitter, op: g.GlobalProxyFence) -> None:
+    e.emit(t.Fence("proxy.async.global"))

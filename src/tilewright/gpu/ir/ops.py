@@ -234,7 +234,10 @@ class Store(Access):
 
 @operation("g.atomic", Effect.READ | Effect.WRITE)
 class Atomic(Access):
-    """The tile IR's Atomic. Only the first replica gets the old values. Without a result it is PTX's `red`."""
+    """The tile IR's Atomic. Only the first replica gets the old values. Without a result it is PTX's `red`.
+
+    `when` is as for a Store, and only an atomic without a result has it. One instruction updates the bits `vector`.
+    """
 
     function: str
     at: Value
@@ -242,6 +245,12 @@ class Atomic(Access):
     expected: Value | None = None
     order: MemoryOrder = MemoryOrder.RELAXED
     scope: MemoryScope = MemoryScope.DEVICE
+    when: Value | None = None
+    vector: Bases = ()
+
+    @property
+    def tile(self) -> Value:
+        return self.update
 
 
 @operation("g.prefetch", Effect.OTHER)
@@ -256,7 +265,8 @@ class Prefetch(Op):
 class TmaStore(Access):
     """Each warp sends its own boxes, through buffers of its own in `staging`, so no warp waits for another.
 
-    If it `overwrites` what an earlier run stored, it first waits for that to reach memory.
+    If it `overwrites` what an earlier run stored, it first waits for that to reach memory. With a `reduction`, it
+    is a relaxed Atomic of that function.
     """
 
     at: Value
@@ -265,11 +275,19 @@ class TmaStore(Access):
     when: Value | None = None
     staging: Value | None = None
     overwrites: bool = False
+    reduction: str | None = None
 
 
 @operation("g.drain_stores", Effect.OTHER)
 class DrainStores(Op):
-    """Waits until TMA has read all that was staged for it, so that the block may end."""
+    """Waits until TMA has read all that the warp staged, so that the block may end; or until it is `written` too."""
+
+    written: bool = False
+
+
+@operation("g.global_proxy_fence", Effect.OTHER)
+class GlobalProxyFence(Op):
+    """Orders the threads' own accesses to global memory before those of TMA."""
 
 
 # ---- Pipelines. Each stage has two mbarriers, *full* and *empty*.

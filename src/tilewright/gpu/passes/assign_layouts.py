@@ -184,6 +184,9 @@ class Assigner(Builder):
 
     @visit.register
     def _(self, op: g.Load | g.Atomic) -> list[Op] | None:
+        if isinstance(op, g.Atomic) and isinstance(op.where, g.TileAt):  # as for a tiled store
+            self.locate(op, self.current(op.update))
+            return None
         layout = self.preferred(op.at)
         if not self._fills.isdisjoint(op.results) or not self.layouts.suits(op, layout):
             layout = self.layouts.coalesced(op)

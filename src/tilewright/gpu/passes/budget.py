@@ -154,7 +154,7 @@ class Budget:
         for partition in self.module.partitions:
             scratch, sizes = Scratch(self.module, partition.thread_bits), []
             for op in partition.body.walk():
-                if not isinstance(op, g.Store) or op not in self.stores:
+                if not isinstance(op, g.Store | g.Atomic) or op not in self.stores:
                     sizes.append(scratch.bytes(op))
                 elif not (tma_stores and op in self.by_tma):
                     sizes.append(scratch.conversion_bytes(op.tile, self.stores[op].held, self.stores[op].by_threads))

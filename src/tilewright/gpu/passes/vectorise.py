@@ -13,6 +13,9 @@ def vectorise(module: Module, context: Context) -> None:
     for partition in module.partitions:
         program = Program(module, partition)
         for op in program.ops:
+            if isinstance(op, g.Atomic) and op.vector:
+                op.vector = op.where.footprint.vector_in(layout_of(op.at, partition.thread_bits))
+                context.explain(op, f"{op.where.footprint.element << len(op.vector)}-byte atomics")
             if not isinstance(op, g.Load | g.Store) or op.order is not MemoryOrder.WEAK:
                 continue
             footprint = op.where.footprint

@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tilewright.gpu.analysis.flow import ForwardFlow
-from tilewright.gpu.analysis.hazards import Hazards, Pending
+from tilewright.gpu.analysis.hazards import Hazards, Pending, has_barrier
 from tilewright.gpu.analysis.matmuls import is_wgmma, memory_read_by
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
@@ -28,6 +28,8 @@ def check_proxies(module: Module) -> None:
     }
     for partition in module.partitions:
         Proxies(read_by_wgmma).run(partition.body)
+        if (program := Program(module, partition)).has(g.TmaStore):
+            GlobalProxies(program).run(partition.body)
 
 
 class Did(enum.Enum):
@@ -66,6 +68,39 @@ class Proxies(ForwardFlow[Unfenced]):
                 refilled_by_tma = isinstance(stage.op, g.Wait) and Route.TMA in stage.op.pipeline.routes
                 unfenced = refilled_by_tma and Unfenced(Did.READ, stage) in facts
                 require(not unfenced, op, "TMA will overwrite what threads have read, with no proxy fence between")
+        return facts
+
+
+class Unordered(NamedTuple):
+    """An access to global memory since the last barrier, or one that was not fenced or waited for before that."""
+
+    op: g.Access
+    is_fenced: bool = False
+
+
+class GlobalProxies(ForwardFlow[Unordered]):
+    """Between a store by TMA and a thread's access to the same array, there must be a fence and then a barrier."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.aliasing = program.aliasing
+
+    def outlives_block(self, fact: Unordered) -> bool:
+        return False
+
+    def step(self, op: Op, facts: frozenset[Unordered]) -> frozenset[Unordered]:
+        if isinstance(op, g.GlobalProxyFence) or (isinstance(op, g.DrainStores) and op.written):
+            for_tma = isinstance(op, g.DrainStores)
+            fenced = {fact for fact in facts if isinstance(fact.op, g.TmaStore) == for_tma}
+            return (facts - fenced) | {Unordered(fact.op, is_fenced=True) for fact in fenced}
+        if has_barrier(op):
+            return frozenset(fact for fact in facts if not fact.is_fenced)
+        if isinstance(op, g.Load | g.Store | g.Atomic | g.TmaStore):
+            for earlier, _ in facts:
+                crosses = isinstance(earlier, g.TmaStore) != isinstance(op, g.TmaStore)
+                message = f"no fence and barrier lie between it and a `{earlier.mnemonic}` of the same array"
+                require(not (crosses and self.aliasing.may_overlap(op, earlier)), op, message)
+            return facts | {Unordered(op)}
         return facts
 
 

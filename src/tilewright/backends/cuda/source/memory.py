@@ -194,6 +194,8 @@ def _atomic(out: Writer, op: ops.Atomic) -> Vector | None:
     order = "relaxed" if op.order is MemoryOrder.WEAK else op.order.value
     prefix = f"{_ordering(out, order, op.scope)}.{op.space.value}"
     reduces = native and not op.results and not op.order.acquires and op.function not in ("cas", "xchg")
+    if op.width > 1:
+        return _vector_sum(out, op, prefix, bool(reduces))
     olds = out.declare(dtype, count) if op.results else None
     for i in out.each(count):
         operands = [out.register(value, i) for value in (op.addresses, op.expected, op.update) if value]
@@ -212,6 +214,26 @@ def _atomic(out: Writer, op: ops.Atomic) -> Vector | None:
         if olds:
             out.line(olds.put(i, old) if isinstance(olds, Array) else f"{olds.text} = {old};")
     return olds
+
+
+def _vector_sum(out: Writer, op: ops.Atomic, prefix: str, reduces: bool) -> Vector | None:
+    """16-bit elements travel in pairs."""
+    dtype, accesses = op.update.dtype, max(op.addresses.size, op.update.size // op.width)
+    unit, count = _unit(dtype, op.width)
+    vector = f".v{count}" * (count > 1)
+    opcode = f"{prefix}.add{vector}.f32" if dtype is float32 else f"{prefix}.add.noftz{vector}.{dtype.short}x2"
+    updates = _to_units(out, out[op.update], unit, accesses * count)
+    olds = None if reduces else out.copy(Uniform.of(0, unit), accesses * count)
+    for i in out.each(accesses, accesses * op.width, braces=False):
+        operands, when = (
+            (out.register(op.addresses, i), _data(registers_of(updates, i, count))),
+            out.condition(op.when, i),
+        )
+        if olds is None:
+            out.line(asm(f"red{opcode} [$0], $1", *operands, when=when))
+        else:
+            out.line(asm(f"atom{opcode} $0, [$1], $2", _data(registers_of(olds, i, count, "+")), *operands, when=when))
+    return _from_units(out, olds, dtype, accesses * op.width) if olds and op.results else None
 
 
 def _compare_and_swap(out: Writer, op: ops.Atomic, prefix: str, old: str, at: Register, *args: Register) -> None:
@@ -292,5 +314,6 @@ def _tensor_load(out: Writer, op: ops.TensorLoad) -> None:
 
 @rules(ops.TensorStore)
 def _tensor_store(out: Writer, op: ops.TensorStore) -> None:
-    opcode = f"cp.async.bulk.tensor.{len(op.coordinates)}d.global.shared::cta.bulk_group"
+    form = f"async.bulk.tensor.{len(op.coordinates)}d.global.shared::cta"
+    opcode = f"cp.reduce.{form}.{op.reduction}.tile.bulk_group" if op.reduction else f"cp.{form}.bulk_group"
     out.line(asm(f"{opcode} [$0, $1], [$2]", *_box(out, op.map, op.coordinates), out.register(op.shared)))
