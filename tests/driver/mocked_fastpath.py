@@ -246,9 +246,10 @@ def test_our_numbers_for_the_drivers_enumerations():
     cu, source = driver.api(), Path(loader.__file__).with_name("_native.c").read_text()
     for name in "COOPERATIVE", "CLUSTER_DIMENSION", "PROGRAMMATIC_STREAM_SERIALIZATION":
         assert f"{name} = {getattr(cu.CUlaunchAttributeID, f'CU_LAUNCH_ATTRIBUTE_{name}').value}" in source
-    for dtype, name in (dtypes.int8, "UINT8"), (dtypes.float16, "UINT16"), (dtypes.float64, "UINT64"):
+    for dtype, name in (dtypes.int8, "UINT8"), (dtypes.uint16, "UINT16"), (dtypes.float64, "UINT64"):
         assert cu.CUtensorMapDataType(tensor_maps.data_type(dtype)).name.endswith(name)
-    assert cu.CUtensorMapDataType(tensor_maps.data_type(dtypes.tfloat32)).name.endswith("_TFLOAT32")
+    for dtype in dtypes.int32, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.tfloat32:
+        assert cu.CUtensorMapDataType(tensor_maps.data_type(dtype)).name.endswith(f"_{dtype.name.upper()}")
     for width, number in tensor_maps.SWIZZLES.items():
         assert cu.CUtensorMapSwizzle(number).name.endswith(f"_{width}B" if width else "_NONE")
 
