@@ -9,7 +9,6 @@ from gpu.running import HOPPER, PLACES, bf16, distance, empty, normal, run
 
 from tilewright import cdiv
 from tilewright.bench.kernels import classic as kernels
-from tilewright.gpu.options import OPTIMISATIONS
 
 f32, f64 = np.float32, np.float64
 
@@ -127,11 +126,3 @@ def test_on_every_path(name, place):
 @pytest.mark.parametrize("name", ON_HOPPER)
 def test_with_hoppers_instructions(name, place):
     check(place, ON_HOPPER[name])
-
-
-@pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize("optimisation", OPTIMISATIONS)
-def test_each_optimisation_can_be_switched_off(optimisation, place, monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_DISABLE", optimisation)
-    check(place, partial(attention, 64, 128, 64, True, length=128))
-    check(place, partial(matmul, 64, 64, k=72))

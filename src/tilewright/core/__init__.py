@@ -1,3 +1,3 @@
 """What every other package shares: element types, source locations, errors, settings and targets."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

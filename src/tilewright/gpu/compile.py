@@ -7,6 +7,7 @@ from tilewright.core.errors import located
 from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, Target
 from tilewright.gpu.emit import emit
 from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.text import format_module
 from tilewright.gpu.options import Context, Options
 from tilewright.gpu.passes.allocate import allocate
 from tilewright.gpu.passes.assign_layouts import assign_layouts
@@ -39,10 +40,12 @@ from tilewright.gpu.tiling.split_k_tile import split_k_tiles
 from tilewright.gpu.tiling.strip_mine import split_blocks, strip_mine
 from tilewright.gpu.tiling.unroll import unroll
 from tilewright.gpu.tiling.widen_late import widen_late
-from tilewright.gpu.verify import verify_synchronisation
+from tilewright.gpu.verify import verify, verify_synchronisation
 from tilewright.thread.kernel import Kernel
 from tilewright.tile.function import Function
 from tilewright.tile.passes.padding import remove_sides
+from tilewright.tile.text import format_function
+from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
     legalise_matmuls,
@@ -126,6 +129,22 @@ def to_gpu_ir(function: Function, context: Context, observe: Observer) -> Module
         run(module, context)
         observe(run.__name__, module)
     return module
+
+
+def texts_after_each_pass(function: Function, target: Target, options: Options | None = None) -> dict[str, str]:
+    """The IR as each pass leaves it, by the pass's name, and verified in full."""
+    texts = {}
+
+    def record(name: str, result: Function) -> None:
+        if isinstance(result, Module):
+            verify(result)
+            texts[name] = format_module(result)
+        else:
+            verify_tile_ir(result)
+            texts[name] = format_function(result)
+
+    to_gpu_ir(function, Context(target, options or Options()), record)
+    return texts
 
 
 def _ignore(name: str, function: Function) -> None:

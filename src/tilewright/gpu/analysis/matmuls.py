@@ -120,10 +120,16 @@ def is_wgmma(op: Op | None) -> TypeGuard[g.Mma | g.Wgmma]:
 
 def needs_two_copies(program: Program, op: g.ToShared) -> bool:
     """Whether the next iteration would write an operand while a wgmma in flight still reads this iteration's."""
-    readers = [each for each in readers_in_memory(program, op.result) if program.blocks[each] is program.blocks[op]]
-    overlaps = any(may_stay_in_flight(program, reader) for reader in readers)
-    is_whole_swizzles = memory_layout_of(op.result).bytes >= SWIZZLE_ALIGNMENT
-    return overlaps and is_whole_swizzles and not waits_for_matmul(program, op, op.source)
+    block = program.blocks[op]
+    readers = [each for each in readers_in_memory(program, op.result) if each in block.ops]
+    if memory_layout_of(op.result).bytes < SWIZZLE_ALIGNMENT or not any(
+        may_stay_in_flight(program, r) for r in readers
+    ):
+        return False
+    # Whatever reads a wgmma's result before the write has waited for all of the previous iteration.
+    results = {each.result for each in block.ops if is_wgmma(each)}
+    earlier = block.ops[: block.ops.index(op) + 1]
+    return all(is_wgmma(each) or results.isdisjoint(each.operands()) for each in earlier)
 
 
 def may_stay_in_flight(program: Program, op: Op | None) -> bool:

@@ -1,0 +1,112 @@
+"""Each optimisation is seen to fire: switching it off changes the code, says so, and keeps the result."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gpu import test_resources as resources
+from gpu.ir_text import HOPPER as TARGET
+from gpu.ir_text import tile_ir
+from gpu.running import HOPPER, empty, normal
+from gpu.test_workloads import add, attention, check, matmul, softmax
+
+import tilewright as ct
+from tilewright.gpu.compile import lower
+from tilewright.gpu.options import OPTIMISATIONS, Options
+from tilewright.thread.text import format_kernel
+
+f32, f64 = np.float32, np.float64
+
+
+def centred_rows(width):
+    x, out = normal(2, width, dtype=f32), empty(2, width, dtype=f32)
+    return resources.centre_rows, (2,), (x, out, width), out, x - x.mean(1, keepdims=True), 1e-6
+
+
+def sentinel():
+    x, out = normal(1024, dtype=f32), empty(1024, dtype=f32)
+    return resources.copy_some, (1,), (x, out, 601, -1), out[16:601], x[16:601], 0
+
+
+@ct.kernel
+def matmul_of_scaled_columns(a, gain, b, out):
+    acc = ct.zeros((64, 64), ct.float32)
+    for k in range(a.shape[1] // 128):
+        left = ct.load(a, (0, k), (64, 128)) * ct.load(gain, k, 128)
+        acc = ct.mma(left, ct.load(b, (k, 0), (128, 64)), acc)
+    ct.store(out, (0, 0), acc)
+
+
+def scaled_columns():
+    a, gain, b, out = normal(64, 256), normal(256), normal(256, 64), empty(64, 64, dtype=f32)
+    return matmul_of_scaled_columns, (1,), (a, gain, b, out), out, (a * gain).astype(f64) @ b.astype(f64), 1e-5
+
+
+def deep_matmul():
+    kernel, grid, (*args, _), *rest = matmul(64, 128, k=264)
+    return kernel, grid, (*args, 256), *rest
+
+
+small_matmul = partial(matmul, 64, 64, k=80)
+causal_attention = partial(attention, 64, 128, 64, True, length=128)
+CASES = {
+    "vectors": add,
+    "strip_mining": partial(matmul, 256, 256, k=16),
+    "cluster_tiles": partial(softmax, 65000, 1, 65536, rows=1),
+    "unrolling": partial(centred_rows, 3000),
+    "split_k_tile": deep_matmul,
+    "sentinels": sentinel,
+    "prefetch": partial(centred_rows, 9216),
+    "wgmma": small_matmul,
+    "pipeline": small_matmul,
+    "tma": small_matmul,
+    "pipelined_rows": scaled_columns,
+    "tma_stores": small_matmul,
+    "in_flight": small_matmul,
+    "own_stages": causal_attention,
+    "late_reductions": causal_attention,
+    "pingpong": causal_attention,
+    "persistence": small_matmul,
+    "multicast": partial(matmul, 64, 64, k=72),
+    "longest_first": causal_attention,
+}
+ONLY_WITHOUT = {"own_stages": {"in_flight"}}
+"""What must be off too for an optimisation to make a difference."""
+
+
+def lowered(name, *disabled):
+    kernel, _, args, *_ = CASES[name]()
+    options = Options(frozenset({*disabled, *ONLY_WITHOUT.get(name, ())}))
+    result = lower(tile_ir(kernel, args), TARGET, options).kernel
+    report = [decision.text for decision in result.decisions]
+    result.decisions = []
+    return format_kernel(result), report
+
+
+@pytest.mark.parametrize("name", OPTIMISATIONS)
+def test_switching_it_off_changes_the_code_and_is_reported(name):
+    (with_it, quiet), (without_it, report) = lowered(name), lowered(name, name)
+    assert with_it != without_it
+    assert sum("switched off" in line for line in report) > sum("switched off" in line for line in quiet)
+    if alias := OPTIMISATIONS[name].alias:
+        assert lowered(name, alias)[0] == without_it
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("name", OPTIMISATIONS)
+def test_the_result_is_right_without_it(name, place, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", ",".join([name, *ONLY_WITHOUT.get(name, ())]))
+    check(place, CASES[name])
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("name", ["cluster_tiles", "split_k_tile", "pipelined_rows"])
+def test_the_result_is_right_with_it(name, place):
+    """The others are on in the tests of the workloads."""
+    check(place, CASES[name])
+
+
+def test_the_names_of_the_first_release_are_all_known():
+    names = """vectors halving unrolling thinning sentinels prefetch wgmma pipeline tma row_streams tma_stores in_flight
+        own_rings late_folds pingpong persistence multicast longest_first"""
+    assert set(names.split()) <= {name for key, each in OPTIMISATIONS.items() for name in (key, each.alias)}
