@@ -1,14 +1,13 @@
 """Whether TMA can make an access, and how it then sees the array."""
 
-from tilewright.core.dtypes import DType, bfloat16, float16, float32, int32, unsigned
+from tilewright.core.dtypes import DType, bfloat16, float16, float32, unsigned
 from tilewright.core.modes import MemoryOrder, MemoryScope
+from tilewright.gpu.analysis import windows
 from tilewright.gpu.analysis.contiguity import SECTOR
 from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box, leading
 from tilewright.gpu.options import Context
-from tilewright.ir.arith import constant_of
-from tilewright.ir.nodes import Value
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases, log2
 from tilewright.layout.mma import CORE_ROWS
@@ -39,10 +38,8 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "`allow_tma` forbids it"
     if access.order is not MemoryOrder.WEAK and not isinstance(access, g.Atomic):
         return "the access is ordered"
-    if program.whole_array(view) is None:
-        return "the array is computed inside the kernel"
-    if len(shape) > MOST_AXES or view.extents[0].dtype is not int32:
-        return "the array has over five axes, or 64-bit indices"
+    if view.multicast:
+        return "the array lies at a multicast address"
     if rows is None:
         return "no axis is known to be contiguous"
     if rows.base < CHUNK:
@@ -53,7 +50,7 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
     if swizzled and access.at.size < CORE_ROWS * shape[rows.axis]:
         return "the tile has fewer than eight rows"
-    return None
+    return windows.obstacle(program, where) if _needs_window(program, where) else None
 
 
 def reduction_obstacle(op: g.Atomic) -> str | None:
@@ -154,13 +151,15 @@ def _can_coexist(program: Program, op: g.Store | g.Atomic, other: ops.Access) ->
     return isinstance(other, g.Load) and other.order is MemoryOrder.WEAK and other in program.blocks
 
 
+def _needs_window(program: Program, where: g.Locate) -> bool:
+    return program.whole_array(where.array) is None or len(where.result.shape) > MOST_AXES
+
+
 def _box(program: Program, where: g.Locate, bits: Bases, dtype: DType, swizzle: int) -> Box:
     view, slots, axes = where.array, program.function.body.args, map_axes(where)
-
-    def at_launch(value: Value) -> Slot | int:
-        return Slot(slots.index(value)) if value in slots else int(constant_of(value) or 0)
-
-    extents = tuple(at_launch(view.extents[axis]) for axis in axes)
-    strides = tuple(at_launch(view.strides[axis]) for axis in axes[1:])
     sides = tuple(1 << len(set(linear.axis_bits(where.result.shape)[axis]) & set(bits)) for axis in axes)
+    if _needs_window(program, where):
+        return windows.box(program, where, bits, dict(zip(axes, sides)), dtype, swizzle)
+    extents = tuple(windows.at_launch(program, view.extents[axis]) for axis in axes)
+    strides = tuple(windows.at_launch(program, view.strides[axis]) for axis in axes[1:])
     return Box(bits, axes, TensorMap(dtype, Slot(slots.index(view.base)), extents, strides, sides, swizzle))

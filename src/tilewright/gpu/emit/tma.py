@@ -2,10 +2,12 @@
 
 from functools import partial
 
+from tilewright.core.dtypes import int32
 from tilewright.gpu.analysis.tma import STORE_BOX_BYTES, STORE_BUFFERS
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.pipelines import full_barrier
 from tilewright.gpu.emit.shared import SharedTile
+from tilewright.gpu.emit.windows import start_in_window, window_coordinates
 from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout import linear
@@ -26,17 +28,20 @@ def _corner(e: Emitter, op: g.TmaLoad | g.TmaStore) -> list[Value]:
     assert isinstance(where, g.TileAt)
     for axis in op.box.axes:
         index, step, side = e[where.index[axis]], where.steps[axis], op.at.shape[axis]
-        if step > 1 or side > 1:
+        if axis in op.box.clipped:
+            corner.append(start_in_window(e, where, axis))
+            continue
+        if step > 1 or side > 1 or index.dtype is not int32:
             lowest, highest = -CHUNK * side, ((1 << 31) - side) // step // CHUNK * CHUNK - CHUNK
             index = e.apply("min", e.apply("max", index, lowest), highest)
-        corner.append(e.apply("mul", index, step))
+        corner.append(e.cast(e.apply("mul", index, step), int32))
     return corner
 
 
 def _coordinates(e: Emitter, op: g.TmaLoad | g.TmaStore, corner: list[Value], at: int) -> Values:
     """Of the element with the index `at`."""
     offsets = (linear.apply(linear.coordinate(op.at.shape, axis), at) for axis in op.box.axes)
-    return tuple(map(e.add, corner, offsets))
+    return *map(e.add, corner, offsets), *window_coordinates(e, op)
 
 
 @rules(g.TmaLoad)
@@ -57,8 +62,8 @@ def tma_load(e: Emitter, op: g.TmaLoad) -> None:
         odd, even = (partial(issue, starts[first::2], BOTH_BLOCKS) for first in (1, 0))
         e.if_(e.apply("ne", e.rank, 0), odd, even)
 
-    theirs = [e.shuffle("bfly", start, e.int32(1)) for start in corner] if op.multicast else []
-    both_want_it = e.all(*(e.apply("eq", *pair) for pair in zip(corner, theirs)))
+    ours = _coordinates(e, op, corner, 0) if op.multicast else ()
+    both_want_it = e.all(*(e.apply("eq", start, e.shuffle("bfly", start, e.int32(1))) for start in ours))
 
     def issue_all() -> None:
         if both_want_it:

@@ -58,12 +58,15 @@ class Footprint:
 class Box:
     """What one TMA instruction moves: the elements of a tile that differ only in the index bits `bits`.
 
-    `axes` are the tile's, in the order of the tensor map's: the contiguous one first.
+    `axes` are the tile's, in the order of the tensor map's: the contiguous one first. If the map `is_window`, the
+    kernel moves it to a view of its own making, whose ends along the `clipped` axes the map does not know.
     """
 
     bits: Bases
     axes: tuple[int, ...]
     map: TensorMap
+    is_window: bool = False
+    clipped: tuple[int, ...] = ()
 
 
 def leading(bits: Bases, among: Bases) -> Bases:

@@ -21,7 +21,7 @@ def select_stores(module: Module, context: Context) -> None:
                 by_tma.reduction = op.function
             else:
                 by_tma.overwrites = program.loop_depth(op) > 0
-                _order_with_threads(program, op)
+                _keep_order(program, op, choice.by_tma)
             with instead_of(program.blocks[op], op) as b:
                 b.emit(by_tma)
             context.explain(op, "reduced by TMA" if by_tma.reduction else "stored by TMA")
@@ -39,11 +39,14 @@ def select_stores(module: Module, context: Context) -> None:
             b.emit(g.DrainStores())
 
 
-def _order_with_threads(program: Program, store: g.Store) -> None:
+def _keep_order(program: Program, store: g.Store, box: Box) -> None:
     """Keeps a store by TMA in program order with the loads of its array, as in `C += A @ B`.
 
     Loads must be fenced before TMA overwrites what they read, and TMA must have finished before a load follows it.
+    Two slices may overlap in any way, so in a loop one warp's store to them must finish before another's.
     """
+    if program.loop_around(store) and box.is_window:
+        _separate(program, store, store, g.DrainStores(written=True))
     position = program.ops.index
     for load in program.all(g.Load):
         if program.aliasing.may_overlap(load, store):

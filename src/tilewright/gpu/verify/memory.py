@@ -79,7 +79,10 @@ class Unordered(NamedTuple):
 
 
 class GlobalProxies(ForwardFlow[Unordered]):
-    """Between a store by TMA and a thread's access to the same array, there must be a fence and then a barrier."""
+    """Between a store by TMA and a thread's access to the same array, there must be a fence and then a barrier.
+
+    So there must between two runs of a store to a slice, in which different warps may write one element.
+    """
 
     def __init__(self, program: Program) -> None:
         super().__init__()
@@ -98,6 +101,8 @@ class GlobalProxies(ForwardFlow[Unordered]):
         if isinstance(op, g.Load | g.Store | g.Atomic | g.TmaStore):
             for earlier, _ in facts:
                 crosses = isinstance(earlier, g.TmaStore) != isinstance(op, g.TmaStore)
+                if earlier is op and isinstance(op, g.TmaStore):
+                    crosses = op.box.is_window and not op.reduction
                 message = f"no fence and barrier lie between it and a `{earlier.mnemonic}` of the same array"
                 require(not (crosses and self.aliasing.may_overlap(op, earlier)), op, message)
             return facts | {Unordered(op)}
