@@ -59,6 +59,11 @@ def skipping(q, k, v):
     return weights * ((at[:, None] + at) % 3 != 0) * 1.5 @ v
 
 
+def padded(q, k, v, lengths):
+    is_real = torch.arange(24) < lengths[:, None]
+    return attend(q, k, v, 1, lambda scores: scores.masked_fill(~is_real[:, None], -math.inf)) * is_real[..., None]
+
+
 def packed(q, k, v, starts):
     parts = zip(*(x.transpose(0, 1).split([5, 14], 1) for x in (q, k, v)))
     return torch.cat([attend(*part, 0.5, causal) for part in parts], 1).transpose(0, 1)
@@ -153,6 +158,7 @@ CASES = {
     "windowed": (variants.windowed_attention, (5, 4), lambda: [leaf(4, 40, 8), *three(2, 40, 8)[:2]], (0.5, 5.0, 11, 8, 8, 4), windowed),
     "two_loops": (variants.attention_in_two_loops, (3, 2), lambda: [*three(2, 21, 4), leaf(2), leaf(2)], (4, 8), with_sinks),
     "skipping": (variants.skipping_attention, (4, 2), lambda: three(2, 32, 4), (4, 8), skipping),
+    "padded": (variants.padded_attention, (3, 3), lambda: [*three(3, 24, 4), integers(24, 3, 10)], (4, 8, 4), padded),
     "layer_norm": (variants.layer_norm_in_passes, (10,), lambda: [leaf(19, 20), leaf(20), leaf(20)], (2, 8), lambda x, w, b: F.layer_norm(x, (20,), w, b, 0)),
     "parked_softmax": (variants.softmax_through_its_output, (3,), lambda: [leaf(3, 20)], (8,), lambda x: x.softmax(1)),
     "projected": (variants.projected_cross_entropy, (3,), lambda: [leaf(10, 8), leaf(24, 8), torch.randint(24, (10,)).int()], (8, 4, 8, 4), lambda x, w, t: F.cross_entropy(x @ w.T, t.long(), reduction="none")),

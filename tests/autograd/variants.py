@@ -134,3 +134,18 @@ def chunked_cumsum(x, out, T: Int):
         tile = ct.gather(x, (ct.bid(0), at))
         ct.scatter(out, (ct.bid(0), at), carried + ct.cumsum(tile))
         at, carried = at + T, carried + ct.sum(tile)
+
+
+@ct.kernel
+def padded_attention(q, k, v, lengths, out, D: Int, TM: Int, TN: Int):
+    """Each head has its own length, past which nothing is computed."""
+    m, head = ct.bid(0), ct.bid(1)
+    length = ct.load(lengths, head, ())
+    if m * TM >= length:
+        return
+    query = rows_of(q, head, m, TM, D)
+    peak, total, acc = no_keys_yet(TM, D)
+    for n in range(ct.cdiv(length, TN)):
+        score = ct.where(n * TN + iota(TN) < length, scores(query, rows_of(k, head, n, TN, D)), -math.inf)
+        peak, total, acc = absorb(peak, total, acc, score, rows_of(v, head, n, TN, D), LOG2_E)
+    store_rows(out, head, m, ct.where(m * TM + iota(TM)[:, None] < length, acc / total, 0.0))

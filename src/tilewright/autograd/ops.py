@@ -131,6 +131,13 @@ class Custom(Op):
     rule: Block
 
 
+@_private("guard", Effect.OTHER)
+class Guard(Op):
+    """In the slice of an owners' kernel: this instance happened only if the condition holds."""
+
+    condition: Value
+
+
 def view_of(access: Access) -> ArrayView:
     assert isinstance(access.view.op, ArrayView)
     return access.view.op

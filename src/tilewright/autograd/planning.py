@@ -214,7 +214,7 @@ def likely_grid(function: kernel, binding: Binding) -> Grid:
         extents = [layouts[array_of(access)][0].shape[axis] for axis in view_of(access).order]
         sides = accessed_shape(access) if len(accessed_shape(access)) == len(extents) else (1,) * len(extents)
         for grid in _grids([-(-extent // side) for extent, side in zip(extents, sides)], axes):
-            footprint = footprint_of(access, paths[access], _inspector(program, binding, grid))
+            footprint = footprint_of(access, _inspector(program, binding, grid).instances(paths[access]))
             is_busy = len(np.unique(footprint.blocks)) == math.prod(grid)
             if footprint.touches_once and is_busy and (footprint.covers or not footprint.is_dense):
                 return grid

@@ -7,10 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.autograd.analysis.inspector import Inspector, Instances, Pattern
+from tilewright.autograd.analysis.inspector import Instances, Pattern
 from tilewright.autograd.emitter import accessed_shape
 from tilewright.autograd.ops import ElementAccess, TileAccess, view_of
-from tilewright.autograd.structure import Path
 from tilewright.ir.types import Shape
 from tilewright.tile.ops import Access
 
@@ -84,13 +83,12 @@ class Footprint:
         return self.touched == math.prod(self.extents)
 
 
-def footprint_of(access: Access, path: Path, inspector: Inspector, is_opaque: bool = False) -> Footprint:
-    instances, view = inspector.instances(path), view_of(access)
-    count = len(instances)
+def footprint_of(access: Access, instances: Instances, is_opaque: bool = False) -> Footprint:
+    view, count = view_of(access), len(instances)
     if is_opaque or view.array.is_list or (view.raw and view.sliced):
         low, high = np.zeros((1, count), np.int64), np.full((1, count), _ANYWHERE)
         return Footprint(instances, np.arange(count), (_ANYWHERE,), low, high, low, False, False, False, True)
-    shape, strides = inspector.layouts[view.array][0]
+    shape, strides = instances.inspector.layouts[view.array][0]
     extents = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides)),) if view.raw else shape
     patterns = dict(zip(view.order, _index_patterns(access, instances)))
     cuts = dict(zip(view.sliced, zip(view.starts, view.stops)))

@@ -110,6 +110,11 @@ class Instances:
         inner.repeats |= not isinstance(op, If)
         return inner
 
+    def counting(self, index: Value, count: int) -> "Instances":
+        """Those of a loop's body, if its index took every value below `count`."""
+        indices = np.tile(np.arange(count, dtype=numerics.host_dtype(index.dtype)), len(self))
+        return Instances(self.inspector, self, np.arange(len(self)).repeat(count), {index: indices})
+
     def iteration_counts(self, loop: For) -> np.ndarray | None:
         if any(self.column(bound) is None for bound in (loop.start, loop.stop, loop.step)):
             return None

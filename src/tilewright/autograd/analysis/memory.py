@@ -64,7 +64,7 @@ class Memory:
         self.outputs = {array: self._classify(array) for array in self.writes}
 
     def footprint(self, access: Access, path: Path) -> Footprint:
-        return footprint_of(access, path, self.inspector, array_of(access) in self._opaque)
+        return footprint_of(access, self.inspector.instances(path), array_of(access) in self._opaque)
 
     def _classify(self, array: Array) -> Output:
         writes = {op: self.footprint(op, self._paths[op]) for op in self.writes[array]}

@@ -17,6 +17,7 @@ from tilewright.autograd.analysis.inspector import Instances
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import AddElements, AddTile, Array, Contribution, array_of, view_of
 from tilewright.autograd.passes.accumulators import from_matmul, optimize_sums
+from tilewright.autograd.schedule.guards import branch_on_guards
 from tilewright.autograd.schedule.tiling import merge_tiles, sites_in, split_depth
 from tilewright.autograd.schedule.worklists import Columns, Cursor, ListReader, Lists, Switch
 from tilewright.autograd.schedule.workspace import Workspace
@@ -108,6 +109,8 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
         write(emitter, position, site, reader.point[0])
     emitter.emit(Yield())
     optimize_sums(emitter.block)
+    branch_on_guards(emitter.block)
+    remove_dead(emitter.block)
     return emitter.block, reader.grid
 
 

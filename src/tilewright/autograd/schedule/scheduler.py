@@ -63,7 +63,7 @@ class Scheduler:
     def _prepare(self, group: Group) -> owners.Work:
         leader, sites = group.sites[0], [*group.sites, *group.riders]
         stashed = {value for site in sites for value in site.slice.stashed}
-        body = self.slicer.flattened([site.op for site in sites], leader.path, stashed)
+        body = self.slicer.flattened([site.op for site in sites], leader.path, stashed, leader.undecided)
         return owners.prepare(body, len(group.sites), leader.footprint, leader.path, self.workspace)
 
     def _owners_kernel(self, group: Group, work: owners.Work) -> Launch:

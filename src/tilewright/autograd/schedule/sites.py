@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.autograd.analysis.footprints import Footprint, blocks_are_apart, touch_once
+from tilewright.autograd.analysis.footprints import Footprint, blocks_are_apart, footprint_of, touch_once
 from tilewright.autograd.emitter import Emitter
 from tilewright.autograd.ops import Array, Contribution, array_of
+from tilewright.autograd.schedule import guards
 from tilewright.autograd.schedule.slicing import Slice, Slicer
 from tilewright.autograd.schedule.tiling import MOST_ACCUMULATED
 from tilewright.autograd.schedule.workspace import Workspace
@@ -40,6 +41,8 @@ class Site:
     method: Method = Method.ATOMIC
     slice: Slice = field(default_factory=Slice)
     """For a shared site, how its owners get each instance's tile."""
+    undecided: Path = ()
+    """The steps of its path whose tests its owners repeat."""
     buffer: Array | None = None
     is_first: bool = False
     """Whether it finds nothing in its buffer to add to."""
@@ -68,6 +71,10 @@ class Group:
     sites: list[Site]
     riders: list[Site] = field(default_factory=list)
 
+    def has_room_for(self, site: Site) -> bool:
+        fits = sum(each.op.tile.size for each in (site, *self.sites)) <= MOST_ACCUMULATED
+        return fits and all(_can_join(site, other) for other in self.sites)
+
 
 class Chooser:
     def __init__(self, sites: list[Site], slicer: Slicer, workspace: Workspace) -> None:
@@ -95,20 +102,38 @@ class Chooser:
             if not is_private and (chosen := stashed or recomputed):
                 site.slice = chosen
                 return Method.SHARED
-        return Method.PRIVATE if is_private else Method.ATOMIC
+        if is_private:
+            return Method.PRIVATE
+        return Method.SHARED if not footprint.instances.is_exact and self._guard(site) else Method.ATOMIC
+
+    def _guard(self, site: Site) -> bool:
+        """Tries to give owners to a site of which only the data says whether it is reached."""
+        possible = guards.possible_instances(site.op, site.path, self.workspace.inspector)
+        if possible is None or site.array in self.workspace.memory.raw:
+            return False
+        instances, undecided = possible
+        footprint = footprint_of(site.op, instances)
+        found = self.slicer.slice_of([*site.op.operands(), *guards.tested_values(undecided)], site.path)
+        is_safe = found.is_possible and all(guards.is_harmless(value.op) for value in found.values)
+        if not (is_safe and len(footprint.rows) and footprint.is_tiled and self._is_affordable(found)):
+            return False
+        site.footprint, site.slice, site.undecided = footprint, found, undecided
+        return True
+
+    def _is_affordable(self, found: Slice) -> bool:
+        return self.slicer.bytes_for(found.stashed) <= self.workspace.budget
 
     def _recomputing(self, site: Site) -> Slice | None:
         for stashes in (True, False):
             found = self.slicer.slice_of(site.op.operands(), site.path, stashes)
-            if found.is_possible and self.slicer.bytes_for(found.stashed) <= self.workspace.budget:
+            if found.is_possible and self._is_affordable(found):
                 return found
         return None
 
     def _stashing(self, site: Site) -> Slice | None:
         found = self.slicer.slice_of([each for each in site.op.operands() if each is not site.op.tile], site.path)
         found.stashed.append(site.op.tile)
-        fits = self.slicer.bytes_for(found.stashed) <= self.workspace.budget
-        return found if found.is_possible and fits else None
+        return found if found.is_possible and self._is_affordable(found) else None
 
     def _is_much_reduced(self, site: Site, recomputed: Slice) -> bool:
         return site.op.tile.size * _WORTH_STASHING <= max(value.size for value in recomputed.values)
@@ -117,14 +142,7 @@ class Chooser:
         """Sites that are summed over the same lists share a kernel, as far as their sums fit in registers."""
         groups: list[Group] = []
         for site in self._with(Method.SHARED):
-            if group := next(
-                (
-                    each
-                    for each in groups
-                    if all(_can_join(site, other) for other in each.sites) and _fits([site, *each.sites])
-                ),
-                None,
-            ):
+            if group := next((each for each in groups if each.has_room_for(site)), None):
                 group.sites.append(site)
             else:
                 groups.append(Group([site]))
@@ -137,11 +155,8 @@ class Chooser:
         """A norm's input gradient rides with its weight's, so that the rows are read only once."""
         is_alone = sum(other.array is site.array for other in self.sites) == 1
         same_instances = site.path == host.path and np.isin(site.footprint.rows, host.footprint.rows).all()
-        if (
-            not (is_alone and same_instances and site.footprint.touches_once)
-            or host.slice.stashed
-            or host.slice.has_matmul
-        ):
+        is_light = not (host.slice.stashed or host.slice.has_matmul or host.undecided)
+        if not (is_alone and same_instances and is_light and site.footprint.touches_once):
             return False
         site.slice = self.slicer.slice_of(site.op.operands(), site.path)
         return site.slice.is_possible and not (site.slice.stashed or site.slice.has_loop or site.slice.has_matmul)
@@ -151,9 +166,7 @@ def _can_join(site: Site, other: Site) -> bool:
     ours, theirs = site.footprint, other.footprint
     if site.path != other.path or not np.array_equal(ours.rows, theirs.rows):
         return False
+    if len(ours.instances) != len(theirs.instances):  # they supposed different numbers of iterations
+        return False
     same_lists = np.array_equal(ours.leaders[ours.cells], theirs.leaders[theirs.cells])
     return same_lists and (site.array is not other.array or touch_once([site.written, other.written]))
-
-
-def _fits(sites: list[Site]) -> bool:
-    return sum(site.op.tile.size for site in sites) <= MOST_ACCUMULATED

@@ -8,6 +8,7 @@ from tilewright.autograd.analysis.inspector import Inspector
 from tilewright.autograd.emitter import Emitter
 from tilewright.autograd.ops import Contribution, Read
 from tilewright.autograd.passes.simplify import simplify
+from tilewright.autograd.schedule.guards import emit_guards
 from tilewright.autograd.structure import Path, ancestry, free_in, has_side_effect, loops_on, remove_ops
 from tilewright.autograd.tapes import Tapes, iteration_of
 from tilewright.ir.arith import Cast
@@ -87,10 +88,12 @@ class Slicer:
         sources = ancestry(self.adjoint, [value])
         return any(isinstance(each.op, Access) and each.dtype.is_float for each in sources)
 
-    def bytes_for(self, values: Iterable[Value]) -> int:
+    def bytes_for(self, values: Iterable[Value]) -> float:
         """The room that stashing these takes."""
         total = 0
         for value in values:
+            if self.inspector.instances(self.stash.paths[value]).repeats:
+                return math.inf
             slots = math.prod(self.stash.blocks) * math.prod(self.capacities(self.stash.paths[value]))
             total += slots * value.size * value.dtype.bytes
         return total
@@ -103,7 +106,7 @@ class Slicer:
         ]
         return [int(each.max(initial=0)) for each in counts if each is not None]
 
-    def flattened(self, sites: Sequence[Contribution], path: Path, stashed: Container[Value]) -> Block:
+    def flattened(self, sites: Sequence[Contribution], path: Path, stashed: Container[Value], undecided: Path) -> Block:
         """Straight code that ends in copies of the sites. The indices of the loops on the path are free in it."""
         emitter, twins = Emitter(Block()), dict[Value, Value]()
 
@@ -120,6 +123,7 @@ class Slicer:
                 emitter.append(op.clone(twins))
                 load_stashed(op.results)
         remove_ops(emitter.block, has_side_effect)
+        emit_guards(emitter, undecided, twins)
         body = Block((), [*emitter.block.ops, *(site.clone(twins) for site in sites), Yield()])
         simplify(body)
         return body

@@ -72,6 +72,8 @@ def _axis_of(site: Contribution, loop: For) -> int:
 def _is_divisible(sites: list[Contribution], loop: For, instances: Instances, factor: int) -> bool:
     """Whether every run of the loop is made of whole groups of iterations, but for tiles outside the arrays."""
     assert instances.parent is not None
+    if instances.parent.iteration_counts(loop) is None:
+        return False
     start, stop = (instances.parent.filled(bound) for bound in (loop.start, loop.stop))
     ragged = stop[stop % factor != 0]
     for site in sites:
