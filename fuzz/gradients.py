@@ -9,17 +9,21 @@ outputs that are partly written, overwritten, added to, or read again.
 
 import argparse
 import linecache
+import math
 import random
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
 import tilewright as ct
+from tilewright.autograd.passes import depth
 
 INPUTS = ("x", "y", "w")
 OUTPUTS = ("out", "sums")
@@ -253,8 +257,26 @@ class Writer:
         ]
         self.define(rng.choice([*invariant, *invariant, f"{acc} / ({total} + 0.5)", f"{peak} * 0.1 + {acc}"]))
 
+    def matmuls(self) -> None:
+        """A plain matmul, or a chain of two as in attention, on tiles that blocks share."""
+        rng, acc = self.rng, self.define("ct.zeros((), F64)")
+        outer = self.define("ct.load(x, (i, 2), (T, T), padding_mode=ZERO)")
+        with self.iterations():
+            index, side = self.indices[-1], rng.choice(["j", "j", "0"])
+            left = self.define(f"ct.load(x, (i, {index}), (T, T), padding_mode=ZERO)")
+            right = self.define(f"ct.load(y, ({index}, {side}), (T, T), padding_mode=ZERO)")
+            if rng.random() < 0.5:
+                left = self.define(f"ct.tanh({outer} @ {right}.transpose() * scale)")
+                with self.suite(f"if {self.condition()}:"):
+                    self.line(f"{left} = ct.where(rows + i >= columns + {index}, {left}, 0.5)")
+                left = self.define(f"ct.exp({left} * 0.5) * ct.load(w, {index}, T, padding_mode=ZERO)")
+            self.line(f"{acc} = ct.mma({left}, {right}, {acc})")
+        self.tiles.append(acc)
+
     def kernel(self) -> str:
-        self.statements(self.rng.randint(2, 5))
+        if self.rng.random() < 0.3:
+            self.matmuls()
+        self.statements(self.rng.randint(0 if self.tiles else 2, 2 if self.tiles else 5))
         for slot in range(self.rng.randint(1, _SLOTS)):
             self.define(f"{self.tiles[-1] if self.tiles else self.tile()} + {self.tile()}")
             self.store(str(slot))
@@ -297,6 +319,13 @@ class Case:
 
 def check(case: Case, device: str = "cpu") -> bool:
     """Raises AssertionError if a gradient is wrong. Gives False if a kink or an overflow left nothing to compare."""
+    if case.seed % 2:
+        return _compare(case, device)
+    with mock.patch.multiple(depth, _STAGE_DEPTH_BYTES=16, _MOST_LIVE=0):  # so that even these tiles are split
+        return _compare(case, device)
+
+
+def _compare(case: Case, device: str) -> bool:
     kernel, generator = case.compiled(), torch.Generator().manual_seed(case.seed)
     arrays = {name: array.to(device) for name, array in case.arrays.items()}
 
@@ -333,11 +362,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="the first kernel's")
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--backend", default="interp", help="interp, cpu, sim or cuda")
     options = parser.parse_args()
-    agreed = failed = 0
-    for seed in range(options.seed, options.seed + options.count):
-        case = Case.of(seed)
+    deadline = time.monotonic() + options.seconds
+    tried = agreed = failed = 0
+    while tried < options.count and time.monotonic() < deadline:
+        case = Case.of(seed := options.seed + tried)
+        tried += 1
         try:
             with ct.backend(options.backend):
                 agreed += check(case, "cuda" if options.backend == "cuda" else "cpu")
@@ -345,7 +377,7 @@ def main() -> int:
             failed += 1
             shown = case.text[len(_PRELUDE) :] if options.count == 1 else ""
             print(f"Seed {seed}, grid {case.grid}:\n{shown}{traceback.format_exc(limit=-3)}", flush=True)
-    print(f"{agreed} agreed, {failed} failed, {options.count - agreed - failed} had nothing to compare")
+    print(f"{agreed} agreed, {failed} failed, {tried - agreed - failed} had nothing to compare")
     return int(failed > 0)
 
 

@@ -73,7 +73,11 @@ def full_size(name, length=4096):
         "causal": (classic.attention, (tiles, 2), (*(each[None] for each in heads), 0.1, 128, 128, 128, True)),
         "plain": (field_attention.attention, (tiles, 2), (*heads, 0.1, 128, 128, 128)),
         "windowed": (variants.windowed_attention, (tiles, 2), (*heads, 0.1, 30.0, 1024, 128, 128, 128)),
-        "padded": (variants.padded_attention, (tiles, 2), (*heads[:3], meta(2, dtype=torch.int32), heads[3], 128, 128, 128)),
+        "padded": (
+            variants.padded_attention,
+            (tiles, 2),
+            (*heads[:3], meta(2, dtype=torch.int32), heads[3], 128, 128, 128),
+        ),
         "matmul": (classic.matmul, (tiles * tiles // 2,), (*square[:3], 128, 256, 64)),
         "gated": (classic.gated_matmul, (tiles * tiles,), (*square, 128, 128, 64)),
         "softmax": (classic.softmax, (length,), (*rows, 1, 8192)),

@@ -177,7 +177,7 @@ class _Printer:
         ops, user = self.homes[op].ops, self.uses[value][0]
         if isinstance(op, Load) and isinstance(user, Reshape | Cast):  # nothing can be stored in between
             return ops.index(user) == ops.index(op) + 1 and bool(user.result.name or len(self.uses[user.result]) > 1)
-        is_overtaken = any(isinstance(each, Mma) for each in ops[ops.index(op) + 1 : ops.index(user)])
+        is_overtaken = any(isinstance(each, Mma | If) for each in ops[ops.index(op) + 1 : ops.index(user)])
         if isinstance(op, Mma):
             return ops.index(user) == ops.index(op) + 1 and len(expression.text) <= _LONGEST_INLINED
         if is_overtaken and not isinstance(op, Permute | Reshape):  # its operands would hold registers meanwhile

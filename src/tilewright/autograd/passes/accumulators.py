@@ -10,14 +10,16 @@ from functools import partial
 
 from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.emitter import Emitter, inserting
-from tilewright.autograd.ops import Read
+from tilewright.autograd.passes.depth import split_loop
+from tilewright.autograd.passes.ordering import order_iteration
 from tilewright.autograd.passes.relayout import Transposer
 from tilewright.autograd.passes.simplify import simplify
 from tilewright.autograd.structure import ancestry, applies, defined_in, homes_in, set_yielded, substitute
 from tilewright.ir.arith import Cast, constant_of
 from tilewright.ir.control import For, If
 from tilewright.ir.nodes import Block, Op, Value, users
-from tilewright.tile.ops import Broadcast, Gather, Load, Mma, Permute, Reduce, Reshape
+from tilewright.ir.passes import remove_dead
+from tilewright.tile.ops import Broadcast, Mma, Permute, Reduce, Reshape
 
 _MOST_UNREDUCED = 8192
 """The largest tile that is summed element by element and reduced after the loop: 32 registers for 256 threads."""
@@ -26,6 +28,11 @@ Finish = Callable[[Emitter, Value], Value]
 
 
 def optimize_sums(body: Block) -> None:
+    simplify(body)
+    for loop in dict(_sums(body)):
+        terms = [_term(loop, at) for other, at in _sums(body) if other is loop]
+        if len(terms) == len(loop.carried):
+            split_loop(body, loop, terms)
     simplify(body)
     for step in (_sink_linear_maps, _sink_factors):
         for loop, position in list(_sums(body)):
@@ -38,7 +45,8 @@ def optimize_sums(body: Block) -> None:
     simplify(body)
     for op in body.walk():
         if isinstance(op, For):
-            _issue_matmuls_first(op.body)
+            order_iteration(op.body)
+    remove_dead(body)
 
 
 def from_matmul(value: Value, block: Block) -> bool:
@@ -155,18 +163,6 @@ def _transpose_chains(body: Block) -> None:
             transposed = Transposer(body)
             for op in matmuls:
                 op.a = transposed(op.a.op.source)  # type: ignore[union-attr]
-
-
-def _issue_matmuls_first(block: Block) -> None:
-    """Moves the matmuls of loaded operands to the top, where they run on the tensor cores one behind the other."""
-    products = [op for op in block.ops if isinstance(op, Mma) and constant_of(op.acc) == 0]
-    products = [op for op in products if not (from_matmul(op.a, block) or from_matmul(op.b, block))]
-    if len(products) < 2 or any(isinstance(op, Load | Gather) and not isinstance(op, Read) for op in block.walk()):
-        return
-    needed = ancestry(block, [op.result for op in products])
-    first = [op for op in block.ops if needed.intersection(op.results)]
-    if not any(op.regions() for op in first):
-        block.ops = first + [op for op in block.ops if op not in first]
 
 
 def _fuse(loop: For, position: int) -> None:

@@ -61,13 +61,12 @@ class _Rebuilder:
         return emitter.value(twin, op.result.dtype, shape)
 
     def _place(self, ops: list[Op], original: Value) -> None:
-        """Puts operations after the original, and after their operands where those were made later."""
-        if original.op in self.homes:
-            home = self.homes[original.op]
-        else:
-            home = next((block for block in blocks_of(self.body) if original in block.args), self.body)
-        before = {original.op, *(operand.op for op in ops for operand in op.operands())}
-        position = max((at + 1 for at, op in enumerate(home.ops) if op in before), default=0)
+        """Puts operations after the original, and after their operands where those are later or further inside."""
+        before = {original, *(operand for op in ops for operand in op.operands())}
+        blocks = {self.homes[value.op] for value in before if value.op in self.homes}
+        nest = [block for block in blocks_of(self.body) if block in blocks or before.intersection(block.args)]
+        home = nest[-1] if nest else self.body
+        position = max((at + 1 for at, op in enumerate(home.ops) if before.intersection(op.results)), default=0)
         home.ops[position:position] = ops
         self.homes |= dict.fromkeys(ops, home)
 
@@ -151,7 +150,7 @@ class Merger(_Resizer):
 
 
 class Splitter(_Resizer):
-    """Computes one of `parts` equal parts of a tile. `part` says which, and is defined before the body."""
+    """Computes one of `parts` equal parts of a tile. `part` says which."""
 
     def __init__(self, body: Block, part: Value, parts: int) -> None:
         super().__init__(body)

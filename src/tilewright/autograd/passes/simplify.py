@@ -6,7 +6,7 @@ from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.ops import Custom, Known, StopGradient
 from tilewright.autograd.structure import applies
 from tilewright.ir.arith import Cast, Elementwise, Select, constant_of
-from tilewright.ir.nodes import Block, Op
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import hoist, merge_common, remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
 from tilewright.tile.ops import Broadcast, Mma, Permute, Reduce, Reshape
@@ -67,6 +67,8 @@ class _Simplifier(ShapeSimplifier):
             return negated[0]
         if op.function == "add" and (negated := applies(second, "neg")):
             return self.apply("sub", first, negated[0])
+        if not first.dtype.is_float and (undone := self.undivided(op)):
+            return undone
         for product, row in (op.args, op.args[::-1]) if op.function == "add" else ():
             if isinstance(row.op, Broadcast) and isinstance(product.op, Mma):
                 # As a sum, the row would become the matmul's accumulator, and the matmul would have to wait for it.
@@ -74,6 +76,15 @@ class _Simplifier(ShapeSimplifier):
                 opposite.name = opposite.name or (row.op.source.name and f"minus_{row.op.source.name}")
                 return self.apply("sub", product, self.value(Broadcast(opposite), row.dtype, row.shape))
         return super().rewrite_Elementwise(op)
+
+    def undivided(self, op: Elementwise) -> Value | None:
+        """`x`, for the `x // parts * parts + x % parts` that splitting a loop's depth leaves."""
+        first, second = op.args[0], op.args[-1]
+        if op.function == "add" and (scaled := applies(first, "mul")) and (whole := applies(scaled[0], "floordiv")):
+            part = applies(second, "mod")
+            divisors = {constant_of(each[1]) for each in (scaled, whole, part or whole)}
+            return whole[0] if part and part[0] is whole[0] and len(divisors) == 1 and None not in divisors else None
+        return None
 
     def rewrite_Reduce(self, op: Reduce) -> Replacement:
         if combining_function(op) == "add" and (negated := applies(op.sources[0], "neg")):

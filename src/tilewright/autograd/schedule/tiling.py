@@ -4,33 +4,28 @@ The forward kernel's tiles are the wrong shape for it: the short side that was s
 result, and a long side becomes the depth. So neighbouring tiles of the gradient are merged, and the depth is split.
 """
 
-import math
-
 import numpy as np
 
 from tilewright.autograd.analysis.inspector import Instances
 from tilewright.autograd.emitter import with_side
 from tilewright.autograd.ops import AddTile, Contribution, array_of, view_of
 from tilewright.autograd.passes.accumulators import from_matmul
+from tilewright.autograd.passes.depth import compute_part, parts_for, summed_matmuls
 from tilewright.autograd.passes.relayout import CannotMerge, Merger, Splitter
 from tilewright.autograd.passes.simplify import simplify
 from tilewright.autograd.schedule.workspace import Workspace
-from tilewright.autograd.structure import Path, applies
+from tilewright.autograd.structure import Path
 from tilewright.core.dtypes import int32
 from tilewright.ir.arith import constant_of
 from tilewright.ir.control import For
 from tilewright.ir.nodes import Block, Value, users
 from tilewright.ir.types import Type
-from tilewright.tile.ops import Mma, Permute, Reshape
+from tilewright.tile.ops import Mma
 
 MOST_ACCUMULATED = 128 * 256
 """Elements of float32 sums in a block: 128 registers in each thread of two warpgroups."""
 _LONGEST_SIDE = 256
 """Of one wgmma, and of one TMA box."""
-_STAGE_DEPTH_BYTES = 128
-"""One swizzle atom. A stage of 128 x 256 that deep takes 48 KiB, so that four fit in shared memory."""
-_MOST_LIVE = 128 * 384
-"""Sums and products together: 192 of the 240 registers that a thread of two consumer warpgroups can have."""
 
 
 def sites_in(body: Block) -> list[Contribution]:
@@ -101,40 +96,9 @@ def _merge(body: Block, loop: For, factor: int) -> None:
 
 def split_depth(body: Block) -> tuple[Value, int]:
     """Makes the slice compute one part of its matmuls' depth. Gives the value that says which, and their number."""
-    part, uses = Value(Type(int32), name="part"), users(body)
-    found = [_summed_matmuls(site.tile, uses) for site in sites_in(body)]
-    matmuls = [op for each in found for op in each or ()]
-    if None in found or not matmuls or (parts := _parts_for(body, matmuls)) == 1:
-        return part, 1
-    splitter = Splitter(body, part, parts)
-    for op in matmuls:
-        op.a, op.b = splitter(op.a, 1), splitter(op.b, 0)
-    simplify(body)
+    part = Value(Type(int32), name="part")
+    matmuls = summed_matmuls([site.tile for site in sites_in(body)], body)
+    if (parts := parts_for(matmuls, body)) > 1:
+        compute_part(matmuls, Splitter(body, part, parts))
+        simplify(body)
     return part, parts
-
-
-def _summed_matmuls(tile: Value, uses: dict) -> list[Mma] | None:
-    """The matmuls of which a tile is the sum, if it is nothing else."""
-    op = tile.op
-    if constant_of(tile) == 0:
-        return []
-    terms = applies(tile, "add")
-    if isinstance(op, Reshape | Permute):
-        terms = (op.source,)
-    elif isinstance(op, Mma) and len(tile.shape) == 2:
-        terms = (op.acc,)
-    found = [_summed_matmuls(term, uses) for term in terms]
-    if not terms or None in found or len(uses[tile]) > 1:
-        return None
-    return [*(matmul for each in found for matmul in each or ()), *([op] if isinstance(op, Mma) else [])]
-
-
-def _parts_for(body: Block, matmuls: list[Mma]) -> int:
-    depth = math.gcd(*(op.a.shape[1] for op in matmuls))
-    least = _STAGE_DEPTH_BYTES // matmuls[0].a.dtype.bytes
-    products = sum(op.result.size for op in body.walk() if isinstance(op, Mma) and op not in matmuls)
-    sums = sum(site.tile.size for site in sites_in(body))
-    parts = 1
-    while depth % (2 * parts * least) == 0 and (not products or sums + products // parts > _MOST_LIVE):
-        parts *= 2
-    return parts
