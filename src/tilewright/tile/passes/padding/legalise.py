@@ -22,6 +22,10 @@ def pad_sides(block: Block) -> None:
         Padder(block, real).sweep(block)
 
 
+def is_padded(block: Block) -> bool:
+    return all(is_power_of_two(side) for value in _tiles(block) for side in value.shape)
+
+
 def _tiles(block: Block) -> Iterator[Value]:
     for op in block.walk():
         yield from (result for result in op.results if not isinstance(result.type, Handle))

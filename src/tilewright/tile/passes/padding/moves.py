@@ -80,6 +80,15 @@ class Mover(Builder):
     def all_of(self, masks: list[Value]) -> Value:
         return functools.reduce(functools.partial(self.apply, "and"), masks)
 
+    def zero_beyond(self, tile: Value, axis: int, side: int) -> Value:
+        return self.select(self.below(tile.shape, axis, side), tile, self.constant(0, tile.dtype, tile.shape))
+
+    def zero_extra_depth(self, op: ops.Mma) -> None:
+        """Lets a matmul sum over its padding. Both operands need zeros, since a NaN times zero is a NaN."""
+        depth, last = op.multiplied[-1], len(op.acc.shape) - 1
+        if depth < op.a.shape[last]:
+            op.a, op.b = self.zero_beyond(op.a, last, depth), self.zero_beyond(op.b, last - 1, depth)
+
     # ---- Moving along one axis
 
     def take(self, tile: Value, axis: int, line: Value) -> Value:

@@ -9,6 +9,7 @@ from tilewright.ir.passes import merge_common, remove_dead
 from tilewright.ir.types import Shape
 from tilewright.tile import ops
 from tilewright.tile.function import Function
+from tilewright.tile.passes.padding.legalise import is_padded, pad_sides
 from tilewright.tile.passes.padding.moves import Mover
 from tilewright.tile.passes.shapes import simplify_shapes
 
@@ -19,10 +20,11 @@ Sided = ops.Load | ops.Store | ops.Mma | ops.Print
 
 
 def remove_sides(function: Function, kept: tuple[type[Op], ...] = ()) -> Function:
-    """A copy in which only operations of the classes `kept` have `sides`; or `function` itself, if that holds."""
-    if not any(_must_go(op, kept) for op in function.body.walk()):
+    """A padded copy in which only operations of the classes `kept` have `sides`; or `function`, if it is that."""
+    if is_padded(function.body) and not any(_must_go(op, kept) for op in function.body.walk()):
         return function
     function = function.clone()
+    pad_sides(function.body)
     SideRemover(function.body, kept).sweep(function.body)
     for tidy in (simplify_shapes, merge_common, remove_dead):
         tidy(function.body)
@@ -47,6 +49,7 @@ class SideRemover(Mover):
                     self.clip(op, op.tile.shape)
                 case ops.Mma():
                     self.zero_extra_depth(op)
+                    op.sides = None  # Extra rows and columns stay in the padding.
                 case ops.Print():
                     self.print_corners(op)
                     return
@@ -64,16 +67,6 @@ class SideRemover(Mover):
                 extents[axis] = self.apply("max", end, 0)
         (op.view,) = self.emit(replace(op.array, extents=tuple(extents)), op.view.type)
         op.checked, op.sides = True, None
-
-    def zero_extra_depth(self, op: ops.Mma) -> None:
-        """Both operands need zeros, since a NaN times zero is a NaN. Extra rows and columns stay in the padding."""
-        depth, last = op.multiplied[-1], len(op.acc.shape) - 1
-        if depth < op.a.shape[last]:
-            op.a, op.b = self.zero_beyond(op.a, last, depth), self.zero_beyond(op.b, last - 1, depth)
-        op.sides = None
-
-    def zero_beyond(self, tile: Value, axis: int, side: int) -> Value:
-        return self.select(self.below(tile.shape, axis, side), tile, self.constant(0, tile.dtype, tile.shape))
 
     # ---- Printing
 
