@@ -1,7 +1,7 @@
 """From a function in the tile IR to a kernel in the thread IR: the passes, in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.core.errors import located
 from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, Target
@@ -12,6 +12,7 @@ from tilewright.gpu.options import Context, Options
 from tilewright.gpu.passes.allocate import allocate
 from tilewright.gpu.passes.assign_layouts import assign_layouts
 from tilewright.gpu.passes.budget import budget
+from tilewright.gpu.passes.check_absent_warps import NeedsFourthWarpgroup, check_absent_warps
 from tilewright.gpu.passes.choose_schedule import choose_schedule
 from tilewright.gpu.passes.configure import configure
 from tilewright.gpu.passes.fence_orders import fence_orders
@@ -32,6 +33,7 @@ from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
+from tilewright.gpu.tiling.fit_sides import fit_sides
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
@@ -42,12 +44,14 @@ from tilewright.gpu.tiling.unroll import unroll
 from tilewright.gpu.tiling.widen_late import widen_late
 from tilewright.gpu.verify import verify, verify_synchronisation
 from tilewright.thread.kernel import Kernel
+from tilewright.tile import ops
 from tilewright.tile.function import Function
 from tilewright.tile.passes.padding import remove_sides
 from tilewright.tile.text import format_function
 from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
+    fit_sides,
     legalise_matmuls,
     shorten_reindexings,
     widen_late,
@@ -75,6 +79,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     remove_conversions,
     budget,
     select_stores,
+    check_absent_warps,
     vectorise,
     # Who waits for what
     release_stages,
@@ -113,13 +118,17 @@ def lower(
     """Leaves `function` unchanged."""
     context = Context(target, options or Options())
     with located(function.loc):
-        module = to_gpu_ir(function, context, observe or _ignore)
+        try:
+            module = to_gpu_ir(function, context, observe or _ignore)
+        except NeedsFourthWarpgroup:
+            context = Context(target, replace(context.options, needs_all_rows=True))
+            module = to_gpu_ir(function, context, observe or _ignore)
         verify_synchronisation(module)
         return Lowered(module, emit(module, context.decisions))
 
 
 def to_gpu_ir(function: Function, context: Context, observe: Observer) -> Module:
-    function = remove_sides(function).clone()
+    function = remove_sides(function, kept=(ops.Load, ops.Store, ops.Mma)).clone()
     for rewrite in TILE_PASSES:
         rewrite(function, context)
         observe(rewrite.__name__, function)

@@ -57,6 +57,16 @@ class Config:
         return self.warps * WARP_THREADS
 
     @property
+    def thread_bits(self) -> int:
+        """The length of a layout's `threads`."""
+        return (self.threads - 1).bit_length()
+
+    @property
+    def has_absent_warps(self) -> bool:
+        """Whether layouts count more threads than there are: three warpgroups have the layouts of four."""
+        return self.threads < 1 << self.thread_bits
+
+    @property
     def block_bits(self) -> int:
         """The length of a layout's `blocks`."""
         return log2(self.tile_blocks)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.target import Feature, Target
-from tilewright.layout.linear import log2
-from tilewright.layout.mma import ACCUMULATOR_LANES, NOWHERE, Labels, MmaTiling, Unit, labels
+from tilewright.layout.linear import log2, twos
+from tilewright.layout.mma import ACCUMULATOR_LANES, NOWHERE, WARPGROUP_BITS, Labels, MmaTiling, Unit, labels
 from tilewright.layout.registers import LANE_BITS
+from tilewright.layout.shared import aligned
 from tilewright.tile.ops import Mma
 
 Shape = tuple[int, int, int]
@@ -41,6 +42,9 @@ MMA_SYNC = (
 WGMMA_ROWS = 64
 WGMMA_COLUMNS = range(8, 257, 8)
 WGMMA_DEPTH_BYTES = 32
+THREE_WARPGROUPS_ROWS = 3 * WGMMA_ROWS
+THREE_WARPGROUPS_COLUMNS = 192
+"""Beside a producer they are launched with 128 registers, which must hold a wgmma's accumulator and 26 more."""
 
 LARGEST_ACCUMULATOR = 1 << 17
 """Elements. Twice the register file: beyond it, unrolled instructions only spill, and take minutes to compile."""
@@ -50,6 +54,16 @@ def shape_of(op: Mma) -> tuple[int, int, int, int]:
     """The batch, M, N and K."""
     batch, m, n = (1, *op.acc.shape)[-3:]
     return batch, m, n, op.a.shape[-1]
+
+
+def depth_granule(dtype: DType) -> int:
+    """What K must be a multiple of, for each instruction to sum only real elements or only padding."""
+    return 16 if dtype is dtypes.float64 else WGMMA_DEPTH_BYTES // dtype.bytes  # float64's steps are interleaved
+
+
+def column_granule(dtype: DType) -> int:
+    """What wgmma's N may be any multiple of."""
+    return 16 if dtype.is_integer else WGMMA_COLUMNS.step
 
 
 def mma_sync_shape(op: Mma, target: Target) -> Shape | None:
@@ -80,31 +94,45 @@ def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_row
     """The fastest instruction for a matmul. `by_rows` keeps each row of the result within a warp where it can."""
     shape, element, warp_bits = shape_of(op), op.a.dtype.bytes, thread_bits - LANE_BITS
     _, m, n, _ = shape
+    batches, real_m, real_n, real_k = (1, *op.multiplied)[-4:]
+    real = batches, real_m, real_n, real_k
     if wgmma and not wgmma_obstacle(op):
         # Each warp has 16 rows. Warpgroups that find no more rows split the columns, down to one swizzled panel.
-        rows, columns = labels("m", 4, log2(m)), labels("n", 6, log2(n))[::-1]
+        rows, columns = labels("m", 4, log2(m)), labels("n", 6, twos(real_n))[::-1]
         warps = (*rows, *columns, *[NOWHERE] * warp_bits)[:warp_bits]
-        width = min(n >> len(set(columns) & set(warps)), WGMMA_COLUMNS[-1])
+        split = len(set(columns) & set(warps))
+        width = min(1 << (twos(real_n) - split) if split else n, WGMMA_COLUMNS[-1])
+        warpgroup_bits = thread_bits - WARPGROUP_BITS
+        if warpgroup_bits < 2:
+            real = batches, min(aligned(real_m, WGMMA_ROWS << warpgroup_bits), m), real_n, real_k
+        elif min(width, real_n) > THREE_WARPGROUPS_COLUMNS:
+            width //= 2
         instruction = WGMMA_ROWS, width, WGMMA_DEPTH_BYTES // element
-        return MmaTiling(Unit.WGMMA, shape, instruction, element, ACCUMULATOR_LANES + warps)
+        return MmaTiling(Unit.WGMMA, shape, instruction, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
     if not is_oversized(op) and (found := mma_sync_shape(op, target)):
-        warps = _deal(shape, found, warp_bits, by_rows)
-        return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps)
+        warps = _deal(real, found, warp_bits, by_rows)
+        return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
     threads = _deal(shape, (1, 1, 1), thread_bits, by_rows=False)
     columns_first = sorted(threads, key=lambda label: (label[0] != "n", int(label[1:])))
     return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, tuple(columns_first))
 
 
-def _deal(shape: tuple[int, int, int, int], instruction: Shape, count: int, by_rows: bool) -> Labels:
-    """Halves the accumulator `count` times: by batch, then so that the parts stay nearly square."""
-    left = dict(zip("bmn", map(log2, shape)))
-    least = {"b": 0, "m": log2(instruction[0]), "n": log2(instruction[1])}
+def _deal(sides: tuple[int, int, int, int], instruction: Shape, count: int, by_rows: bool) -> Labels:
+    """Halves the accumulator `count` times: by batch, then so that the parts stay nearly square.
+
+    A side of odd x 2^k is halved by its lowest k bits first, which gives all parts the same share of its padding.
+    """
+    left, spare = dict(zip("bmn", sides)), {}
+    for dimension, least in zip("bmn", (1, *instruction)):
+        side = aligned(left[dimension], least)
+        evenly = labels(dimension, log2(least), twos(side))[::-1]
+        spare[dimension] = [*evenly, *labels(dimension, twos(side), (side - 1).bit_length())]
     dealt = []
     for _ in range(count):
         preferred = "bmn" if by_rows or left["m"] > left["n"] else "bnm"
-        if dimension := next((each for each in preferred if left[each] > least[each]), None):
-            left[dimension] -= 1
-            dealt.append(f"{dimension}{left[dimension]}")
+        if halved := next((each for each in preferred if spare[each]), None):
+            left[halved] //= 2
+            dealt.append(spare[halved].pop(0))
         else:
             dealt.append(NOWHERE)
     return tuple(dealt)

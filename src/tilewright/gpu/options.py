@@ -26,6 +26,7 @@ OPTIMISATIONS = {
     "sentinels": Optimisation("an index that is replaced to put it outside the array, as a mask"),
     "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
     "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),
+    "three_warpgroups": Optimisation("a warpgroup for each 64 of a matmul's 192 rows", Feature.WGMMA),
     "pipeline": Optimisation("a producer warpgroup that loads ahead, into shared memory", Feature.ASYNC_COPY),
     "tma": Optimisation("loads and stores by TMA", Feature.TMA),
     "pipelined_rows": Optimisation("a row that is repeated across an operand, loaded ahead too", alias="row_streams"),
@@ -59,6 +60,8 @@ class Options:
     """Whether ptxas ran out of registers for the first attempt, whatever the estimates said."""
     refused: bool = False
     """Whether ptxas refused the first attempt altogether."""
+    needs_all_rows: bool = False
+    """Whether the first attempt, on three warpgroups, left elements to a fourth."""
 
     def obstacle(self, name: str) -> str | None:
         """Why an optimisation may not be used, whatever the kernel and the target."""
@@ -68,6 +71,8 @@ class Options:
             return "an exported kernel is launched without the host code that this needs"
         if not self.arrays_suit_tma and name == "tma":
             return "an array of this launch cannot be described by a tensor map"
+        if self.needs_all_rows and name == "three_warpgroups":
+            return "a tile that follows the accumulator's layout needs rows that only a fourth would hold"
         if self.refused and name in ("wgmma", "pipeline"):
             return "ptxas refused the code that had it"
         return None

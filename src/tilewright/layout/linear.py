@@ -15,6 +15,11 @@ def log2(power: int) -> int:
     return power.bit_length() - 1
 
 
+def twos(number: int) -> int:
+    """The k of odd x 2^k."""
+    return log2(number & -number)
+
+
 def identity(count: int, first: int = 1) -> Bases:
     """`count` successive bits, from `first` up."""
     return tuple(first << i for i in range(count))

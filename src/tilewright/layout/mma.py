@@ -61,9 +61,31 @@ class MmaTiling:
     instruction: tuple[int, int, int]  # M, N and K
     element: int  # the bytes of an element of `a` and `b`
     threads: Labels  # of the accumulator
+    sides: tuple[int, int, int, int] | None = None  # the leading corner of `shape` that the instructions cover
 
     def all_of(self, dimension: str) -> Labels:
         return labels(dimension, 0, log2(self.shape["bmnk".index(dimension)]))
+
+    def room(self, dimension: str, chosen: Labels, number: int) -> int:
+        """How much of a side lies at or beyond the place where `chosen` counts `number`."""
+        start = linear.apply(linear.positions(self.all_of(dimension), chosen), number)  # type: ignore[arg-type]
+        return max((self.sides or self.shape)["bmnk".index(dimension)] - start, 0)
+
+    @property
+    def real_steps(self) -> list[int]:
+        """Those along K that start before its padding."""
+        return [step for step in range(1 << len(self.steps)) if self.room("k", self.steps, step)]
+
+    @cached_property
+    def columns(self) -> tuple[int, ...]:
+        """The N of each of a warp's instructions within a step. One that would give only padding has 0."""
+        rooms = ([self.room(each, self.repeats, i) for each in "bmn"] for i in range(1 << len(self.repeats)))
+        return tuple(min(n, self.instruction[1]) if batch and m else 0 for batch, m, n in rooms)
+
+    @property
+    def widest(self) -> int:
+        """The N of the widest instruction."""
+        return max(self.columns) if self.unit is Unit.WGMMA else self.instruction[1]
 
     def bits(self, operand: str, chosen: Labels) -> Bases:
         """The bits of an operand's index that have these labels."""
@@ -127,11 +149,11 @@ class MmaTiling:
 
     def descriptor(self, operand: str, memory: SharedLayout) -> Descriptor | None:
         """How wgmma reads an operand that lies as `memory`, or None if it cannot."""
-        if not memory.width:
+        if not memory.width or not self._lies_within(operand, memory):
             return None
         m, n, k = map(log2, self.instruction)
         across = labels("m", 0, m) if operand == "a" else labels("n", 0, n)
-        depth, side = (linear.compose(memory.plain, self.bits(operand, part)) for part in (labels("k", 0, k), across))
+        depth, side = (memory.distances(self.bits(operand, part)) for part in (labels("k", 0, k), across))
         row = linear.identity(log2(memory.width // memory.element), memory.element)
         core_rows = linear.identity(log2(CORE_ROWS), memory.width)
 
@@ -146,6 +168,18 @@ class MmaTiling:
         if can_transpose and (leading := distance(side[len(row) :])):
             return Descriptor(transposed=True, leading=leading, stride=depth[3])
         return None
+
+    def _lies_within(self, operand: str, memory: SharedLayout) -> bool:
+        """Whether `memory` has all that the instructions read. The farthest element is so along both dimensions."""
+        if not memory.trim:
+            return True
+        row = panel = 0
+        for dimension in DIMENSIONS[operand]:
+            bases = linear.compose(memory.plain, self.bits(operand, self.all_of(dimension)))
+            offsets = linear.span(bases)[: self.room(dimension, (), 0)]
+            row += max(offset % memory.trim.span for offset in offsets)
+            panel += max(offset // memory.trim.span for offset in offsets)
+        return row < memory.trim.pitch and panel < memory.trim.panels
 
     def staging(self, operand: str, held: Layout) -> SharedLayout:
         """A layout that wgmma can read, whose rows run the way that the registers of `held` do, if it may."""

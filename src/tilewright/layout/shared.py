@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
-from tilewright.layout.linear import Bases, compose, identity, log2, span, without
+from tilewright.layout.linear import Bases, apply, compose, identity, log2, span, without
 from tilewright.layout.registers import LANE_BITS, Layout
 
 WORD = 4  # bytes: the width of a bank
@@ -19,6 +19,19 @@ SWIZZLE_ALIGNMENT = 8 * BANK_ROW  # the pattern of the widest swizzle repeats af
 def aligned(size: int, alignment: int = SWIZZLE_ALIGNMENT) -> int:
     """`size`, rounded up."""
     return -(-size // alignment) * alignment
+
+
+@dataclass(frozen=True, slots=True)
+class Trim:
+    """What is left of a padded tile's panels without the padding: the first `pitch` bytes of the first `panels`.
+
+    A panel has `span` bytes in the linear map. In memory they follow each other without gaps. For 176 x 192 elements
+    of two bytes, which are padded to four panels of 256 rows, that is `Trim(span=32768, pitch=22528, panels=3)`.
+    """
+
+    span: int
+    pitch: int
+    panels: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +49,7 @@ class SharedLayout:
     plain: Bases
     swizzle: Bases
     width: int = 0
+    trim: Trim | None = None
 
     @staticmethod
     def ordered(order: Bases, element: int, width: int = 0) -> "SharedLayout":
@@ -47,9 +61,9 @@ class SharedLayout:
         return SharedLayout(element, plain, swizzle, width)
 
     @staticmethod
-    def panels(inner: Bases, outer: Bases, element: int) -> "SharedLayout":
+    def panels(inner: Bases, outer: Bases, element: int, widest: int = BANK_ROW) -> "SharedLayout":
         """Swizzled rows of up to 128 bytes of the `inner` bits, as TMA writes and wgmma reads them."""
-        row = inner[: log2(BANK_ROW // element)]
+        row = inner[: log2(widest // element)]
         width = element << len(row)
         return SharedLayout.ordered(row + outer + inner[len(row) :], element, width if width > CHUNK else 0)
 
@@ -59,7 +73,22 @@ class SharedLayout:
 
     @property
     def bytes(self) -> int:
-        return self.element + sum(self.plain)
+        return self.trim.panels * self.trim.pitch if self.trim else self.element + sum(self.plain)
+
+    def holds(self, index: int) -> bool:
+        """Whether the element with this index has a place."""
+        if not self.trim:
+            return True
+        panel, within = divmod(apply(self.plain, index), self.trim.span)
+        return panel < self.trim.panels and within < self.trim.pitch
+
+    def distance(self, index: int) -> int:
+        """In bytes, from the first element to the one with this index, without the swizzle."""
+        offset = apply(self.plain, index)
+        return offset // self.trim.span * self.trim.pitch + offset % self.trim.span if self.trim else offset
+
+    def distances(self, indices: Bases) -> Bases:
+        return tuple(map(self.distance, indices))
 
     def behind(self, mapping: Bases) -> "SharedLayout":
         """The same memory, for a tile whose index `mapping` takes to this one's."""

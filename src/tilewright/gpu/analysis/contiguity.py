@@ -9,7 +9,7 @@ from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.layout.shared import CHUNK
 from tilewright.tile import ops
-from tilewright.tile.facts import Facts, Progression
+from tilewright.tile.facts import ANY, Facts, Progression
 
 SECTOR = 32  # bytes: the least that L2 reads or writes
 
@@ -29,6 +29,9 @@ def footprint_of(access: Tiled | Indexed, facts: Facts) -> Footprint:
     conditions = [facts[access.mask]] if isinstance(access, Indexed) and access.mask else []
     if access.checked:
         conditions += [index.below(facts.spread(extent, tile)) for index, extent in zip(coordinates, view.extents)]
+    if isinstance(access, Tiled) and access.sides:
+        within = (Progression(linear.coordinate(tile.shape, axis), ANY) for axis in range(len(tile.shape)))
+        conditions += [index.below(Progression.of(side, len(bits))) for index, side in zip(within, access.sides)]
 
     offsets = Progression.of(0, len(bits))
     for index, stride in zip(coordinates, view.strides):

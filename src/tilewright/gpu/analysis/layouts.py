@@ -36,9 +36,15 @@ class Layouts:
     def __init__(self, program: Program, thread_bits: int, block_bits: int = 0) -> None:
         self.program, self.thread_bits, self.block_bits = program, thread_bits, block_bits
 
+    def launched(self, layout: Layout) -> Layout:
+        """`layout`, with nothing in warps that are absent. Of three warpgroups, the third then repeats the first."""
+        if not self.program.has_absent_warps:
+            return layout
+        return Layout.around((*layout.threads[:-1], 0), layout.bits, layout.blocks)
+
     def default(self, tile: Value) -> Layout:
         bits = linear.index_bits(tile.shape)
-        return Layout.blocked(bits, DEFAULT_VECTOR_BITS, self.thread_bits, block_bits=self.block_bits)
+        return self.launched(Layout.blocked(bits, DEFAULT_VECTOR_BITS, self.thread_bits, block_bits=self.block_bits))
 
     def flood(self) -> dict[Value, Layout]:
         """A layout for every tile that is not rematerialised."""
@@ -86,14 +92,14 @@ class Layouts:
         rows = footprint.order[footprint.run :] if self.program.has(ops.Reduce, ops.Scan) else ()
         if len(rows) < self.thread_bits - LANE_BITS and self._joins_rows(access.at, rows):
             rows = ()  # Warps must share rows anyway; with columns of their own, they need not also share those.
-        return Layout.blocked(footprint.order, vector, self.thread_bits, rows, self.block_bits)
+        return self.launched(Layout.blocked(footprint.order, vector, self.thread_bits, rows, self.block_bits))
 
     def one_thread_each(self, at: Value, unit: Bases) -> Layout:
         """The layout in which neighbouring threads take neighbouring units, whose elements the bits `unit` count."""
         assert isinstance(at.op, g.Locate)
         order = at.op.footprint.order
         units = Layout.blocked(linear.without(order, unit), 0, self.thread_bits, block_bits=self.block_bits)
-        return Layout.around(units.threads, order, units.blocks)
+        return self.launched(Layout.around(units.threads, order, units.blocks))
 
     def suits(self, access: g.Access, layout: Layout) -> bool:
         """Whether to make an access straight in `layout`, rather than convert from or to a better one.
@@ -118,7 +124,7 @@ class Layouts:
         if self.block_bits:
             return choices[0]
         if footprint.coalesced(narrow) >= 2 * SECTOR:
-            choices.append(narrow)
+            choices.append(self.launched(narrow))
         return min(choices, key=lambda choice: shared.between(held, choice, footprint.element, stmatrix)[0])
 
     def _joins_rows(self, tile: Value, rows: Bases) -> bool:

@@ -221,7 +221,8 @@ def _as_row(op: g.Load) -> AsyncLoad:
 def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | None:
     reason = tma.obstacle(program, context, op) or (op.fill and "it pads only with zeros")
     if not reason:
-        return AsyncLoad(op, Route.TMA, tma.landing_layout(op.where), _rounding(program, op.result))
+        layout = tma.landing_layout(op.where, program.corners[op.result])
+        return AsyncLoad(op, Route.TMA, layout, _rounding(program, op.result))
     context.explain(op, f"no TMA: {reason}")
     if not program.loop_around(op):
         context.explain(op, "not pipelined: without TMA, only the loads of a loop gain by it")

@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import TypeVar
 
 from tilewright.core.signature import ArraySpec
+from tilewright.gpu.analysis.corners import Corners
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import FUNCTIONS, Cast, Constant, Elementwise, Select
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import deciders, joins
 from tilewright.ir.nodes import Block, Effect, Op, Value, users
+from tilewright.ir.types import is_power_of_two
 from tilewright.tile import ops
 from tilewright.tile.aliasing import Aliasing
 from tilewright.tile.facts import Facts
@@ -34,6 +36,7 @@ class Program:
     def __init__(self, function: Function, partition: g.Partition | None = None) -> None:
         self.function = function
         self.body = (partition or function).body
+        self.has_absent_warps = partition is not None and not is_power_of_two(partition.warps)
         self.ops = list(self.body.walk())
         self.parents: dict[Op, Op] = {}
         self.blocks: dict[Op, Block] = dict.fromkeys(self.body.ops, self.body)
@@ -53,6 +56,10 @@ class Program:
     @cached_property
     def aliasing(self) -> Aliasing:
         return Aliasing(self.function)
+
+    @cached_property
+    def corners(self) -> Corners:
+        return Corners(self.ops)
 
     def all(self, *kinds: type[AnyOp]) -> list[AnyOp]:
         """The operations of these kinds, in program order."""

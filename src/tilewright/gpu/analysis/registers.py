@@ -7,7 +7,7 @@ from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block, Op, Value
-from tilewright.layout.shared import WORD
+from tilewright.layout.shared import WORD, aligned
 from tilewright.tile import ops
 
 TILE_REGISTERS = 200
@@ -19,10 +19,19 @@ MOST_TILE_WORDS = 256 * TILE_REGISTERS
 STREAMING_BLOCKS = 4
 """A kernel that memory bounds wants this many blocks on a multiprocessor, so that some load while others compute."""
 
+STREAMING_PIECES = 4
+"""A thread that is short of registers has at least so many vectors of a tile, each of which is all padding or none."""
+
 
 def peak_words(program: Program) -> int:
     """The most 32-bit words that tiles occupy at once. What only tensor cores read stays in shared memory."""
     around_matmuls = bool(major_matmuls(program))
+
+    def elements(tile: Value) -> int:
+        """Padding takes no registers. Away from matmuls it may lie in threads instead, and then saves none."""
+        if around_matmuls:
+            return program.corners.size(tile)
+        return aligned(program.corners.size(tile), max(tile.size // STREAMING_PIECES, 1))
 
     def held(op: Op) -> set[Value]:
         tiles = {origin(operand) for inner in op.walk() for operand in inner.operands() if is_tile(operand)}
@@ -41,7 +50,7 @@ def peak_words(program: Program) -> int:
             live |= held(op) - inside
             # Between matmuls, ptxas works through a chain of elementwise steps a few elements at a time.
             if not (around_matmuls and isinstance(op, Elementwise | Cast | Select | ops.Broadcast | Constant)):
-                peak = max(peak, sum(tile.size * tile.dtype.bytes for tile in live) // WORD)
+                peak = max(peak, sum(elements(tile) * tile.dtype.bytes for tile in live) // WORD)
         return peak
 
     return peak_in(program.body, set())

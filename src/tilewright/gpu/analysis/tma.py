@@ -1,5 +1,8 @@
 """Whether TMA can make an access, and how it then sees the array."""
 
+import math
+from dataclasses import replace
+
 from tilewright.core.dtypes import DType, bfloat16, float16, float32, unsigned
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.gpu.analysis import windows
@@ -8,17 +11,20 @@ from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box, leading
 from tilewright.gpu.options import Context
+from tilewright.ir.types import Shape, with_side
 from tilewright.layout import linear
-from tilewright.layout.linear import Bases, log2
+from tilewright.layout.linear import Bases, log2, twos
 from tilewright.layout.mma import CORE_ROWS
 from tilewright.layout.registers import Layout
-from tilewright.layout.shared import BANK_ROW, CHUNK, SharedLayout
+from tilewright.layout.shared import BANK_ROW, CHUNK, SharedLayout, Trim, aligned
 from tilewright.thread.kernel import Slot, TensorMap
 from tilewright.tile import ops
 from tilewright.tile.foreign import PerBlock, PerElement
 
 MOST_AXES = 5
 LONGEST_SIDE = 256
+NARROWEST_PANEL = 32
+"""Bytes: the narrowest swizzle. A row that is not a multiple of it is loaded with some of its neighbours."""
 
 STORE_BOX_BYTES = 2048
 """A warp's 16 rows of an accumulator, by one swizzled row of 128 bytes."""
@@ -84,27 +90,62 @@ def columns_and_rows(where: g.Locate) -> tuple[Bases, Bases]:
     return columns, rows
 
 
-def landing_layout(where: g.Locate) -> SharedLayout:
-    """How a tile lies once TMA has loaded it."""
+def landing_layout(where: g.Locate, needed: Shape) -> SharedLayout:
+    """How a tile lies once TMA has loaded the corner that is `needed`.
+
+    Its panels are as wide as divides that corner's rows. They end after the last eight rows that have any of it.
+    """
+    shape, element, (inner, *outer) = where.result.shape, where.footprint.element, map_axes(where)
     columns, rows = columns_and_rows(where)
-    further_rows = linear.without(linear.index_bits(where.result.shape), columns + rows)
-    return SharedLayout.panels(columns, rows + further_rows, where.footprint.element)
+    rows += linear.without(linear.index_bits(shape), columns + rows)
+    if needed == shape:
+        return SharedLayout.panels(columns, rows, element)
+
+    row_bytes = min(aligned(needed[inner] * element, NARROWEST_PANEL), shape[inner] * element)
+    width, slowest = math.gcd(row_bytes, BANK_ROW), _slowest_axis(where)
+    row_count = aligned(math.prod(needed[axis] if axis == slowest else shape[axis] for axis in outer), CORE_ROWS)
+    trim = Trim(span=width << len(rows), pitch=width * row_count, panels=row_bytes // width)
+    return replace(SharedLayout.panels(columns, rows, element, width), trim=trim)
+
+
+def _slowest_axis(where: g.Locate) -> int:
+    """The last of a tensor map's axes along which the tile extends. Only there can padding rows be left out."""
+    return next(axis for axis in reversed(map_axes(where)) if where.result.shape[axis] > 1)
 
 
 def load_box(program: Program, where: g.Locate, layout: SharedLayout, dtype: DType, paired: bool) -> Box:
     """The largest box that lands as `layout`. Each block of a pair must have one of its own to fetch."""
     columns, rows = columns_and_rows(where)
+    if layout.trim:
+        return _trimmed_box(program, where, layout, dtype, paired)
     bits = columns[: log2(BANK_ROW // layout.element)] + rows
     if paired and 1 << len(bits) == where.result.size and 1 << len(rows) > CORE_ROWS:
         bits = bits[:-1]
     return _box(program, where, bits, dtype, layout.width)
 
 
+def _trimmed_box(program: Program, where: g.Locate, layout: SharedLayout, dtype: DType, paired: bool) -> Box:
+    """A whole panel, whose rows may be any number. Or if that is too much, a power of two that divides them."""
+    assert layout.trim is not None
+    columns, rows = columns_and_rows(where)
+    width = max(layout.width, CHUNK)
+    columns, count = columns[: log2(width // layout.element)], layout.trim.pitch // width
+    is_shared = paired and layout.trim.panels == 1 and count > CORE_ROWS
+    if is_shared or count >= 1 << len(rows):
+        rows = rows[: twos(math.gcd(count, 1 << log2(count - 1)) if is_shared else count)]
+        return _box(program, where, columns + rows, dtype, layout.width)
+
+    box = _box(program, where, columns + rows, dtype, layout.width)
+    slowest = max(i for i, side in enumerate(box.map.box) if side > 1)
+    sides = with_side(box.map.box, slowest, count // math.prod(box.map.box[1:slowest]))
+    return replace(box, map=replace(box.map, box=sides))
+
+
 def store_box(program: Program, context: Context, op: g.Store | g.Atomic, layout: Layout) -> Box | str:
     """The box in which each warp stores its share of a tile that it holds as `layout`, or why it cannot."""
     if reason := obstacle(program, context, op) or _store_obstacle(program, op):
         return reason
-    element, own = op.where.footprint.element, layout.registers + layout.lanes
+    element, own = op.where.footprint.element, linear.without(layout.registers + layout.lanes, odd_bits(op.where))
     all_columns, all_rows = columns_and_rows(op.where)
     columns = leading(all_columns[: log2(BANK_ROW // element)], among=own)
     rows = leading(all_rows, among=own)[: log2(STORE_BOX_BYTES // element) - len(columns)]
@@ -118,10 +159,16 @@ def store_box(program: Program, context: Context, op: g.Store | g.Atomic, layout
     return _box(program, op.where, columns + rows, dtype if needs_its_type else unsigned(8 * element), width)
 
 
+def odd_bits(where: g.Locate) -> Bases:
+    """The index bits that count the odd factors of a tile's real sides. The others never lead into the padding."""
+    sides = where.accessed if isinstance(where, g.TileAt) else where.result.shape
+    return tuple(bit for bits, side in zip(linear.axis_bits(where.result.shape), sides) for bit in bits[twos(side) :])
+
+
 def is_stored_by_one_thread(program: Program, op: g.Access) -> bool:
     """Whether each element that a store writes is written by the same thread whenever it runs."""
     where, array = op.where, program.whole_array(op.array)
-    tiles_are_disjoint = isinstance(op, g.Store) and isinstance(where, g.TileAt) and where.steps == op.at.shape
+    tiles_are_disjoint = isinstance(op, g.Store) and isinstance(where, g.TileAt) and where.steps == where.accessed
     return tiles_are_disjoint and array is not None and not array.overlaps_itself
 
 

@@ -51,11 +51,12 @@ def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
 
 
 def validity(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
-    """Whether the same elements are in bounds and not masked. None if they always are."""
+    """Whether the same elements are real, in bounds and not masked. None if they always are."""
     held = e.layout(where.result).registers
     extents = [e[extent] for extent in where.array.extents] if where.checked else []
     if isinstance(where, g.TileAt):
-        return e.all(*(_within(e, where, axis, extent, registers) for axis, extent in enumerate(extents)))
+        bounds = [_within(e, where, axis, extent, registers) for axis, extent in enumerate(extents)]
+        return e.all(*bounds, reality(e, where, registers))
 
     assert isinstance(where, g.ElementsAt)
     conditions = [e.arrange(e[where.mask], held, registers)] if where.mask else []
@@ -65,10 +66,25 @@ def validity(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
     return e.all(*conditions)
 
 
+def reality(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
+    """Whether they are not padding. That is a constant for each register, unless the threads count an odd factor."""
+    if not isinstance(where, g.TileAt):
+        return None
+    layout, shape, conditions = e.layout(where.result), where.result.shape, []
+    for axis, side in enumerate(where.accessed):
+        if side < shape[axis]:
+            along = tuple(bit & -(side & -side) for bit in linear.coordinate(shape, axis))
+            coordinates = e.linear(linear.compose(along, registers))
+            conditions += [
+                e.apply("lt", each, side) for each in (coordinates, e.add(coordinates, e.own(layout, along)))
+            ]
+    return e.all(*conditions)
+
+
 def _within(e: Emitter, where: g.TileAt, axis: int, extent: Value, registers: Bases) -> Value:
     """Compares each register's constant coordinate with the room that this thread has."""
     shape = where.result.shape
-    along, side = linear.coordinate(shape, axis), shape[axis]
+    along, side = linear.coordinate(shape, axis), where.accessed[axis]
     index, step, natural = e[where.index[axis]], where.steps[axis], unsigned(extent.dtype.bitwidth)
     if step == side == 1:
         return e.apply("lt", e.cast(index, natural), e.cast(extent, natural))

@@ -100,6 +100,12 @@ class ThreadBuilder(Builder):
             return parts[0]
         return self.value(t.Concat(tuple(parts)), parts[0].dtype, (sum(part.size for part in parts),))
 
+    def head(self, value: Value, count: int) -> Value:
+        """The first `count` registers of a vector, of which there are a power of two."""
+        bits = linear.index_bits(value.shape)
+        pieces = [piece for piece in reversed(linear.identity(count.bit_length())) if count & piece]
+        return self.concat([self.arrange(value, bits, bits[: linear.log2(n)], count & -(2 * n)) for n in pieces])
+
     def choose(self, value: Value, have: Bases, bit: int, condition: Value) -> Value:
         """The half of the registers in which `bit` is as `condition` says."""
         rest = linear.without(have, (bit,))

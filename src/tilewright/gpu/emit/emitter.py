@@ -78,14 +78,19 @@ class Emitter(ThreadBuilder):
         emitted = self._emitted[value]
         if not isinstance(emitted, Value):
             return emitted
-        return tuple(self.split(emitted, type.parts)) if isinstance(type, InFlight) else (emitted,)
+        return self.in_parts(emitted, type) if isinstance(type, InFlight) else (emitted,)
+
+    def in_parts(self, registers: Value, type: InFlight) -> Values:
+        """The real registers of an accumulator, for each of its instructions."""
+        parts = zip(self.split(registers, type.parts), type.written)
+        return tuple(self.head(part, length) for part, length in parts if length)
 
     def define(self, values: Sequence[Value], emitted: Sequence[Value]) -> None:
         """`emitted` has the parts of all the `values` in a row."""
         rest = iter(emitted)
         for value in values:
             if isinstance(value.type, InFlight):
-                self._emitted[value] = tuple(next(rest) for _ in range(value.type.parts))
+                self._emitted[value] = tuple(next(rest) for length in value.type.written if length)
             else:
                 self._emitted[value] = registers = next(rest)
                 registers.name = registers.name or value.name

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.core.modes import MemoryOrder
-from tilewright.gpu.emit.addresses import addresses, validity
+from tilewright.gpu.emit.addresses import addresses, reality, validity
 from tilewright.gpu.emit.builder import register_type, vector
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.shared import SharedTile
@@ -31,7 +31,11 @@ def _in_vectors(e: Emitter, op: g.Load | g.Store | g.Atomic, move: Move) -> Valu
     if safe == op.vector or valid is None:
         return move(*at_an_edge, valid)
     inside = prepare(op.vector)
-    return e.if_(e.every(valid), lambda: move(*inside, None), lambda: move(*at_an_edge, valid))
+    is_whole, is_real = valid, reality(e, where, inside[1])
+    if is_real:  # A vector that starts in the padding is left out, and so straddles nothing.
+        is_padding = e.apply("not", e.arrange(is_real, inside[1], at_an_edge[1]))
+        is_whole = e.apply("or", valid, is_padding)
+    return e.if_(e.every(is_whole), lambda: move(*inside, is_real), lambda: move(*at_an_edge, valid))
 
 
 @rules(g.Load)
@@ -95,7 +99,7 @@ def async_copy(e: Emitter, op: g.AsyncCopy) -> None:
     copies = linear.without(layout.registers, op.vector)
     source, valid = addresses(e, op.where, copies), validity(e, op.where, copies)
     destination = SharedTile.of(e, op.slot).addresses(e, copies, layout.threads)
-    e.emit(t.AsyncCopy(destination, source, size, valid, e.is_first(layout)))
+    e.emit(t.AsyncCopy(destination, source, size, valid, e.all(e.is_first(layout), reality(e, op.where, copies))))
 
 
 @rules(g.DrainCopies)

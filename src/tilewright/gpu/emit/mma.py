@@ -35,9 +35,10 @@ def _by_warps(e: Emitter, op: g.Mma) -> Value:
         return fragments(name, e.arrange(e[tile], e.layout(tile).registers, part.registers, at), part.registers)
 
     sums = fragments("acc", e[op.acc], layout.registers)
-    for step in range(1 << len(tiling.steps)):
-        triples = zip(operand("a", op.a, step), operand("b", op.b, step), sums)
-        sums = [e.emit(t.Mma(tiling.instruction, left, right, acc), acc.type)[0] for left, right, acc in triples]
+    for step in tiling.real_steps:
+        for i, (left, right) in enumerate(zip(operand("a", op.a, step), operand("b", op.b, step))):
+            if tiling.columns[i]:
+                (sums[i],) = e.emit(t.Mma(tiling.instruction, left, right, sums[i]), sums[i].type)
     return e.arrange(e.concat(sums), tiling.bits("acc", tiling.fragment("acc") + tiling.repeats), layout.registers)
 
 

@@ -52,10 +52,11 @@ def tma_load(e: Emitter, op: g.TmaLoad) -> None:
     tile, barrier = SharedTile.of(e, op.slot), full_barrier(e, slot.holder.pipeline, e[slot.stage])
     number, corner = e.tensor_map(op.box.map), _corner(e, op)
     starts = linear.span(linear.without(linear.index_bits(op.at.shape), op.box.bits))
+    starts = list(filter(tile.layout.holds, starts))
 
     def issue(boxes: list[int], multicast: int = 0) -> None:
         for at in boxes:
-            address = e.add(tile.address, linear.apply(tile.layout.plain, at))
+            address = e.add(tile.address, tile.layout.distance(at))
             e.emit(t.TensorLoad(number, _coordinates(e, op, corner, at), address, barrier, multicast))
 
     def issue_own_half() -> None:
@@ -86,29 +87,43 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
     in_buffer = SharedLayout.panels(columns, box.bits[len(columns) :], dtype.bytes).behind(only_the_box)
     counting = linear.without(layout.registers, box.bits)
     one_box = Layout(linear.without(layout.registers, counting), layout.lanes)
+    shape, buffer_bytes = op.tile.shape, in_buffer.bytes if where.sides else STORE_BOX_BYTES
+    buffer_count = STORE_BUFFERS * STORE_BOX_BYTES // buffer_bytes  # an odd side's boxes may be narrow and many
 
     number, buffers = (
         e.tensor_map(box.map),
         e.add(e[op.staging], e.apply("mul", e.warp, STORE_BUFFERS * STORE_BOX_BYTES)),
     )
     of_warps = (linear.compose(linear.coordinate(op.tile.shape, axis), layout.warps) for axis in box.axes)
-    corner = [e.add(start, e.image(e.warp, bases)) for start, bases in zip(_corner(e, op), of_warps)]
+    offsets = [e.image(e.warp, bases) for bases in of_warps]
+    corner = list(map(e.add, _corner(e, op), offsets))
     # TMA refuses to store from a negative coordinate. Such a tile lies wholly outside the array.
     sends = e.all(e.elect(), e.optional(op.when), *(e.apply("le", 0, e[index]) for index in where.index))
     assert sends is not None
 
+    def rooms(at: int) -> list[int]:
+        """How far the real tile extends from the first warp's box."""
+        return [where.accessed[axis] - linear.apply(linear.coordinate(shape, axis), at) for axis in box.axes]
+
     def send(at: int, buffer: Value) -> None:
-        e.emit(t.TensorStore(number, _coordinates(e, op, corner, at), buffer, op.reduction))
+        """A warp whose box is padding still commits a group, since its waits count them."""
+        sides = zip(box.axes, offsets, rooms(at))
+        is_real = e.all(*(e.apply("lt", *pair) for axis, *pair in sides if where.accessed[axis] < shape[axis]))
+        store = partial(e.emit, t.TensorStore(number, _coordinates(e, op, corner, at), buffer))
+        if is_real:
+            e.if_(is_real, store)
+        else:
+            store()
         e.emit(t.AsyncCommit(bulk=True))
 
-    for i, at in enumerate(linear.span(counting)):
+    for i, at in enumerate(at for at in linear.span(counting) if min(rooms(at)) > 0):
         if i == 0:
             e.emit(t.AsyncWait(0, bulk=True, reads=not op.overwrites))
             e.emit(t.WarpSync())
-        elif i >= STORE_BUFFERS:
-            e.emit(t.AsyncWait(STORE_BUFFERS - 1, bulk=True, reads=True))
+        elif i >= buffer_count:
+            e.emit(t.AsyncWait(buffer_count - 1, bulk=True, reads=True))
             e.emit(t.WarpSync())
-        buffer = SharedTile(e.add(buffers, i % STORE_BUFFERS * STORE_BOX_BYTES), in_buffer, dtype)
+        buffer = SharedTile(e.add(buffers, i % buffer_count * buffer_bytes), in_buffer, dtype)
         buffer.write(e, e.arrange(e[op.tile], layout.registers, one_box.registers, at), one_box)
         e.proxy_fence()
         e.emit(t.WarpSync())

@@ -3,9 +3,11 @@
 from tilewright.core.dtypes import bool_, uint32, uint64
 from tilewright.gpu.emit.builder import vector
 from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.emit.shared import trimmed
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import InFlight, Shared, memory_layout_of
 from tilewright.ir.nodes import Value, types_of
+from tilewright.ir.types import Type
 from tilewright.layout import linear
 from tilewright.layout.mma import WARPGROUP_BITS, MmaTiling
 from tilewright.layout.registers import LANE_BITS
@@ -25,8 +27,9 @@ def wgmma(e: Emitter, op: g.Wgmma) -> list[Value]:
     left_is_shared = isinstance(op.a.type, Shared)
     rights = _descriptors(e, tiling, "b", op.b)
     lefts = _descriptors(e, tiling, "a", op.a) if left_is_shared else _fragments(e, tiling, op.a)
+    repeats = [i for i, length in enumerate(result.written) if length]
     if op.acc is None:
-        sums = e.split(e.constant(0, result.dtype, vector(result.layout.count)), result.parts)
+        sums = list(e.in_parts(e.constant(0, result.dtype, vector(result.layout.count)), result))
     else:
         sums = list(e.parts(op.acc, result))
 
@@ -36,10 +39,10 @@ def wgmma(e: Emitter, op: g.Wgmma) -> list[Value]:
     sums, lefts = [fenced.get(part, part) for part in sums], {at: fenced.get(a, a) for at, a in lefts.items()}
 
     transposed = _is_transposed(tiling, "a", op.a), _is_transposed(tiling, "b", op.b)
-    for step in range(1 << len(tiling.steps)):
+    for step in tiling.real_steps:
         accumulate = e.constant(step > 0 or op.acc is not None, bool_)
-        for i, acc in enumerate(sums):
-            a, b = (tiling.index(name, tiling.steps, step) | tiling.index(name, tiling.repeats, i) for name in "ab")
+        for i, (repeat, acc) in enumerate(zip(repeats, sums)):
+            a, b = (_start(tiling, name, step, repeat) for name in "ab")
             instruction = t.Wgmma(lefts[a], rights[b], acc, accumulate, op.a.dtype, op.b.dtype, *transposed)
             (sums[i],) = e.emit(instruction, acc.type)
     e.emit(t.WgmmaCommit())
@@ -51,7 +54,29 @@ def wgmma_wait(e: Emitter, op: g.WgmmaWait) -> list[Value]:
     accumulators = [e.parts(tile, tile.type) for tile in op.accumulators]
     parts = tuple(part for each in accumulators for part in each)
     ready = iter(e.emit(t.WgmmaWait(op.pending, parts), *types_of(parts)))
-    return [e.concat([next(ready) for _ in each]) for each in accumulators]
+
+    def with_padding(type: Type) -> Value:
+        assert isinstance(type, InFlight)
+        pieces = []
+        for length in type.written:
+            if length:
+                pieces.append(next(ready))
+            if padding := type.layout.count // type.parts - length:
+                pieces.append(e.constant(0, type.dtype, vector(padding)))
+        return e.concat(pieces)
+
+    return [with_padding(tile.type) for tile in op.accumulators]
+
+
+def _start(tiling: MmaTiling, name: str, step: int, repeat: int) -> int:
+    """The index in an operand at which an instruction starts."""
+    return tiling.index(name, tiling.steps, step) | tiling.index(name, tiling.repeats, repeat)
+
+
+def _starts(tiling: MmaTiling, name: str) -> set[int]:
+    """The same for all instructions that are issued."""
+    repeats = [i for i, columns in enumerate(tiling.columns) if columns]
+    return {_start(tiling, name, step, repeat) for step in tiling.real_steps for repeat in repeats}
 
 
 def _is_transposed(tiling: MmaTiling, name: str, tile: Value) -> bool:
@@ -62,7 +87,8 @@ def _is_transposed(tiling: MmaTiling, name: str, tile: Value) -> bool:
 def _fragments(e: Emitter, tiling: MmaTiling, tile: Value) -> dict[int, Value]:
     """A left operand's four registers, for each index at which one of this warp's instructions starts."""
     registers, fragment = e.layout(tile).registers, tiling.bits("a", tiling.fragment("a"))
-    starts = linear.span(linear.without(registers, fragment))
+    issued = _starts(tiling, "a")
+    starts = [at for at in linear.span(linear.without(registers, fragment)) if at in issued]
     return {at: e.bitcast(e.arrange(e[tile], registers, fragment, at), uint32) for at in starts}
 
 
@@ -72,11 +98,11 @@ def _descriptors(e: Emitter, tiling: MmaTiling, name: str, tile: Value) -> dict[
     descriptor = tiling.descriptor(name, layout)
     assert descriptor is not None
     of_warpgroups = linear.compose(layout.plain, tiling.bits(name, tiling.threads[WARPGROUP_BITS:]))
-    address = e.add(e[tile], e.image(e.warp, (0,) * (WARPGROUP_BITS - LANE_BITS) + of_warpgroups))
+    address = e.add(e[tile], trimmed(e, layout, e.image(e.warp, (0,) * (WARPGROUP_BITS - LANE_BITS) + of_warpgroups)))
     units = e.apply("shr", e.apply("and", address, ADDRESS_MASK), UNIT_BITS)
     low = e.apply("or", units, (descriptor.leading >> UNIT_BITS) << LEADING_SHIFT)
     high = ((descriptor.stride >> UNIT_BITS) << STRIDE_SHIFT) | (SWIZZLE_CODES[layout.width] << SWIZZLE_SHIFT)
 
     starts = dict.fromkeys(linear.span(tiling.bits(name, tiling.steps + tiling.repeats)))
-    words = {at: e.cast(e.add(low, linear.apply(layout.plain, at) >> UNIT_BITS), uint32) for at in starts}
+    words = {at: e.cast(e.add(low, layout.distance(at) >> UNIT_BITS), uint32) for at in starts}
     return {at: e.apply("or", e.cast(word, uint64), high) for at, word in words.items()}

@@ -175,6 +175,10 @@ class TileAt(Locate):
     allow_tma: bool = True
     sides: tuple[int, ...] | None = None
 
+    @property
+    def accessed(self) -> tuple[int, ...]:
+        return self.sides or self.result.shape
+
 
 @operation("g.elements_at")
 class ElementsAt(Locate):

@@ -53,6 +53,8 @@ class GpuPrinter(Printer):
         words = [name for name, kind in QUALIFIERS.items() if isinstance(type, kind)]
         if isinstance(type, InFlight) and type.parts > 1:
             words.append(str(type.parts))
+        if isinstance(type, InFlight) and type.lengths:
+            words.append(self.literal(type.lengths))
         words.append(str(type))
         if layout := getattr(type, "layout", None):
             words.append(self.literal(layout))
@@ -101,6 +103,8 @@ class GpuParser(Parser):
             self.take()
         if kind is InFlight and self.peek().kind == "number":
             more["parts"] = self.literal(int)
+        if kind is InFlight and self.peek().text == "[":
+            more["lengths"] = self.literal(tuple[int, ...])
         plain = super().type()
         if self.peek().text == "$":
             more["layout"] = self.literal(Any)

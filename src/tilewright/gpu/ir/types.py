@@ -18,9 +18,18 @@ class Distributed(Type):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InFlight(Distributed):
-    """An accumulator that wgmmas are still writing, one for each of its `parts`. Only a wait makes it readable."""
+    """An accumulator that wgmmas are still writing, one for each of its `parts`. Only a wait makes it readable.
+
+    If the tile has padding, `lengths` says how many of each part's registers are real. The others do not exist.
+    """
 
     parts: int = 1
+    lengths: tuple[int, ...] = ()
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The number of registers of each part."""
+        return self.lengths or (self.layout.count // self.parts,) * self.parts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -254,5 +254,5 @@ class Assigner(Builder):
         tile = getattr(op, name)
         layout = op.tiling.staging(name, self.current(tile))
         if source := layout_in_memory(tile, self._landed):
-            tile = self.converted(tile, carrier(source, layout, self.thread_bits))
+            tile = self.converted(tile, self.layouts.launched(carrier(source, layout, self.thread_bits)))
         return self.emit(g.ToShared(tile), Shared(tile.dtype, tile.shape, layout=layout))[0]

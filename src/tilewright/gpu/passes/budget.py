@@ -205,7 +205,7 @@ class Budget:
         return Registers(launch, rest(kept), kept)
 
     def _suffice(self, registers: Registers) -> bool:
-        columns = [op.tiling.instruction[1] for op in self.program.all(g.Mma) if matmuls.is_wgmma(op)]
+        columns = [op.tiling.widest for op in self.program.all(g.Mma) if matmuls.is_wgmma(op)]
         widest_accumulator = max(columns, default=0) // 2
         return registers.consumer >= self.config.registers and registers.launch >= widest_accumulator + WGMMA_OVERHEAD
 

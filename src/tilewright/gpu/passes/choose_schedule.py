@@ -14,7 +14,6 @@ from tilewright.ir.arith import Cast, Elementwise, constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import deciders
 from tilewright.ir.nodes import Op, Value
-from tilewright.layout.linear import log2
 from tilewright.layout.mma import Unit
 from tilewright.tile import ops
 
@@ -73,7 +72,7 @@ def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop]
 
 
 def _only_wgmma_reads(module: Module, program: Program, groups: list[pipelining.StageGroup]) -> bool:
-    tilings = matmuls.tilings(program, module.target, log2(module.config.threads), module.config.wgmma)
+    tilings = matmuls.tilings(program, module.target, module.config.thread_bits, module.config.wgmma)
 
     def reads_in_place(op: Op, load: pipelining.AsyncLoad) -> bool:
         if not isinstance(op, ops.Mma) or tilings[op].unit is not Unit.WGMMA or origin(op.acc) is load.tile:

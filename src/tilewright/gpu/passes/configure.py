@@ -13,7 +13,7 @@ from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, StageGroup
 from tilewright.gpu.analysis.program import Program, origin
 from tilewright.gpu.config import LARGEST_SCRATCH, Config
-from tilewright.gpu.instructions import wgmma_obstacle
+from tilewright.gpu.instructions import THREE_WARPGROUPS_ROWS, wgmma_obstacle
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
@@ -99,8 +99,11 @@ def _explain(program: Program, context: Context, config: Config, groups: list[St
 def _with_warps(program: Program, context: Context, config: Config, wgmma: bool) -> Config:
     live = registers.peak_words(program)
     if major := matmuls.major_matmuls(program):
-        is_tall = wgmma and max(op.result.shape[-2] for op in major) >= WARPGROUP_THREADS
+        rows = max((op.multiplied[-3] if isinstance(op, ops.Mma) else 0) for op in major)
+        is_tall = wgmma and rows >= WARPGROUP_THREADS
         warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * LONE_WARPGROUP_REGISTERS[wgmma] else 1
+        if wgmma and rows == THREE_WARPGROUPS_ROWS and not context.obstacle("three_warpgroups"):
+            warpgroups = 3
         if live > SPILLING_WORDS:
             warpgroups = 4
             if wgmma:
@@ -112,8 +115,9 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
         threads = _streaming_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
     threads = foreign.required_threads(program.function) or threads
 
-    wgmma = wgmma and threads in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS)
-    units = {tiling.unit for tiling in matmuls.tilings(program, context.target, log2(threads), wgmma).values()}
+    wgmma = wgmma and threads in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS, 3 * WARPGROUP_THREADS)
+    thread_bits = (threads - 1).bit_length()
+    units = {tiling.unit for tiling in matmuls.tilings(program, context.target, thread_bits, wgmma).values()}
     needed = live // threads + BOOKKEEPING_REGISTERS + (FRAGMENT_REGISTERS if units - {Unit.WGMMA} else 0)
     return replace(config, warps=threads // WARP_THREADS, registers=needed, wgmma=wgmma)
 
@@ -158,7 +162,7 @@ def _shared_bytes(program: Program, context: Context, config: Config, groups: li
     stages = sum(pipelining.stage_bytes(users) + 2 * BARRIER_BYTES for users in pipelines)
     small_scratch = _scratches(config) * scratch.SMALL_SLOTS * scratch.SMALL_SCRATCH
 
-    tilings = matmuls.tilings(program, context.target, log2(config.threads), config.wgmma)
+    tilings = matmuls.tilings(program, context.target, config.thread_bits, config.wgmma)
     fixed = [op for op, tiling in tilings.items() if tiling.unit is Unit.FMA], program.all(foreign.PerBlock)
     fixed_scratch = max((scratch.fixed_bytes(op) for kind in fixed for op in kind), default=0)
     required, optional = _staged_bytes(program, tilings, groups)
@@ -187,4 +191,4 @@ def _scratches(config: Config) -> int:
 
 def _smallest_scratch(config: Config) -> int:
     """A conversion makes headway only if each round holds two of the widest elements for each thread."""
-    return _scratches(config) * max(config.threads, WARPGROUP_THREADS) * CHUNK
+    return _scratches(config) * max(1 << config.thread_bits, WARPGROUP_THREADS) * CHUNK

@@ -116,7 +116,7 @@ class Scheduler(Builder):
         acc: Value | None = None
         if constant_of(op.acc) == 0:
             self.retire(len(self.groups) - 1)  # frees their registers, while the newest keeps the tensor cores busy
-        elif len(self.users[op.acc]) > 1 or not (acc := self.claim(op.acc)):
+        elif len(self.users[op.acc]) > 1 or not (acc := self.claim(op.acc, _in_flight(op))):
             self.make_readable(acc := op.acc)
         (pending,) = self.emit(g.Wgmma(op.a, op.b, acc, op.tiling), _in_flight(op))
         pending.name = op.result.name
@@ -124,9 +124,12 @@ class Scheduler(Builder):
             Group({op.result: pending}, matmuls.memory_read_by(op), reads_registers=op in self.unchained)
         )
 
-    def claim(self, tile: Value) -> Value | None:
-        """Takes over the registers of `tile`, if it is in flight, for the one operation that uses it."""
-        return next((group.accumulators.pop(tile) for group in self.groups if tile in group.accumulators), None)
+    def claim(self, tile: Value, wanted: Type | None = None) -> Value | None:
+        """Takes over the registers of `tile`, if it is in flight as `wanted`, for the one operation that uses it."""
+        for group in self.groups:
+            if tile in group.accumulators and wanted in (None, group.accumulators[tile].type):
+                return group.accumulators.pop(tile)
+        return None
 
     def make_readable(self, *tiles: Value) -> None:
         self.retire_through(lambda group: not group.accumulators.keys().isdisjoint(tiles))
@@ -202,8 +205,10 @@ class Scheduler(Builder):
 
 
 def _in_flight(op: g.Mma) -> InFlight:
-    parts = 1 << len(op.tiling.repeats)
-    return InFlight(op.result.dtype, op.result.shape, layout=op.tiling.layout("acc"), parts=parts)
+    tiling = op.tiling
+    lengths = tuple(columns // 2 for columns in tiling.columns) if tiling.sides else ()
+    layout, parts = tiling.layout("acc"), len(tiling.columns)
+    return InFlight(op.result.dtype, op.result.shape, layout=layout, parts=parts, lengths=lengths)
 
 
 def _released_instead(release: g.Release, stage: Value) -> g.Release:

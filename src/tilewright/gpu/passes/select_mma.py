@@ -8,13 +8,12 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import instead_of
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
-from tilewright.layout.linear import log2
 from tilewright.layout.mma import Unit
 
 
 def select_mma(module: Module, context: Context) -> None:
     program, config = Program(module), module.config
-    for op, tiling in tilings(program, module.target, log2(config.threads), config.wgmma).items():
+    for op, tiling in tilings(program, module.target, config.thread_bits, config.wgmma).items():
         with instead_of(program.blocks[op], op) as b:
             b.block.ops.append(g.promoted(op, g.Mma, tiling=tiling))
 
@@ -22,7 +21,7 @@ def select_mma(module: Module, context: Context) -> None:
             reason = "its tiles are far too large" if is_oversized(op) else "no tensor-core instruction takes its tiles"
             context.explain(op, f"{op.a.dtype} matmul by ordinary arithmetic, on {config.warps} warps: {reason}")
             continue
-        shape = "m{}n{}k{}".format(*tiling.instruction)
+        shape = f"m{tiling.instruction[0]}n{tiling.widest}k{tiling.instruction[2]}"
         context.explain(op, f"{op.a.dtype} matmul by {tiling.unit.value} {shape}, on {config.warps} warps")
         if module.target.has(Feature.WGMMA) and (obstacle := wgmma_obstacle(op)):
             context.explain(op, f"no wgmma: {obstacle}")

@@ -2,7 +2,7 @@
 
 from tilewright.gpu.analysis.contiguity import Tiled, tile_of
 from tilewright.ir.builder import Builder
-from tilewright.ir.nodes import Block, Value
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Type
 from tilewright.tile import ops
 
@@ -12,6 +12,8 @@ def take_half(body: Block, axes: dict[Value, int], half: Value) -> None:
 
     Only the operations that know where a tile starts have to change: tiled accesses, and ranges.
     """
+    for op in body.walk():
+        _halve_sides(op, axes)
     for tile, axis in axes.items():
         tile.type = Type(tile.dtype, _halved(tile.shape, axis))
     b = Builder(body)
@@ -35,6 +37,16 @@ def take_half(body: Block, axes: dict[Value, int], half: Value) -> None:
                     axes[moved[tile]] = 0
 
     shift(body)
+
+
+def _halve_sides(op: Op, axes: dict[Value, int]) -> None:
+    """An axis that is halved has no padding, so its real side halves with it."""
+    if isinstance(op, Tiled) and op.sides and tile_of(op) in axes:
+        op.sides = _halved(op.sides, axes[tile_of(op)])
+    elif isinstance(op, ops.Mma) and op.sides and op.result in axes:
+        op.sides = _halved(op.sides, axes[op.result])
+    elif isinstance(op, ops.Mma) and op.sides and axes.get(op.a) == len(op.a.shape) - 1:
+        op.sides = _halved(op.sides, len(op.sides) - 1)
 
 
 def _halved(sides: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 The loop then takes twice the iterations, over operands of half the depth.
 """
 
+import math
 from collections.abc import Iterator
 
 from tilewright.core.dtypes import unsigned
@@ -40,7 +41,9 @@ def split_k_tiles(function: Function, context: Context) -> None:
 
 
 def _loaded_bytes(loop: For) -> int:
-    return sum(op.result.size * op.result.dtype.bytes for op in loop.body.ops if is_load(op))
+    loads = [op for op in loop.body.ops if is_load(op)]
+    shapes = (op.accessed if isinstance(op, ops.Load) else op.result.shape for op in loads)
+    return sum(math.prod(shape) * op.result.dtype.bytes for op, shape in zip(loads, shapes))
 
 
 def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
@@ -54,6 +57,9 @@ def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
         return "the loop has branches, reductions or stores"
     if loop.index.dtype.bitwidth < 32:
         return "the loop's index is too narrow to count twice as far"
+
+    if any(op.multiplied[-1] < op.a.shape[-1] for op in matmuls):
+        return "its depth is not a power of two"
 
     def ties_but_for_depth(op: Op) -> Iterator[Tie]:
         return (tie for tie in ties(op) if op not in matmuls or tie[1] != WHOLE)

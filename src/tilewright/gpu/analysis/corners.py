@@ -1,0 +1,111 @@
+"""How much of each padded tile is needed: the leading corner outside which no element reaches any effect.
+
+This is liveness, by elements. It starts from the `sides` of stores and matmuls, and from the masks that keep padding
+out of reductions, and runs backwards through the tile IR or the GPU IR. An operation that it does not know needs all
+of its operands.
+"""
+
+import math
+from collections.abc import Iterator
+
+from tilewright.gpu.ir import ops as g
+from tilewright.ir.arith import Cast, Elementwise, Select, constant_of
+from tilewright.ir.control import For, If, Loop, Yield
+from tilewright.ir.flow import joins
+from tilewright.ir.nodes import Op, Value
+from tilewright.ir.types import Shape, with_side
+from tilewright.layout import linear
+from tilewright.tile import ops
+
+Need = tuple[Value, Shape]
+KeepsPositions = Elementwise | Cast | g.ConvertLayout | g.ToShared | g.SharedLoad | g.ElementsAt
+
+
+class Corners:
+    """In a kernel that has no `sides`, every tile is needed whole."""
+
+    def __init__(self, operations: list[Op]) -> None:
+        self._needed: dict[Value, Shape] = {}
+        self.has_sides = any(
+            isinstance(op, ops.Load | ops.Store | ops.Mma | g.TileAt) and op.sides for op in operations
+        )
+        has_grown = self.has_sides
+        while has_grown:
+            has_grown = any([self._add(*need) for op in reversed(operations) for need in self._needs(op)])
+
+    def __getitem__(self, tile: Value) -> Shape:
+        return self._needed.get(tile, tile.shape)
+
+    def size(self, tile: Value) -> int:
+        return math.prod(self[tile])
+
+    def _add(self, tile: Value, sides: Shape) -> bool:
+        """Whether that is more than was known."""
+        old = self._needed.get(tile)
+        self._needed[tile] = tuple(map(max, old or sides, sides))
+        return self._needed[tile] != old
+
+    def _needs(self, op: Op) -> Iterator[Need]:
+        if isinstance(op, If | For | Loop):
+            reached = ((value, sources) for value, sources in joins(op) if value in self._needed)
+            yield from ((source, self[value]) for value, sources in reached for source in sources)
+        elif isinstance(op, ops.Mma):
+            *batch, m, n, k = op.multiplied
+            yield from ((op.a, (*batch, m, k)), (op.b, (*batch, k, n)), (op.acc, (*batch, m, n)))
+        elif isinstance(op, ops.Store):
+            yield op.tile, op.accessed
+        elif isinstance(op, g.Store | g.TmaStore) and isinstance(op.where, g.TileAt):
+            yield from ((op.tile, op.where.accessed), (op.at, op.where.accessed))
+        elif isinstance(op, KeepsPositions | Select | ops.Reshape | ops.Permute | ops.Broadcast | ops.Reduce):
+            for result in filter(self._needed.__contains__, op.results):
+                yield from _behind(op, result, self[result])
+        elif isinstance(op, g.Load) and op.order is g.MemoryOrder.WEAK:
+            if op.result in self._needed:
+                yield from ((tile, self[op.result]) for tile in op.operands())
+        elif not isinstance(op, Yield):
+            yield from ((tile, tile.shape) for tile in op.operands())
+
+
+def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:
+    """What of its operands an operation needs for this corner of a result."""
+    match op:
+        case Select(condition, if_true, if_false):
+            return [(condition, sides), (if_true, tuple(map(min, sides, _true_within(condition)))), (if_false, sides)]
+        case ops.Reshape(source):
+            return [(source, _reshaped(sides, result.shape, source.shape))]
+        case ops.Permute(source, axes):
+            return [(source, tuple(sides[axes.index(axis)] for axis in range(len(axes))))]
+        case ops.Broadcast(source):
+            return [(source, tuple(map(min, sides, source.shape)))]
+        case ops.Reduce(sources, axis):
+            return [(source, with_side(sides, axis, source.shape[axis])) for source in sources]
+    return [(tile, sides if tile.shape == result.shape else tile.shape) for tile in op.operands()]
+
+
+def _true_within(mask: Value) -> Shape:
+    """A corner outside which the mask is false."""
+    match mask.op:
+        case Elementwise("lt", (index, bound)) if isinstance(index.op, ops.Iota) and (side := constant_of(bound)):
+            return (min(max(int(side), 1), mask.size),) if mask.size <= index.dtype.limits[1] else mask.shape
+        case ops.Reshape(source):
+            return _reshaped(_true_within(source), source.shape, mask.shape)
+        case ops.Broadcast(source) if source.shape:
+            triples = zip(_true_within(source), source.shape, mask.shape)
+            return tuple(side if own > 1 else whole for side, own, whole in triples)
+        case g.ConvertLayout(source):
+            return _true_within(source)
+    return mask.shape
+
+
+def _reshaped(sides: Shape, old: Shape, new: Shape) -> Shape:
+    """A corner of the shape `new` that covers one of the shape `old`. Axes that start at one bit are as full.
+
+    >>> _reshaped((1, 176, 96), (1, 256, 128), (256, 16, 8))
+    (176, 12, 8)
+    """
+    by_top_bit = {bits[-1]: (side, whole) for bits, side, whole in zip(linear.axis_bits(old), sides, old) if bits}
+    found = []
+    for bits, length in zip(linear.axis_bits(new), new):
+        side, whole = by_top_bit.get(bits[-1], (1, 1)) if bits else (1, 1)
+        found.append(-(-length * side // whole))
+    return tuple(found)

@@ -1,0 +1,193 @@
+"""On a GPU, a side of odd x 2^k costs its own size, and its padding still reaches no result."""
+
+import numpy as np
+import pytest
+from gpu.running import HOPPER, PLACES, bf16, distance, empty, normal, run
+
+import tilewright as ct
+from tilewright.core.target import Target
+from tilewright.gpu.compile import lower
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.text import format_module, parse_module
+from tilewright.gpu.verify import verify
+from tilewright.runtime import pipeline
+from tilewright.runtime.arguments import bind
+from tilewright.thread import ops as t
+from tilewright.tile.passes import optimize
+
+f32 = np.float32
+Int, ZERO = ct.Constant[int], ct.PaddingMode.ZERO
+
+
+def lowered(kernel, *args, capability=90):
+    """Each pass must leave IR that verifies, and that its text gives back."""
+
+    def check(name, module):
+        if isinstance(module, Module):
+            verify(module)
+            if name == "report_hints":
+                assert format_module(parse_module(format_module(module))) == format_module(module)
+
+    target = Target(capability)
+    return lower(optimize(pipeline.translate(kernel, bind(kernel, args).specs, target)), target, observe=check)
+
+
+def instructions(kernel, kind):
+    return [op for op in kernel.body.walk() if isinstance(op, kind)]
+
+
+def report(kernel):
+    return "\n".join(decision.text for decision in kernel.decisions)
+
+
+def product(a, b, TM, TN, TK):
+    acc = ct.zeros((TM, TN), ct.int32 if a.dtype == ct.int8 else ct.float32)
+    for k in range(ct.cdiv(a.shape[1], TK)):
+        left = ct.load(a, (ct.bid(0), k), (TM, TK), padding_mode=ZERO)
+        acc = ct.mma(left, ct.load(b, (k, ct.bid(1)), (TK, TN), padding_mode=ZERO), acc)
+    return acc
+
+
+@ct.kernel
+def matmul(a, b, out, TM: Int, TN: Int, TK: Int):
+    ct.store(out, (ct.bid(0), ct.bid(1)), product(a, b, TM, TN, TK).astype(out.dtype))
+
+
+def operands(tile, transposed="", dtype=bf16):
+    """Two tiles along each side, of which the second is cut short. Integers make the product exact."""
+    m, n, k = (-(-(side + 8) // 16) * 16 for side in tile)
+
+    def matrix(rows, columns, name):
+        array = empty(columns, rows, dtype=dtype).T if name in transposed else empty(rows, columns, dtype=dtype)
+        array[...] = np.random.default_rng([rows, columns]).integers(-2, 3, array.shape)
+        return array
+
+    return matrix(m, k, "a"), matrix(k, n, "b"), empty(m, n, dtype=np.int32 if dtype is np.int8 else f32)
+
+
+def check_matmul(place, tile, transposed="", dtype=bf16, kernel=matmul):
+    a, b, out = operands(tile, transposed, dtype)
+    run(place, kernel, (2, 2), (a, b, out, *tile))
+    assert (out == a.astype(f32) @ b.astype(f32)).all()
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(
+    ("tile", "transposed"),
+    [
+        ((128, 144, 64), ""),
+        ((192, 96, 48), ""),
+        ((192, 176, 96), "ab"),
+        ((64, 320, 16), "b"),
+        ((80, 40, 40), "a"),
+        ((191, 127, 24), "b"),
+    ],
+)
+def test_matmuls_by_warpgroups(tile, transposed, place):
+    check_matmul(place, tile, transposed)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_integers(place):
+    check_matmul(place, (64, 40, 96), "b", np.int8)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_pairs_of_blocks_share_odd_boxes(place):
+    check_matmul(place, (192, 48, 64), kernel=matmul.replace_hints(num_ctas=2))
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("tile", "transposed"), [((48, 96, 48), ""), ((24, 40, 20), "b")])
+def test_matmuls_by_warps(tile, transposed, place):
+    check_matmul(place, tile, transposed, np.float16)
+
+
+@pytest.mark.parametrize(("tile", "threads"), [((128, 144, 64), 384), ((192, 96, 96), 512), ((128, 176, 48), 384)])
+def test_wgmma_and_stages_have_the_real_size(tile, threads):
+    m, n, k = tile
+    low = lowered(matmul, *operands(tile), *tile)
+    assert low.kernel.threads == threads
+    assert [2 * op.result.size for op in instructions(low.kernel, t.Wgmma)] == [n] * (k // 16)
+    assert [-(-each.stage_bytes // 2048) for each in low.module.pipelines] == [-(-(m + n) * k // 1024)]
+    assert "stored by TMA" in report(low.kernel)
+
+
+def test_mma_sync_leaves_out_the_padding():
+    tile = 96, 96, 48
+    kernel = lowered(matmul, *operands(tile), *tile, capability=80).kernel
+    computing_warps = kernel.threads // 32 - 4
+    assert len(instructions(kernel, t.Mma)) * computing_warps == (96 // 16) * (96 // 8) * (48 // 16)
+
+
+def test_an_awkward_depth_is_reported():
+    tile = 64, 64, 40
+    assert "K is not a multiple of 16" in report(lowered(matmul, *operands(tile), *tile).kernel)
+
+
+@ct.kernel
+def centre_columns(a, b, out, TM: Int, TN: Int, TK: Int):
+    acc = product(a, b, TM, TN, TK)
+    ct.store(out, (0, 0), acc - ct.max(acc, 0, keepdims=True))
+
+
+@ct.kernel
+def add_bias(a, b, out, TM: Int, TN: Int, TK: Int):
+    acc = product(a, b, TM, TN, TK) + ct.load(b, (0, 0), (1, TN))
+    ct.store(out, (0, 0), acc.transpose(), order=(1, 0), allow_tma=False)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("kernel", "warps"), [(centre_columns, 8), (add_bias, 12)])
+def test_nothing_is_left_to_an_absent_warpgroup(kernel, warps, place):
+    tile = 192, 48, 32
+    a, b, out = operands(tile)
+    out[...] = 0
+    run(place, kernel, (1,), (a, b, out, *tile))
+    acc, expected = (a.astype(f32) @ b.astype(f32))[:192, :48], np.zeros_like(out)
+    expected[:192, :48] = acc - acc.max(0) if kernel is centre_columns else acc + b[0, :48].astype(f32)
+    assert (out == expected).all()
+    low = lowered(kernel, a, b, out, *tile)
+    assert low.module.config.warps == warps
+    assert ("only a fourth would hold" in report(low.kernel)) == (warps == 8)
+
+
+@ct.kernel
+def attention(q, k, v, out, D: Int, TM: Int, TN: Int):
+    query = ct.load(q, (ct.bid(0), 0), (TM, D))
+    peak, total = ct.full((TM, 1), -1e30, ct.float32), ct.zeros((TM, 1), ct.float32)
+    acc = ct.zeros((TM, D), ct.float32)
+    for n in range(k.shape[0] // TN):
+        score = ct.mma(query, ct.load(k, (n, 0), (TN, D)).transpose(), ct.zeros((TM, TN), ct.float32)) / 8
+        new_peak = ct.maximum(peak, ct.max(score, 1, keepdims=True))
+        weight, decay = ct.exp2(score - new_peak), ct.exp2(peak - new_peak)
+        total = total * decay + ct.sum(weight, 1, keepdims=True)
+        acc, peak = ct.mma(weight.astype(v.dtype), ct.load(v, (n, 0), (TN, D)), acc * decay), new_peak
+    ct.store(out, (ct.bid(0), 0), (acc / total).astype(out.dtype))
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("d", "tm", "tn"), [(96, 192, 48), (80, 128, 176)])
+def test_attention(d, tm, tn, place):
+    q, k, v, out = normal(tm, d), normal(2 * tn, d), normal(2 * tn, d, seed=1), empty(tm, d)
+    run(place, attention, (1,), (q, k, v, out, d, tm, tn))
+    weights = np.exp2(q.astype(f32) @ k.astype(f32).T / 8)
+    assert distance(out, weights / weights.sum(1, keepdims=True) @ v.astype(f32)) < 8e-3
+    assert lowered(attention, q, k, v, out, d, tm, tn).module.config.warps == tm // 16
+
+
+@ct.kernel
+def copy(x, out, TM: Int, TN: Int):
+    ct.store(out, (1, 0), ct.load(x, (1, 0), (TM, TN)))
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("tile", [(1, 5120), (24, 96), (5, 100), (3, 127)])
+def test_vectors_stop_at_the_side(tile, place):
+    rows, columns = tile
+    x, out = normal(3 * rows, 8192 if rows == 1 else 128), normal(3 * rows, 8192 if rows == 1 else 128, seed=1)
+    expected = out.copy()
+    expected[rows : 2 * rows, :columns] = x[rows : 2 * rows, :columns]
+    run(place, copy, (1,), (x, out, *tile))
+    assert (out == expected).all()
+    assert "16-byte accesses" in report(lowered(copy, x, out, *tile).kernel) or rows * columns < 1024
