@@ -39,6 +39,13 @@ class Corners:
     def size(self, tile: Value) -> int:
         return math.prod(self[tile])
 
+    def unmasked(self, tile: Value) -> Value:
+        """The tile that this one is, but for a constant in its padding. They share their registers."""
+        match tile.op:
+            case Select(mask, kept, filler) if self.has_sides and constant_of(filler) is not None:
+                return kept if _true_within(mask) != mask.shape else tile
+        return tile
+
     def _add(self, tile: Value, sides: Shape) -> bool:
         """Whether that is more than was known."""
         old = self._needed.get(tile)

@@ -35,6 +35,7 @@ def peak_words(program: Program) -> int:
 
     def held(op: Op) -> set[Value]:
         tiles = {origin(operand) for inner in op.walk() for operand in inner.operands() if is_tile(operand)}
+        tiles = {origin(program.corners.unmasked(tile)) for tile in tiles}
         return {tile for tile in tiles if tile not in program.rematerialised and not _is_only_multiplied(program, tile)}
 
     def peak_in(block: Block, live_after: set[Value]) -> int:

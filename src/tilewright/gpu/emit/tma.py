@@ -94,9 +94,8 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
         e.tensor_map(box.map),
         e.add(e[op.staging], e.apply("mul", e.warp, STORE_BUFFERS * STORE_BOX_BYTES)),
     )
-    of_warps = (linear.compose(linear.coordinate(op.tile.shape, axis), layout.warps) for axis in box.axes)
-    offsets = [e.image(e.warp, bases) for bases in of_warps]
-    corner = list(map(e.add, _corner(e, op), offsets))
+    of_warps = [linear.compose(linear.coordinate(op.tile.shape, axis), layout.warps) for axis in box.axes]
+    corner = [e.add(start, e.image(e.warp, bases)) for start, bases in zip(_corner(e, op), of_warps)]
     # TMA refuses to store from a negative coordinate. Such a tile lies wholly outside the array.
     sends = e.all(e.elect(), e.optional(op.when), *(e.apply("le", 0, e[index]) for index in where.index))
     assert sends is not None
@@ -107,8 +106,8 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
 
     def send(at: int, buffer: Value) -> None:
         """A warp whose box is padding still commits a group, since its waits count them."""
-        sides = zip(box.axes, offsets, rooms(at))
-        is_real = e.all(*(e.apply("lt", *pair) for axis, *pair in sides if where.accessed[axis] < shape[axis]))
+        padded = [i for i, axis in enumerate(box.axes) if where.accessed[axis] < shape[axis]]
+        is_real = e.all(*(e.apply("lt", e.image(e.warp, of_warps[i]), rooms(at)[i]) for i in padded))
         store = partial(e.emit, t.TensorStore(number, _coordinates(e, op, corner, at), buffer))
         if is_real:
             e.if_(is_real, store)

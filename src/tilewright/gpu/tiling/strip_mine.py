@@ -26,6 +26,8 @@ from tilewright.tile.function import Function
 
 PART = "<part>"
 """Starts the name of a last parameter, 0 or 1, that `split_blocks` adds. The function must run for both values."""
+MOST_KEPT = 7 / 8
+"""Of the registers, by a halving that is worth it. A padded axis cannot be halved, and may leave only small ones."""
 
 
 def split_blocks(function: Function, context: Context) -> None:
@@ -77,7 +79,7 @@ def _run_in_halves(function: Function, axes: dict[Value, int]) -> None:
 def _is_lighter(halved: Program, whole: Program) -> bool:
     """Whether halving has helped. What it leaves whole is done again for each half, and still needs its registers."""
     weight = peak_words if major_matmuls(whole) else largest_tile
-    return weight(halved) < weight(whole)
+    return weight(halved) < weight(whole) * (MOST_KEPT if whole.corners.has_sides else 1)
 
 
 def _axes_to_halve(program: Program, context: Context, parts: int) -> dict[Value, int] | None:
