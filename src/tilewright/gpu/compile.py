@@ -118,16 +118,21 @@ def lower(
     """Leaves `function` unchanged."""
     context = Context(target, options or Options())
     with located(function.loc):
-        try:
-            module = to_gpu_ir(function, context, observe or _ignore)
-        except NeedsFourthWarpgroup:
-            context = Context(target, replace(context.options, needs_all_rows=True))
-            module = to_gpu_ir(function, context, observe or _ignore)
+        module = to_gpu_ir(function, context, observe or _ignore)
         verify_synchronisation(module)
         return Lowered(module, emit(module, context.decisions))
 
 
 def to_gpu_ir(function: Function, context: Context, observe: Observer) -> Module:
+    try:
+        return _run_passes(function, context, observe)
+    except NeedsFourthWarpgroup:
+        context.options = replace(context.options, needs_all_rows=True)
+        context.decisions.clear()
+        return _run_passes(function, context, observe)
+
+
+def _run_passes(function: Function, context: Context, observe: Observer) -> Module:
     function = remove_sides(function, kept=(ops.Load, ops.Store, ops.Mma)).clone()
     for rewrite in TILE_PASSES:
         rewrite(function, context)

@@ -176,7 +176,7 @@ def _store_obstacle(program: Program, op: g.Store | g.Atomic) -> str | None:
     if (rows := op.where.footprint.rows) and rows.length < CHUNK:
         return "it would write past the end of a row that is not a multiple of 16 bytes long"
     assert isinstance(op.where, g.TileAt)
-    if op.where.steps != op.at.shape or program.aliasing.may_overlap_itself(op):
+    if op.where.steps != op.where.accessed or program.aliasing.may_overlap_itself(op):
         return "its tiles may overlap each other"
     # TMA writes through another proxy, and later than the program says. Nothing may be able to tell.
     for other in program.function.body.walk():

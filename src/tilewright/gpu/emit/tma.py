@@ -108,7 +108,7 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
         """A warp whose box is padding still commits a group, since its waits count them."""
         padded = [i for i, axis in enumerate(box.axes) if where.accessed[axis] < shape[axis]]
         is_real = e.all(*(e.apply("lt", e.image(e.warp, of_warps[i]), rooms(at)[i]) for i in padded))
-        store = partial(e.emit, t.TensorStore(number, _coordinates(e, op, corner, at), buffer))
+        store = partial(e.emit, t.TensorStore(number, _coordinates(e, op, corner, at), buffer, op.reduction))
         if is_real:
             e.if_(is_real, store)
         else:
