@@ -58,6 +58,7 @@ CASES = {
     "sentinels": sentinel,
     "prefetch": partial(centred_rows, 9216),
     "wgmma": small_matmul,
+    "three_warpgroups": partial(matmul, 192, 48, k=64),
     "pipeline": small_matmul,
     "tma": small_matmul,
     "pipelined_rows": scaled_columns,

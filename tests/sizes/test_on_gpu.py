@@ -76,6 +76,7 @@ def check_matmul(place, tile, transposed="", dtype=bf16, kernel=matmul):
     ("tile", "transposed"),
     [
         ((128, 144, 64), ""),
+        ((128, 48, 96), "b"),
         ((192, 96, 48), ""),
         ((192, 176, 96), "ab"),
         ((64, 320, 16), "b"),

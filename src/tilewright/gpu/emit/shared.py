@@ -49,15 +49,18 @@ class SharedTile:
         return e.add(self.address, low, e.linear(tuple(step & ~mixed for step in steps)), start & ~mixed)
 
     def _trimmed_addresses(self, e: Emitter, own: Bases, steps: Bases, start: int) -> Value:
-        """The offset's bits that count within every piece of a panel are apart from those that `trimmed` moves."""
-        assert self.layout.trim is not None
-        unit = self.layout.trim.pitch & -self.layout.trim.pitch
+        """A panel is an odd number of pieces. A piece that has no place is all padding, and reads as the last one."""
+        trim = self.layout.trim
+        assert trim is not None
+        piece = 1 << linear.twos(trim.pitch)
 
         def offset(mask: int) -> Value:
             thread = e.image(e.thread, tuple(each & mask for each in own))
             return e.apply("xor", e.apply("xor", thread, start & mask), e.linear(tuple(each & mask for each in steps)))
 
-        return e.add(self.address, offset(unit - 1), trimmed(e, self.layout, offset(-unit)))
+        panel = e.apply("min", e.apply("shr", offset(-trim.span), linear.log2(trim.span)), trim.panels - 1)
+        piece_start = e.apply("min", offset(trim.span - piece), trim.pitch - piece)
+        return e.add(self.address, offset(piece - 1), piece_start, e.apply("mul", panel, trim.pitch))
 
     def read(self, e: Emitter, layout: Layout, at: int = 0) -> Value:
         """Loads `layout`. The index bits that it lacks are as in `at`."""
@@ -80,15 +83,6 @@ class SharedTile:
             e.emit(t.StoreMatrix(addresses, e.bitcast(value, uint32), move.matrices, move.transposed))
         else:
             e.emit(t.Store(t.Space.SHARED, addresses, value, 1 << len(move.inner), writer))
-
-
-def trimmed(e: Emitter, layout: SharedLayout, offset: Value) -> Value:
-    """Where a piece of a panel really starts. One that is all padding is taken to be the last real one."""
-    if not (trim := layout.trim):
-        return offset
-    panel = e.apply("min", e.apply("shr", offset, linear.log2(trim.span)), trim.panels - 1)
-    within = e.apply("min", e.apply("and", offset, trim.span - 1), trim.pitch & (trim.pitch - 1))
-    return e.add(e.apply("mul", panel, trim.pitch), within)
 
 
 class Scratch:

@@ -3,7 +3,6 @@
 from tilewright.core.dtypes import bool_, uint32, uint64
 from tilewright.gpu.emit.builder import vector
 from tilewright.gpu.emit.emitter import Emitter, rules
-from tilewright.gpu.emit.shared import trimmed
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import InFlight, Shared, memory_layout_of
 from tilewright.ir.nodes import Value, types_of
@@ -98,7 +97,11 @@ def _descriptors(e: Emitter, tiling: MmaTiling, name: str, tile: Value) -> dict[
     descriptor = tiling.descriptor(name, layout)
     assert descriptor is not None
     of_warpgroups = linear.compose(layout.plain, tiling.bits(name, tiling.threads[WARPGROUP_BITS:]))
-    address = e.add(e[tile], trimmed(e, layout, e.image(e.warp, (0,) * (WARPGROUP_BITS - LANE_BITS) + of_warpgroups)))
+    offset = e.image(e.warp, (0,) * (WARPGROUP_BITS - LANE_BITS) + of_warpgroups)
+    if trim := layout.trim:
+        panel = e.apply("shr", offset, linear.log2(trim.span))
+        offset = e.apply("sub", offset, e.apply("mul", panel, trim.span - trim.pitch))
+    address = e.add(e[tile], offset)
     units = e.apply("shr", e.apply("and", address, ADDRESS_MASK), UNIT_BITS)
     low = e.apply("or", units, (descriptor.leading >> UNIT_BITS) << LEADING_SHIFT)
     high = ((descriptor.stride >> UNIT_BITS) << STRIDE_SHIFT) | (SWIZZLE_CODES[layout.width] << SWIZZLE_SHIFT)
