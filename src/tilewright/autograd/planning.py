@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +22,8 @@ from tilewright.autograd.schedule.workspace import Machine
 from tilewright.autograd.structure import has_side_effect, paths_in, refusal
 from tilewright.backends.cuda import driver
 from tilewright.core.signature import ArraySpec, Hints, ListSpec, Size, Spec, TupleSpec
+from tilewright.jobs import forking
+from tilewright.jobs.deadline import Deadline
 from tilewright.lang.translate import translate
 from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import Binding
@@ -67,7 +68,7 @@ class _Plans:
 
     def __init__(self) -> None:
         self.by_shapes: OrderedDict[tuple, list[Plan]] = OrderedDict()
-        self.lock = threading.RLock()
+        self.lock = forking.Lock(is_reentrant=True)
 
 
 def _plans_of(function: kernel) -> _Plans:
@@ -97,6 +98,10 @@ def plan_for(request: Request) -> Plan:
 
 
 def new_plan(request: Request, is_standalone: bool = False) -> Plan:
+    return Deadline(f"the gradient of {request.function.__name__}").run(_derived, request, is_standalone)
+
+
+def _derived(request: Request, is_standalone: bool) -> Plan:
     program = _program(request)
     wanted = [each for number, each in enumerate(program.parameters) if number in request.wanted]
     arrays = list(dict.fromkeys(each for each in wanted if isinstance(each, Array) and each.dtype.is_float))

@@ -17,6 +17,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from tilewright.core import system
 
@@ -28,8 +29,9 @@ _PATIENCE_SECONDS = 5.0
 class Lock:
     """A lock that is free in a forked child, whoever held it in the parent."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, is_reentrant: bool = False) -> None:
+        self._kind: Callable[[], Any] = threading.RLock if is_reentrant else threading.Lock
+        self._lock = self._kind()
         _locks.add(self)
 
     def __enter__(self) -> None:
@@ -100,7 +102,7 @@ def _is_importing_elsewhere() -> bool:
 
 def _renew_locks() -> None:
     for lock in _locks:
-        lock._lock = threading.Lock()
+        lock._lock = lock._kind()
     if sys.version_info < (3, 12):
         for attribute in _cached_properties():
             attribute.lock = threading.RLock()  # type: ignore[attr-defined]
