@@ -7,11 +7,11 @@ import pytest
 from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.executable import Executable
 from tilewright.core import dtypes
-from tilewright.core.signature import ArraySpec, ConstantSpec, TupleSpec
+from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, TupleSpec
 from tilewright.runtime import arrays, pipeline
 from tilewright.runtime.buffers import Device
 from tilewright.runtime.usage import Usage
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import ListColumn, Slot, TensorMap
 
 
 def leaves(specs):
@@ -23,12 +23,17 @@ def leaves(specs):
 
 
 def declare(specs, target, traits, tma=True):
-    """A binary with the parameters of `specs`, and a tensor map for each array that has contiguous rows."""
+    """A binary with the parameters of `specs`, and a tensor map for each array that has contiguous rows.
+
+    A list of arrays of three axes has one too.
+    """
     arguments, maps = [], []
     for spec in leaves(specs):
         if tma and isinstance(spec, ArraySpec) and spec.ndim == 2 and spec.strides[1].constant == 1:
             base, rows, columns, stride = (Slot(len(arguments) + n) for n in range(4))
             maps.append(TensorMap(spec.dtype, base, (columns, rows), (stride,), (16, 8), 0))
+        if tma and isinstance(spec, ListSpec) and spec.element.ndim == 3:
+            maps.append(TensorMap(spec.element.dtype, 0, (16, 8), (ListColumn(len(arguments), 5, 7),), (16, 8), 0))
         arguments += spec.slots
     traits = {"cluster": 1, "persistent": False, "cooperative": False} | traits
     arguments += [dtypes.int32] * 3 * traits["persistent"]

@@ -214,6 +214,17 @@ def test_lists(mock, runtime):
     assert not fastpath.launch(STREAM, (1,), function, args, False)
 
 
+def test_a_list_has_a_tensor_map_if_its_arrays_share_their_strides(mock, runtime):
+    function, others = kernel(lambda others, xs: None), [torch.zeros(16)]
+    for widths in [(16, 16, 16), (32, 32, 32), (16, 16, 32), (32, 16, 16)] * 2:
+        args = others, [torch.zeros(2, 16, width) for width in widths]
+        launch(STREAM, (1,), function, args)
+        prepare(STREAM, (1,), function, args).run()
+        in_c, in_python = (each.parameters[4:] for each in mock.launches[-2:])
+        assert in_c == in_python and len(in_c) == (len(set(widths)) == 1)
+    assert runtime.slow - 8 == 2
+
+
 def derived_class():
     return type("Derived", (type("Base", (), {"a": 1}),), {})
 

@@ -11,17 +11,34 @@ from tilewright.backends.cuda.binary import Binary
 from tilewright.backends.cuda.launcher import persistent_grid
 from tilewright.core import dtypes
 from tilewright.core.target import Target
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import ListColumn, Slot, TensorMap
 
 MAP = TensorMap(dtypes.bfloat16, Slot(0), (Slot(2), Slot(1), 1), (Slot(3), 0), (64, 128, 1), 128)
 BINARY = Binary(
     "k", "k_kernel", Target(90), (13, 0), frozenset({"tma", "cse"}), b"\x7fELF\0", b".entry",
     (dtypes.uint64, dtypes.int32), (MAP,), 384, 1024, 2, True, False,
 )  # fmt: skip
+VERSION_1 = (
+    b"TWCU\x01\x00\x00\x00\xa2t{\xa1"
+    b'{"name": "k", "symbol": "k_kernel", "target": {"capability": 90}, "toolkit": [13, 0], "disabled": ["'
+    b'cse", "tma"], "arguments": ["uint64", "int32"], "tensor_maps": [{"dtype": "bfloat16", "base": {"inde'
+    b'x": 0}, "extents": [{"index": 2}, {"index": 1}, 1], "strides": [{"index": 3}, 0], "box": [64, 128, 1'
+    b'], "swizzle": 128}], "threads": 384, "shared_bytes": 1024, "cluster": 2, "persistent": true, "cooper'
+    b'ative": false, "parts": 1, "cubin": 5}\n\x7fELF\x00.entry'
+)
 
 
 def test_the_stored_form_round_trips():
     assert Binary.from_bytes(BINARY.to_bytes()) == BINARY
+
+
+def test_a_map_of_a_list_round_trips():
+    binary = replace(BINARY, tensor_maps=(replace(MAP, base=0, strides=(ListColumn(0, 3, 5), 8)),))
+    assert Binary.from_bytes(binary.to_bytes()) == binary
+
+
+def test_version_1_still_opens():
+    assert Binary.from_bytes(VERSION_1) == BINARY
 
 
 def test_any_damage_to_the_stored_form_is_noticed():

@@ -35,16 +35,22 @@ def run(place, kernel, grid, args):
             return
         import torch
 
-        copies = [to_device(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+        copies = [to_device(arg) if isinstance(arg, np.ndarray | list) else arg for arg in args]
         ct.launch(torch.cuda.current_stream(), grid, kernel, tuple(copies))
-        for arg, copy in zip(args, copies):
+        for arg, copy in zip(flattened(args), flattened(copies)):
             if isinstance(arg, np.ndarray) and arg.flags.writeable:
                 arg.view(f"i{arg.itemsize}")[...] = copy.view(getattr(torch, f"int{8 * arg.itemsize}")).cpu().numpy()
+
+
+def flattened(args):
+    return [each for arg in args for each in (arg if isinstance(arg, list) else [arg])]
 
 
 def to_device(array):
     import torch
 
+    if isinstance(array, list):
+        return list(map(to_device, array))
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy(order="K")
     bits = torch.from_numpy(distinct.view(f"i{array.itemsize}")).cuda()
     return bits.view(getattr(torch, array.dtype.name)).expand(array.shape)

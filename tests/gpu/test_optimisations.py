@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gpu import test_atomics as atomics
 from gpu import test_resources as resources
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
@@ -42,6 +43,16 @@ def scaled_columns():
     return matmul_of_scaled_columns, (1,), (a, gain, b, out), out, (a * gain).astype(f64) @ b.astype(f64), 1e-5
 
 
+def split_matmul():
+    a, b, out = normal(64, 128), normal(128, 64), normal(64, 64, dtype=f32)
+    return atomics.split_sum, (1, 1, 2), (a, b, out, 0), out, a.astype(f64) @ b.astype(f64), 1e-5
+
+
+def added_rows():
+    table, rows, olds = (normal(4, 512, dtype=f32, seed=seed) for seed in range(3))
+    return atomics.add_to_rows, (1,), (table, np.arange(4, dtype=np.int32), rows, olds, False), table, rows, 0
+
+
 def deep_matmul():
     kernel, grid, (*args, _), *rest = matmul(64, 128, k=264)
     return kernel, grid, (*args, 256), *rest
@@ -63,6 +74,8 @@ CASES = {
     "tma": small_matmul,
     "pipelined_rows": scaled_columns,
     "tma_stores": small_matmul,
+    "tma_reductions": split_matmul,
+    "vector_atomics": added_rows,
     "in_flight": small_matmul,
     "own_stages": causal_attention,
     "late_reductions": causal_attention,
@@ -97,14 +110,14 @@ def test_switching_it_off_changes_the_code_and_is_reported(name):
 @pytest.mark.parametrize("name", OPTIMISATIONS)
 def test_the_result_is_right_without_it(name, place, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_DISABLE", ",".join([name, *ONLY_WITHOUT.get(name, ())]))
-    check(place, CASES[name])
+    check(place, CASES[name], start=0 if CASES[name] in (split_matmul, added_rows) else np.nan)
 
 
 @pytest.mark.parametrize("place", HOPPER)
 @pytest.mark.parametrize("name", ["cluster_tiles", "split_k_tile", "pipelined_rows"])
 def test_the_result_is_right_with_it(name, place):
     """The others are on in the tests of the workloads."""
-    check(place, CASES[name])
+    check(place, CASES[name], start=0 if CASES[name] in (split_matmul, added_rows) else np.nan)
 
 
 def test_the_names_of_the_first_release_are_all_known():

@@ -110,3 +110,34 @@ def test_64_bit_indices_do_not_wrap_into_the_array(place, far, depth):
     run(place, wide_indices, (1,), (a, b, out, far))
     assert distance(out, wide(a[:, :depth]) @ wide(b[8 : 8 + depth])) < 1e-2
     assert_all_by_tma(wide_indices, (a, b, out, far))
+
+
+@ct.kernel
+def list_of_products(lefts, rights, outs):
+    for group in range(len(lefts)):
+        a, b, acc = lefts[group], rights[group], ct.zeros((64, 64), ct.float32)
+        for k in range(ct.num_tiles(a, 1, (64, 64))):
+            left = ct.load(a, (ct.bid(0), k), (64, 64), padding_mode=ZERO)
+            acc = ct.mma(left, ct.load(b, (k, 0), (64, 64), padding_mode=ZERO), acc)
+        ct.store(outs[group], (ct.bid(0), 0), acc)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("depths", [(96, 96), (96, 32)], ids=["same strides", "other strides"])
+def test_the_arrays_of_a_list(place, depths):
+    lefts = [normal(rows, depth) for rows, depth in zip((70, 5), depths)]
+    rights = [normal(depth, 48, seed=seed) for seed, depth in enumerate(depths)]
+    outs = [normal(len(left), 48, dtype=np.float32) for left in lefts]
+    run(place, list_of_products, (2,), (lefts, rights, outs))
+    assert all(distance(out, wide(a) @ wide(b)) < 1e-5 for a, b, out in zip(lefts, rights, outs))
+    assert_all_by_tma(list_of_products, (lefts, rights, outs))
+
+
+def test_an_exported_launcher_has_no_tensor_maps_for_lists(tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    args = [normal(64, 96)], [normal(96, 48)], [normal(64, 48, dtype=np.float32)]
+    convention = ct.compilation.CallingConvention.cutile_python_v1()
+    signature = ct.compilation.KernelSignature.from_kernel_args(list_of_products, args, convention, symbol="products")
+    path = tmp_path / "products.c"
+    ct.compilation.export_kernel(list_of_products, [signature], path, gpu_code="sm_90", output_format="c")
+    assert "CUresult products(" in path.read_text() and "tw_encode(&maps" not in path.read_text()

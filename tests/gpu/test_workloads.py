@@ -109,9 +109,9 @@ ON_HOPPER = {
 }
 
 
-def check(place, workload):
+def check(place, workload, start=np.nan):
     kernel, grid, args, out, expected, tolerance = workload()
-    out[...] = np.nan
+    out[...] = start
     run(place, kernel, grid, args)
     assert distance(out, expected) <= tolerance
 

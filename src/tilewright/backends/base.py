@@ -3,8 +3,36 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from tilewright.thread.kernel import AtLaunch, ListColumn, Slot, TensorMap
+
 Grid = tuple[int, int, int]
 Slots = Sequence[bool | int | float]
+
+
+class Table(int):
+    """The slot that holds the address of a list's table. It keeps the `rows` too, where the host can read them."""
+
+    rows: Sequence[Slots]
+
+    def __new__(cls, address: int, rows: Sequence[Slots]) -> "Table":
+        table = super().__new__(cls, address)
+        table.rows = rows
+        return table
+
+
+def map_numbers(tensor_map: TensorMap, slots: Slots) -> tuple[int, tuple[int, ...], tuple[int, ...]] | None:
+    """A tensor map's address, extents and strides in one launch. None if a list's arrays differ in a stride."""
+    wanted, rank = (tensor_map.base, *tensor_map.extents, *tensor_map.strides), len(tensor_map.extents)
+    found = tuple(number for each in wanted if (number := _number(each, slots)) is not None)
+    return (found[0], found[1 : 1 + rank], found[1 + rank :]) if len(found) == len(wanted) else None
+
+
+def _number(number: AtLaunch, slots: Slots) -> int | None:
+    if isinstance(number, ListColumn):
+        table = slots[number.table]
+        found = {int(row[number.column]) for row in table.rows} if isinstance(table, Table) else set()
+        return found.pop() if len(found) == 1 else None
+    return int(slots[number.index]) if isinstance(number, Slot) else number
 
 
 class Executable(Protocol):

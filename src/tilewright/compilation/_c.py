@@ -8,11 +8,12 @@ from typing import NamedTuple
 from tilewright.backends.cuda import compiler, tensor_maps
 from tilewright.backends.cuda.binary import Binary
 from tilewright.compilation._cuda import banner, check_symbol
+from tilewright.core import settings
 from tilewright.core.dtypes import DType, bool_, float32, float64, int32
 from tilewright.core.signature import ArraySpec, ListSpec, ScalarSpec, Size
 from tilewright.core.target import Target
 from tilewright.gpu.options import Options
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import AtLaunch, Slot, TensorMap
 from tilewright.tile.function import Function
 
 _INCLUDES = "#include <cuda.h>\n#include <stdbool.h>\n#include <stdint.h>\n"
@@ -37,7 +38,8 @@ def source(functions: Sequence[Function], target: Target) -> str:
     images = []
     for number, function in enumerate(functions):
         check_symbol(function.name)
-        fast = compiler.compile_stages(function, target).binary()
+        options = Options(settings.current().disabled, host_reads_lists=False)
+        fast = compiler.compile_stages(function, target, options).binary()
         binaries = {f"tw_kernel{number}": fast}
         if fast.tensor_maps:
             plain = compiler.compile_stages(function, target, Options(fast.disabled, arrays_suit_tma=False))
@@ -128,7 +130,7 @@ def _launcher(function: Function, binaries: dict[str, Binary]) -> str:
 
 
 def _encoding(place: str, each: TensorMap, names: Sequence[str]) -> str:
-    def spelt(numbers: Sequence[Slot | int]) -> str:
+    def spelt(numbers: Sequence[AtLaunch]) -> str:
         return ", ".join(names[n.index] if isinstance(n, Slot) else str(n) for n in numbers) or "0"
 
     fields = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.base import Grid, Slots
+from tilewright.backends.base import Grid, Slots, Table
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
 from tilewright.core.errors import TileValueError
@@ -122,7 +122,8 @@ def _slots(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) ->
             case Buffer() as buffer:
                 slots += buffer.slots
             case list(buffers):
-                slots += place(np.array([buffer.slots for buffer in buffers], np.int64)), len(buffers)
+                rows = [buffer.slots for buffer in buffers]
+                slots += Table(place(np.array(rows, np.int64)), rows), len(rows)
             case number:
                 slots.append(number)
     return slots

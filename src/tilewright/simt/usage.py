@@ -10,7 +10,7 @@ from tilewright.ir.nodes import Effect, Op, Value
 from tilewright.runtime.usage import Usage
 from tilewright.simt.translate import Translation
 from tilewright.thread import ops, simt
-from tilewright.thread.kernel import Kernel
+from tilewright.thread.kernel import Kernel, Slot
 
 
 def usage_of(translation: Translation) -> Usage:
@@ -45,7 +45,9 @@ def _accesses(kernel: Kernel) -> Iterator[tuple[Op, Value, Effect]]:
             case ops.AsyncCopy():
                 yield op, op.addresses, Effect.READ
             case ops.TensorLoad() | ops.TensorStore() | simt.TensorMulticast():
-                base = kernel.body.args[kernel.tensor_maps[op.map].base.index]
+                slot = kernel.tensor_maps[op.map].base
+                assert isinstance(slot, Slot)
+                base = kernel.body.args[slot.index]
                 yield op, base, Effect.WRITE if isinstance(op, ops.TensorStore) else Effect.READ
             case simt.Ptx() | simt.Call():
                 yield from ((op, arg, op.effect) for arg in op.args)

@@ -16,6 +16,21 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class ListColumn:
+    """The number that every array of a list has in one of its `columns` slots. `table` is the list's first slot.
+
+    If the arrays differ in it, or there are none, the launch has no such number.
+    """
+
+    table: int
+    column: int
+    columns: int
+
+
+AtLaunch = Slot | ListColumn | int
+
+
+@dataclass(frozen=True)
 class TensorMap:
     """A TMA descriptor that the host builds from the slots. Axes run from the innermost outwards.
 
@@ -25,9 +40,9 @@ class TensorMap:
     """
 
     dtype: DType
-    base: Slot
+    base: Slot | int
     extents: tuple[Slot | int, ...]
-    strides: tuple[Slot | int, ...]  # in elements, for every axis but the innermost
+    strides: tuple[AtLaunch, ...]  # in elements, for every axis but the innermost
     box: tuple[int, ...]
     swizzle: int  # the width in bytes: 0, 32, 64 or 128
 

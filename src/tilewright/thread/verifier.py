@@ -6,7 +6,7 @@ from tilewright.ir.nodes import Op, Value, types_of
 from tilewright.ir.types import Type
 from tilewright.ir.verifier import Verifier, require, result_of
 from tilewright.thread import ops, simt
-from tilewright.thread.kernel import Kernel, Slot
+from tilewright.thread.kernel import Kernel, ListColumn, Slot
 
 
 def verify(kernel: Kernel) -> None:
@@ -16,8 +16,9 @@ def verify(kernel: Kernel) -> None:
     for number, tensor in enumerate(kernel.tensor_maps):
         if not len(tensor.box) == len(tensor.extents) == len(tensor.strides) + 1:
             raise TileTypeError(f"the box, extents and strides of tensor map {number} differ in rank")
-        slots = [held for held in (tensor.base, *tensor.extents, *tensor.strides) if isinstance(held, Slot)]
-        if not all(0 <= slot.index < len(kernel.body.args) for slot in slots):
+        slots = [held.index for held in (tensor.base, *tensor.extents, *tensor.strides) if isinstance(held, Slot)]
+        slots += [held.table for held in tensor.strides if isinstance(held, ListColumn)]
+        if not all(0 <= slot < len(kernel.body.args) for slot in slots):
             raise TileTypeError(f"tensor map {number} names a slot that the kernel does not have")
     ThreadVerifier(kernel).run(kernel.body)
 

@@ -9,12 +9,14 @@ from typing import Any
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.target import Target
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import ListColumn, Slot, TensorMap
 
 # A stored binary is this header, then a line of JSON with the small fields, the cubin and the PTX.
 _HEADER = struct.Struct("<4sII")  # magic, version, the CRC-32 of the rest
 _MAGIC = b"TWCU"
-_VERSION = 1
+_VERSION = 2
+_READABLE = (1, 2)
+"""Version 2 only adds to version 1: tensor maps of lists and of reductions, and a target that imitates another."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Binary:
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
             raise ValueError("this is not a stored CUDA kernel")
         _, version, checksum = _HEADER.unpack_from(data)
-        if version != _VERSION:
+        if version not in _READABLE:
             raise ValueError(f"the stored CUDA kernel has format version {version}, not {_VERSION}")
         rest = data[_HEADER.size :]
         if zlib.crc32(rest) != checksum:
@@ -77,8 +79,12 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, frozenset) else vars(value)
 
 
-def _tensor_map(dtype: str, base: dict, extents: list, strides: list, box: list, swizzle: int) -> TensorMap:
-    def numbers(stored: list) -> tuple[Slot | int, ...]:
-        return tuple(Slot(**number) if isinstance(number, dict) else number for number in stored)
+def _tensor_map(dtype: str, base: dict | int, extents: list, strides: list, box: list, swizzle: int) -> TensorMap:
+    numbers = tuple(map(_number, extents)), tuple(map(_number, strides))
+    return TensorMap(dtypes.named(dtype), _number(base), *numbers, (*box,), swizzle)
 
-    return TensorMap(dtypes.named(dtype), Slot(**base), numbers(extents), numbers(strides), (*box,), swizzle)
+
+def _number(stored: dict | int) -> Any:
+    if isinstance(stored, int):
+        return stored
+    return ListColumn(**stored) if "column" in stored else Slot(**stored)

@@ -4,10 +4,10 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-from tilewright.backends.base import Slots
+from tilewright.backends.base import Slots, map_numbers
 from tilewright.backends.cuda import driver
 from tilewright.core.dtypes import DType, bfloat16, float16, float32, int32, int64, tfloat32
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import TensorMap
 
 SIZE = 128
 
@@ -32,14 +32,12 @@ def data_type(dtype: DType) -> int:
 
 def geometry(tensor_map: TensorMap, slots: Slots) -> Geometry | None:
     """The array that the map describes in this launch, or None if TMA cannot address it."""
-
-    def read(number: Slot | int) -> int:
-        return int(slots[number.index]) if isinstance(number, Slot) else number
-
-    address, extents = read(tensor_map.base), tuple(map(read, tensor_map.extents))
+    if (numbers := map_numbers(tensor_map, slots)) is None:
+        return None
+    address, extents, in_elements = numbers
     strides = tuple(
-        16 if extent == 1 else read(stride) * tensor_map.dtype.bytes  # a stride that is never taken is free
-        for extent, stride in zip(extents[1:], tensor_map.strides)
+        16 if extent == 1 else stride * tensor_map.dtype.bytes  # a stride that is never taken is free
+        for extent, stride in zip(extents[1:], in_elements)
     )
     addressable = (
         address % 16 == 0

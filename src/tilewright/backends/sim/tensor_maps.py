@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.backends.base import Slots
+from tilewright.backends.base import Slots, map_numbers
 from tilewright.backends.sim.faults import Fault
 from tilewright.ir.numerics import Array
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import TensorMap
 
 CHUNK = 16  # the unit in which TMA and wgmma move bytes
 
@@ -44,16 +44,14 @@ class Tensor:
     """A tensor map with one launch's numbers. Raises Fault if the driver would not encode it."""
 
     def __init__(self, tensor_map: TensorMap, slots: Slots) -> None:
-        def number(held: Slot | int) -> int:
-            return int(slots[held.index]) if isinstance(held, Slot) else held
-
+        if (numbers := map_numbers(tensor_map, slots)) is None:
+            raise Fault("the arrays of its list do not have one stride in common")
+        self.base, self.extents, strides = numbers
         self.box, self.swizzle, self.element = tensor_map.box, tensor_map.swizzle, tensor_map.dtype.bytes
         self.dtype = tensor_map.dtype
         self.bytes = math.prod(self.box) * self.element
-        self.base, self.extents = number(tensor_map.base), [number(extent) for extent in tensor_map.extents]
         self.strides = [  # a stride that is never taken is free
-            CHUNK if extent == 1 else number(stride) * self.element
-            for extent, stride in zip(self.extents[1:], tensor_map.strides)
+            CHUNK if extent == 1 else stride * self.element for extent, stride in zip(self.extents[1:], strides)
         ]
         if 0 in self.extents:
             return

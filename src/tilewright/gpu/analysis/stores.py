@@ -31,8 +31,8 @@ def store_choices(module: Module, context: Context) -> dict[g.Store | g.Atomic, 
     layouts = Layouts(program, partition.thread_bits, module.config.block_bits)
     from_matmuls = program.downstream(op.result for op in major_matmuls(program))
     choices: dict[g.Store | g.Atomic, StoreChoice] = {}
-    for op in program.all(g.Store, g.Atomic):
-        if isinstance(op.where, g.TileAt):
+    for op in program.ops:
+        if isinstance(op, g.Store | g.Atomic) and isinstance(op.where, g.TileAt):
             held = layout_of(op.tile, partition.thread_bits)
             by_threads = layouts.for_store(op, held, module.target.has(Feature.STMATRIX))
             by_tma = tma.store_box(program, context, op, held) if op.tile in from_matmuls else None

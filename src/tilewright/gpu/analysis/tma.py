@@ -56,7 +56,7 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
     if swizzled and access.at.size < CORE_ROWS * shape[rows.axis]:
         return "the tile has fewer than eight rows"
-    return windows.obstacle(program, where) if _needs_window(program, where) else None
+    return windows.obstacle(program, context, where) if _needs_window(program, where) else None
 
 
 def reduction_obstacle(op: g.Atomic) -> str | None:

@@ -13,17 +13,20 @@ which the view has 5:
     tile                3 4 5 6 7   8 9 10       so the tile is at coordinate 3, and its last 3 rows are outside
 
 An axis along which the tile has one element needs no place in the map: it only moves the window.
+
+One window serves all the arrays of a list, if they have the same strides. Otherwise the launch runs without TMA.
 """
 
 from tilewright.core.dtypes import DType
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box
+from tilewright.gpu.options import Context
 from tilewright.ir.arith import Constant, constant_of
 from tilewright.ir.nodes import Value
 from tilewright.layout.linear import Bases
 from tilewright.layout.shared import CHUNK
-from tilewright.thread.kernel import Slot, TensorMap
+from tilewright.thread.kernel import AtLaunch, ListColumn, Slot, TensorMap
 from tilewright.tile import ops
 
 MOST_TILE_AXES = 3
@@ -32,7 +35,7 @@ OFFSET_BITS = 30
 """Of each of the two coordinates. With the four that 16 bytes take, they cover 64."""
 
 
-def is_known_at_launch(program: Program, value: Value) -> bool:
+def _is_known_at_launch(program: Program, value: Value) -> bool:
     return value in program.function.body.args or isinstance(value.op, Constant)
 
 
@@ -41,15 +44,21 @@ def at_launch(program: Program, value: Value) -> Slot | int:
     return Slot(slots.index(value)) if value in slots else int(constant_of(value) or 0)
 
 
-def obstacle(program: Program, where: g.TileAt) -> str | None:
+def _stride_at_launch(program: Program, stride: Value) -> AtLaunch:
+    if isinstance(item := stride.op, ops.ListItem):
+        return ListColumn(program.function.body.args.index(item.table), item.results.index(stride), len(item.results))
+    return at_launch(program, stride)
+
+
+def obstacle(program: Program, context: Context, where: g.TileAt) -> str | None:
     """Why no window can show this tile, which otherwise suits TMA."""
     view, shape, rows = where.array, where.result.shape, where.footprint.rows
     axes = [axis for axis, side in enumerate(shape) if side > 1]
-    anchor = _anchor(view)
-    if anchor not in program.function.body.args or not all(is_known_at_launch(program, view.strides[i]) for i in axes):
-        return "the array's address or strides are not known when the kernel is launched"
-    if program.facts.divisor(anchor) < CHUNK:
-        return "the address of the array that it is a part of is not a multiple of 16"
+    for stride in (view.strides[axis] for axis in axes):
+        if not _is_known_at_launch(program, stride.op.table if isinstance(stride.op, ops.ListItem) else stride):
+            return "the array's strides are computed inside the kernel"
+        if isinstance(stride.op, ops.ListItem) and not context.options.host_reads_lists:
+            return "an exported launcher cannot read the strides of a list's arrays"
     if len(axes) > MOST_TILE_AXES:
         return "over three of the tile's sides are longer than 1, and the array is a slice or has over five axes"
     for axis in _clipped_axes(program, where):
@@ -65,11 +74,11 @@ def box(program: Program, where: g.Locate, bits: Bases, sides: dict[int, int], d
     view, shape, clipped = where.array, where.result.shape, _clipped_axes(program, where)
     sides = {axis: side for axis, side in sides.items() if shape[axis] > 1}
     extents = [shape[axis] if axis in clipped else at_launch(program, view.extents[axis]) for axis in sides]
-    strides = [at_launch(program, view.strides[axis]) for axis in sides]
+    strides = [_stride_at_launch(program, view.strides[axis]) for axis in sides]
     fine_stride = CHUNK // where.footprint.element
     window = TensorMap(
         dtype,
-        Slot(program.function.body.args.index(_anchor(view))),
+        _anchor(program, view),
         (*extents, 1 << OFFSET_BITS, 1 << OFFSET_BITS),
         (*strides[1:], fine_stride, fine_stride << OFFSET_BITS),
         (*sides.values(), 1, 1),
@@ -78,14 +87,14 @@ def box(program: Program, where: g.Locate, bits: Bases, sides: dict[int, int], d
     return Box(bits, tuple(sides), window, is_window=True, clipped=clipped)
 
 
-def _anchor(view: ops.View) -> Value:
-    """The address that the view's own is computed from."""
+def _anchor(program: Program, view: ops.View) -> Slot | int:
+    """Where the window starts from: the aligned parameter that the view is a part of, or else address 0."""
     address = view.base
     while isinstance(address.op, ops.Advance | ops.Assume):
         address = next(address.op.operands())
-    return address
+    return at_launch(program, address) if program.facts.divisor(address) >= CHUNK else 0
 
 
 def _clipped_axes(program: Program, where: g.Locate) -> tuple[int, ...]:
     sizes = enumerate(zip(where.result.shape, where.array.extents))
-    return tuple(axis for axis, (side, extent) in sizes if side > 1 and not is_known_at_launch(program, extent))
+    return tuple(axis for axis, (side, extent) in sizes if side > 1 and not _is_known_at_launch(program, extent))

@@ -7,6 +7,7 @@ from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout.linear import log2
 from tilewright.layout.shared import CHUNK
+from tilewright.thread.kernel import Slot
 
 
 def start_in_window(e: Emitter, where: g.TileAt, axis: int) -> Value:
@@ -36,7 +37,8 @@ def window_coordinates(e: Emitter, op: g.TmaLoad | g.TmaStore) -> Values:
             inside = e.all(inside, _is_inside(e, e[index], step, e[view.extents[axis]]))
         elements = e.add(elements, e.apply("mul", first, e.cast(e[view.strides[axis]], int64)))
 
-    anchor = e[e.module.body.args[box.map.base.index]]
+    base = box.map.base
+    anchor = e[e.module.body.args[base.index]] if isinstance(base, Slot) else base
     distance = e.cast(e.apply("mul", elements, where.footprint.element), uint64)
     chunks = e.apply("shr", e.add(e.apply("sub", e[view.base], anchor), distance), log2(CHUNK))
     fine = e.cast(e.apply("and", chunks, (1 << OFFSET_BITS) - 1), int32)

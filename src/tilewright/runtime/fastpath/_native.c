@@ -7,7 +7,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 5 }; /* as in loader.py */
+enum { INTERFACE = 6 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -39,9 +39,10 @@ static void *const driver_functions[] = {
 enum { MAP_RANK = 5, MAX_MAPS = 24, CACHED_MAPS = 256 };
 
 typedef struct { int64_t is_slot, value; } Number;
+typedef struct { Number number; int64_t column, columns; } Source; /* with `columns`, the slot is a list's */
 typedef struct {
-    int64_t type, item, swizzle, promotion, rank, base, box[MAP_RANK];
-    Number extents[MAP_RANK], strides[MAP_RANK - 1];
+    int64_t type, item, swizzle, promotion, rank, box[MAP_RANK];
+    Source base, extents[MAP_RANK], strides[MAP_RANK - 1];
 } MapPlan;
 typedef struct {
     int64_t other_context, context_id; /* the first is 0 if the code is in the thread's current context */
@@ -63,17 +64,28 @@ static inline int64_t evaluate(Number number, const uint64_t *slots) {
     return number.is_slot ? (int64_t)slots[number.value] : number.value;
 }
 
+/* Gives -1, which no map can have, if a list is empty or its arrays differ in the column. */
+static int64_t read_source(Source source, const Reading *r) {
+    int64_t number = evaluate(source.number, r->slots);
+    if (!source.columns) return number;
+    const uint64_t *column = r->table + number / 8 + source.column;
+    int32_t length = (int32_t)r->slots[source.number.value + 1];
+    for (int32_t row = 1; row < length; row++)
+        if (column[row * source.columns] != column[0]) return -1;
+    return length ? (int64_t)column[0] : -1;
+}
+
 static bool encode(const MapPlan *plan, const Reading *r, TensorMap *map) {
-    const uint64_t *slots = r->slots;
-    MapKey key = {.address = slots[plan->base], .rank = plan->rank, .type = plan->type, .swizzle = plan->swizzle};
+    MapKey key = {.address = read_source(plan->base, r), .rank = plan->rank, .type = plan->type,
+                  .swizzle = plan->swizzle};
     uint64_t hash = key.address;
     for (int axis = 0; axis < plan->rank; axis++) {
-        int64_t extent = evaluate(plan->extents[axis], slots);
+        int64_t extent = read_source(plan->extents[axis], r);
         if (extent <= 0 || extent >> 31) return false;
         key.extents[axis] = extent, key.box[axis] = plan->box[axis];
         hash = (hash ^ extent ^ (uint64_t)plan->box[axis] << 48) * 0x9E3779B97F4A7C15;
         if (!axis) continue;
-        int64_t stride = extent == 1 ? 16 : evaluate(plan->strides[axis - 1], slots) * plan->item;
+        int64_t stride = extent == 1 ? 16 : read_source(plan->strides[axis - 1], r) * plan->item;
         if (stride < 0 || stride >> 40 || !divides(16, stride)) return false;
         key.strides[axis - 1] = stride;
     }

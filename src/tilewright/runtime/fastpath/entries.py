@@ -12,7 +12,7 @@ from tilewright.core import settings
 from tilewright.runtime.arguments import Binding
 from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.prepared import Launch
-from tilewright.thread.kernel import Slot
+from tilewright.thread.kernel import AtLaunch, ListColumn, Slot
 
 _MAP_RANK = 5  # as in the C code
 
@@ -55,12 +55,18 @@ def packed_slots(binding: Binding, launcher: Launcher) -> tuple[bytes, bytes]:
     return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes(), table.tobytes()
 
 
+def _source(value: AtLaunch) -> tuple[int, int, int, int]:
+    """The C code's `Source`."""
+    if isinstance(value, ListColumn):
+        return 1, value.table, value.column, value.columns
+    return (1, value.index, 0, 0) if isinstance(value, Slot) else (0, value, 0, 0)
+
+
 def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
     """The C code's `Entry`, followed by a `MapPlan` for each tensor map."""
 
-    def numbers(values: Sequence[Slot | int], count: int) -> list[int]:
-        pairs = [(1, value.index) if isinstance(value, Slot) else (0, value) for value in values]
-        return [word for pair in pairs for word in pair] + [0, 0] * (count - len(values))
+    def numbers(values: Sequence[AtLaunch], count: int) -> list[int]:
+        return [word for value in (*values, *[0] * (count - len(values))) for word in _source(value)]
 
     binary, module = launcher.binary, launcher.module
     words = [0 if is_current else int(module.context), module.context_id, ctypes.addressof(module.is_captured)]
@@ -69,7 +75,7 @@ def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
     words += int(memory.pool(launcher.device.ordinal)) if has_lists else 0, len(binary.tensor_maps)
     for each in binary.tensor_maps:
         words += tensor_maps.data_type(each.dtype), each.dtype.bytes, tensor_maps.SWIZZLES[each.swizzle]
-        words += tensor_maps.L2_PROMOTION, len(each.box), each.base.index
+        words += tensor_maps.L2_PROMOTION, len(each.box)
         words += *each.box, *[0] * (_MAP_RANK - len(each.box))
-        words += numbers(each.extents, _MAP_RANK) + numbers(each.strides, _MAP_RANK - 1)
+        words += numbers([each.base], 1) + numbers(each.extents, _MAP_RANK) + numbers(each.strides, _MAP_RANK - 1)
     return array.array("q", words).tobytes()
