@@ -24,9 +24,9 @@ from tilewright.gpu.config import Schedule
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import memory_layout_of
+from tilewright.gpu.ir.types import is_tile, memory_layout_of
 from tilewright.gpu.options import Context
-from tilewright.layout.shared import aligned
+from tilewright.layout.shared import WORD, aligned
 
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul: a third gains 45%, and a fourth under 1%.
 FED_STAGES = 3
@@ -39,6 +39,7 @@ SCALAR_PRODUCER_REGISTERS = 40
 TILE_PRODUCER_REGISTERS = 88
 MOST_CONSUMER_REGISTERS = 240
 CONSUMER_MARGIN = 16  # a consumer whose estimate comes this near to its share gets the producer's spare registers
+ESTIMATE_SLACK = 8  # attention of 192 x 128 x 64 is estimated at 165 registers with that operand, and fits in 160
 WGMMA_OVERHEAD = 32  # registers besides its accumulator, which a wgmma needs of the launch's own allocation
 
 
@@ -92,7 +93,7 @@ class Budget:
     def _choose(self) -> Share:
         context = self.context
         tma_stores = bool(self.by_tma) and all([context.allows("tma_stores", op) for op in self.by_tma])
-        in_flight = all([context.allows("in_flight", op) for op in self.overlapping])
+        in_flight = all([context.allows("in_flight", op) and self._has_registers_for(op) for op in self.overlapping])
         ways = [(tma_stores, in_flight), (False, in_flight), (tma_stores, False), (False, False)]
         shares = (self._share(*way) for way in ways if not (way[1] and self.config.shared_stages))
         share, reason = next(filter(None, shares)), "shared memory is too small"
@@ -198,11 +199,22 @@ class Budget:
             )
 
         kept = SCALAR_PRODUCER_REGISTERS if producer.threads else TILE_PRODUCER_REGISTERS
-        if producer.threads and (blocks > 1 or self.config.registers + CONSUMER_MARGIN > rest(kept)):
+        is_crowded = blocks > 1 or self.config.has_absent_warps
+        if producer.threads and (is_crowded or self.config.registers + CONSUMER_MARGIN > rest(kept)):
             kept = LEAST_REGISTERS
         if not self.module.target.has(Feature.REGISTER_REALLOCATION) or not kept < launch < rest(kept):
             return Registers(launch, launch, launch)
         return Registers(launch, rest(kept), kept)
+
+    def _has_registers_for(self, op: g.Mma) -> bool:
+        """A wgmma in flight holds on to a left operand in registers. Only three warpgroups are too short of them."""
+        if not (self.config.has_absent_warps and self.module.pipelines and is_tile(op.a)):
+            return True
+        held = self.program.corners.size(op.a) * op.a.dtype.bytes // WORD // self.config.threads
+        if self.config.registers + held <= self._registers(1).consumer + ESTIMATE_SLACK:
+            return True
+        self.context.explain(op, "waited for within its iteration: its left operand would take too many registers")
+        return False
 
     def _suffice(self, registers: Registers) -> bool:
         columns = [op.tiling.widest for op in self.program.all(g.Mma) if matmuls.is_wgmma(op)]
