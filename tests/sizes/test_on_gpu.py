@@ -182,6 +182,12 @@ def copy(x, out, TM: Int, TN: Int):
     ct.store(out, (1, 0), ct.load(x, (1, 0), (TM, TN)))
 
 
+def test_the_odd_factor_stays_out_of_the_lanes():
+    x = empty(128, 96)
+    (load,) = (op for op in lowered(copy, x, empty(128, 96), 64, 96).module.body.walk() if op.mnemonic == "g.load")
+    assert {32, 64} <= set(load.result.type.layout.registers)
+
+
 @pytest.mark.parametrize("place", HOPPER)
 @pytest.mark.parametrize("tile", [(1, 5120), (24, 96), (5, 100), (3, 127)])
 def test_vectors_stop_at_the_side(tile, place):

@@ -15,6 +15,7 @@ from tilewright.ir.flow import joins
 from tilewright.ir.nodes import Op, Value
 from tilewright.ir.types import Shape, with_side
 from tilewright.layout import linear
+from tilewright.layout.linear import Bases, twos
 from tilewright.tile import ops
 
 Need = tuple[Value, Shape]
@@ -71,6 +72,12 @@ class Corners:
                 yield from ((tile, self[op.result]) for tile in op.operands())
         elif not isinstance(op, Yield):
             yield from ((tile, tile.shape) for tile in op.operands())
+
+
+def odd_bits(where: g.Locate) -> Bases:
+    """The index bits that count the odd factors of a tile's real sides. The others never lead into the padding."""
+    sides = where.accessed if isinstance(where, g.TileAt) else where.result.shape
+    return tuple(bit for bits, side in zip(linear.axis_bits(where.result.shape), sides) for bit in bits[twos(side) :])
 
 
 def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:

@@ -9,8 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.program import Program, is_load, origin
 from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import leading
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
 from tilewright.ir.control import For, If, Loop
@@ -28,6 +30,8 @@ DEFAULT_VECTOR_BITS = 2
 """Four neighbours in a thread make a 16-byte access to shared memory for the commonest element, of four bytes."""
 FEW_ELEMENTS = 2
 """If each thread has no more, a conversion's barrier costs more than any order of accesses can."""
+SHORTEST_EVEN_RUN = SECTOR
+"""Bytes. Lanes may leave a row of odd x 2^k after 2^k elements, if those fill a sector."""
 
 
 class Layouts:
@@ -92,7 +96,11 @@ class Layouts:
         rows = footprint.order[footprint.run :] if self.program.has(ops.Reduce, ops.Scan) else ()
         if len(rows) < self.thread_bits - LANE_BITS and self._joins_rows(access.at, rows):
             rows = ()  # Warps must share rows anyway; with columns of their own, they need not also share those.
-        return self.launched(Layout.blocked(footprint.order, vector, self.thread_bits, rows, self.block_bits))
+        order, odd = footprint.order, odd_bits(access.where)
+        even = linear.without(order, odd)
+        if odd and footprint.element << len(leading(order[: footprint.run], among=even)) >= SHORTEST_EVEN_RUN:
+            order, rows = even + odd, linear.without(rows, odd)  # The padding then takes whole registers, not lanes.
+        return self.launched(Layout.blocked(order, vector, self.thread_bits, rows, self.block_bits))
 
     def one_thread_each(self, at: Value, unit: Bases) -> Layout:
         """The layout in which neighbouring threads take neighbouring units, whose elements the bits `unit` count."""

@@ -7,6 +7,7 @@ from tilewright.core.dtypes import DType, bfloat16, float16, float32, unsigned
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.gpu.analysis import windows
 from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box, leading
@@ -157,12 +158,6 @@ def store_box(program: Program, context: Context, op: g.Store | g.Atomic, layout
     dtype = op.tile.dtype
     needs_its_type = isinstance(op, g.Atomic) and (dtype.is_float or op.function in ("min", "max"))
     return _box(program, op.where, columns + rows, dtype if needs_its_type else unsigned(8 * element), width)
-
-
-def odd_bits(where: g.Locate) -> Bases:
-    """The index bits that count the odd factors of a tile's real sides. The others never lead into the padding."""
-    sides = where.accessed if isinstance(where, g.TileAt) else where.result.shape
-    return tuple(bit for bits, side in zip(linear.axis_bits(where.result.shape), sides) for bit in bits[twos(side) :])
 
 
 def is_stored_by_one_thread(program: Program, op: g.Access) -> bool:
