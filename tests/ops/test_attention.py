@@ -64,6 +64,19 @@ def test_additive_mask(device):
     check(device, (2, 2), 70, 140, (32, 32), F32, mask=mask)
 
 
+@pytest.mark.parametrize("shape, window", [((2, 150, 140), None), ((1, 1, 1, 140), 40)])
+def test_a_mask_that_is_learned(device, shape, window):
+    inputs = [random(2, 2, length, 16, device=device) for length in (150, 140, 140)]
+    mask = random(*shape)
+    mask[..., 3] = -math.inf
+    is_hidden = (torch.arange(150)[:, None] - torch.arange(140)).abs() >= (window or 999)
+
+    def plain(q, k, v, mask):
+        return (q @ k.mT / 4 + mask).masked_fill(is_hidden, -math.inf).softmax(-1) @ v
+
+    assert_matches(partial(ops.scaled_dot_product_attention, window=window), plain, *inputs, mask.to(device))
+
+
 def test_a_row_that_is_masked_throughout_by_the_least_float_weighs_all_keys_alike(device):
     mask = torch.zeros(70, 140)
     mask[5] = torch.finfo(F32).min

@@ -75,10 +75,14 @@ def test_mixture_of_experts(device, tokens, dtype, layout):
     x, gate, up, down = make(tokens, 72) / 8, make(5, 136, 72), make(5, 136, 72), make(5, 72, 136)
     shares, ids = torch.rand(tokens, 4).topk(2)  # the last expert gets no token
 
-    def plain(x, gate, up, down):
+    def plain(x, gate, up, down, shares):
         hidden = F.silu(torch.einsum("th,eih->tei", x, gate)) * torch.einsum("th,eih->tei", x, up)
         results = torch.einsum("tei,ehi->teh", hidden, down)
         return (results[torch.arange(tokens)[:, None], ids] * shares[..., None]).sum(1)
 
-    ours = partial(ops.mixture_of_experts, topk_ids=ids.to(device), topk_weights=shares.to(device))
-    assert_matches(ours, plain, x, gate, up, down, gradients=False)
+    def ours(x, gate, up, down, shares):
+        return ops.mixture_of_experts(x, gate, up, down, ids.to(device), shares)
+
+    assert_matches(ours, plain, x, gate, up, down, shares.to(device), gradients=False)
+    if tokens:
+        assert_matches(ours, plain, x, gate, up, down, shares.to(device, dtype))

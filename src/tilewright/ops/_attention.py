@@ -18,8 +18,8 @@ from tilewright.ops._host import (
     machine,
     needs_gradient,
     optional,
-    refuse_gradient,
     run,
+    run_derived,
     shaped,
     side,
     wrong_shapes,
@@ -92,15 +92,20 @@ class Visibility(NamedTuple):
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, sees: Visibility, scale: float, by_position: bool, keep: tuple[Tensor, ...] = ()
 ) -> Tensor:
-    """Fills `keep` with the logarithms of the totals, if the backward pass will need them."""
+    """Fills `keep` with the logarithms of the totals, if the hand-written backward pass will need them.
+
+    That pass has no gradient for the mask. If the mask needs one, all the gradients are derived instead.
+    """
     (batch, heads, queries, _), tile = q.shape, _tiles(q, v).forward
     blocks = cdiv(queries, tile[0])
     inputs = q, k, v, optional(sees.mask), sees.spans.of_queries if sees.spans else ()
     shares = min(machine(q).processors // max(blocks * heads * batch, 1), k.shape[2] // (4 * tile[1]), MOST_SHARES)
-    if shares < 2 or sees.causal or sees.spans or keep:
+    learns_mask = needs_gradient(sees.mask)
+    if shares < 2 or sees.causal or sees.spans or keep or learns_mask:
         order = (0, 2, 1, 3) if by_position else (0, 1, 2, 3)
         out = torch.empty_permuted((batch, heads, queries, v.shape[3]), order, dtype=q.dtype, device=q.device)
-        run(_flash.attention_forward, (blocks, heads, batch), *inputs, out, keep, scale, sees.causal, False, tile)
+        launch = run_derived if learns_mask else run
+        launch(_flash.attention_forward, (blocks, heads, batch), *inputs, out, keep, scale, sees.causal, False, tile)
         return out
     parts = q.new_empty(shares * batch, heads, queries, v.shape[3], dtype=torch.float32)
     totals = parts.new_empty(parts.shape[:3])
@@ -168,7 +173,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sees: Visibility, scale: float | Non
     With `by_position`, the result may lie in memory as `[batch, position, head, feature]`, as a linear layer wants it.
     """
     q, scale = positive_scale(q, scale)
-    function = _Attention.apply if needs_gradient(q, k, v) else _forward
+    function = _Attention.apply if needs_gradient(q, k, v) and not needs_gradient(sees.mask) else _forward
     batch, heads, queries, features = q.shape
     heads_are_alike = not sees.causal and not sees.spans and (sees.mask is None or sees.mask.shape[1] == 1)
     if queries == 1 and heads_are_alike:  # decoding: a group's heads share each read of the keys
@@ -280,7 +285,6 @@ def check_heads(name: str, axis: int, **tensors: Tensor) -> None:
 def as_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     """As `[batch, head, query, key]` or `[batch, head, key]`. The kernels repeat it, since TMA takes no stride of 0."""
     check(_NAME, (torch.bool, *FLOATS), attn_mask=mask)
-    refuse_gradient(f"{_NAME}'s mask", mask)
     shape = (1,) * (len(scores) - mask.ndim) + tuple(mask.shape)
     if len(shape) > len(scores) or any(have not in (1, wanted) for have, wanted in zip(shape, scores)):
         raise wrong_shapes(_NAME, f"the mask must broadcast to {list(scores)}", attn_mask=mask)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tilewright as ct
 from tilewright.ops._activations import activate
-from tilewright.ops._host import as_rows, cdiv, check, machine, refuse_gradient, run, side, wrong_shapes
+from tilewright.ops._host import as_rows, cdiv, check, machine, needs_gradient, run, run_derived, side, wrong_shapes
 from tilewright.ops._tiles import Int, Shape, grouped, positions, read, read_matrix, write, write_matrix
 from tilewright.ops._torch import autocast
 
@@ -80,7 +80,7 @@ def mixture_of_experts(
     """For each token, the weighted sum over its chosen experts of `down(silu(gate(x)) * up(x))`.
 
     `input` is `[..., H]`; `gate` and `up` are `[expert, I, H]`, and `down` is `[expert, H, I]`. The
-    numbers of the chosen experts and their weights are `[..., k]`. There is no gradient.
+    numbers of the chosen experts and their weights are `[..., k]`.
 
     >>> ones = torch.ones(2, 1, 1)
     >>> down = torch.tensor([[[1.0]], [[10.0]]])
@@ -91,7 +91,6 @@ def mixture_of_experts(
     check(_NAME, input=input, gate=gate, up=up, down=down)
     check(_NAME, (torch.int64, torch.int32), topk_ids=topk_ids)
     check(_NAME, topk_weights=topk_weights)
-    refuse_gradient(_NAME, input, gate, up, down, topk_weights)
     if not (
         gate.ndim == down.ndim == 3 and gate.shape == up.shape == down.mT.shape and input.shape[-1:] == gate.shape[2:]
     ):
@@ -106,8 +105,10 @@ def mixture_of_experts(
     tiles, chunk = len(owners), side(width, 2048)
     spread, activations, out = x.new_zeros(tiles * tm, width), x.new_empty(tiles * tm, hidden), x.new_empty(x.shape)
     by_token = len(x), cdiv(width, chunk)
-    run(dispatch, by_token, x, slots, spread, chunk)
-    run(expert_product, (tiles * cdiv(hidden, 128),), spread, (gate, up), owners, activations, (tm, 128, tk))
-    run(expert_product, (tiles * cdiv(width, 256),), activations, (down,), owners, spread, (tm, 256, tk))
-    run(combine, by_token, spread, slots, as_rows(topk_weights), out, chunk)
+    is_trained = needs_gradient(x, gate, up, down, topk_weights)
+    launch, results = (run_derived, torch.empty_like(spread)) if is_trained else (run, spread)
+    launch(dispatch, by_token, x, slots, spread, chunk)
+    launch(expert_product, (tiles * cdiv(hidden, 128),), spread, (gate, up), owners, activations, (tm, 128, tk))
+    launch(expert_product, (tiles * cdiv(width, 256),), activations, (down,), owners, results, (tm, 256, tk))
+    launch(combine, by_token, results, slots, as_rows(topk_weights), out, chunk)
     return out.view(input.shape)

@@ -23,6 +23,12 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
         ct.launch(None, grid, kernel, args)
 
 
+def run_derived(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
+    """As `run`, but autograd records the launch, with backward kernels that are derived from this one."""
+    if all(grid):
+        ct.autograd.launch(None, grid, kernel, args)
+
+
 def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor) -> None:
     """The tensors must share a device, and one of `dtypes`."""
     leader: Tensor | None = None
