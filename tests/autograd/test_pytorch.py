@@ -184,6 +184,21 @@ def test_torch_compile():
         assert_gradients(compiled(x, weight), want, [x, weight])
 
 
+def test_torch_compile_with_an_output_from_outside():
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def update(x, y, out):
+        ct.autograd.launch(None, (2,), product, (x, y, out, 4))
+
+    x, y, earlier = leaf(10), leaf(10), leaf(10)
+    update(x, y, out := earlier * 2)
+    assert_gradients(out, torch.where(torch.arange(10) < 8, x * y.sin(), earlier * 2), [x, y, earlier])
+
+
+def test_torch_func_is_refused():
+    with pytest.raises(NotImplementedError, match="hide the tensors"):
+        torch.func.grad(lambda x: normalised(x, torch.ones(8)).sum())(torch.ones(2, 8))
+
+
 def test_plans_are_shared_unless_an_index_depends_on_what_differs(monkeypatch):
     @ct.kernel
     def noisy_shift(x, out, seed, shift):

@@ -53,7 +53,7 @@ def launch(
     tensor([ 0.,  3., 12.])
     """
     if tracing.under_torch_compile():
-        from tilewright.autograd.dynamo import traced_launch
+        from tilewright.autograd.pytorch.dynamo import traced_launch
 
         return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
     from tilewright.autograd import pytorch

@@ -36,7 +36,7 @@ class Source:
     sizes: dict[str, Size]
     """The parameters that stand for an extent or a stride of an array which the kernel is not given."""
 
-    @property
+    @functools.cached_property
     def kernel(self) -> kernel:
         return _compiled(self.name, self.text)
 

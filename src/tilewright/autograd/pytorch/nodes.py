@@ -2,13 +2,15 @@
 
 PyTorch lets a Function that writes to a view return nothing else. So one node runs the kernel and hands out a token
 for each output, and a second node for each output puts that token's history in place of the output's own.
+
+A tracer would take the kernel's write for one under `no_grad`, and drop that history. There the kernel writes to new
+tensors, which are copied to the outputs; the compiler removes the copies.
 """
 
-import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,90 +18,26 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tilewright.autograd.plan import Bindings, Launch, Part, Plan, run_backward, run_forward
-from tilewright.autograd.planning import Request, machine_of, plan_for
 from tilewright.core.dtypes import DType, bool_
-from tilewright.core.errors import TileValueError
-from tilewright.runtime import arrays, devices, tracing
-from tilewright.runtime.arguments import Binding, arranged, bind
-from tilewright.runtime.buffers import Buffer
-from tilewright.runtime.kernel import kernel
+from tilewright.runtime import tracing
 from tilewright.runtime.launch import launch as plain_launch
-from tilewright.runtime.pipeline import usage_for
-from tilewright.runtime.prepared import check_stores, checked_grid
-from tilewright.runtime.pytorch.recording import tensors_in
-
-_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-
-
-def launch(stream: Any, grid: Sequence[int], function: kernel, args: Any, dependent: bool) -> None:
-    args = arranged(function, args)
-    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
-    if not is_recorded and tracing.is_active():
-        return plain_launch(stream, grid, function, args, programmatic_dependent_launch=dependent)
-    if tracing.is_active():  # a plan is for one grid and one set of shapes, so the graph is specialised on those
-        grid, args = tracing.substituted((grid, args), tuple(_SYMBOLIC), lambda number: _SYMBOLIC[type(number)](number))
-    binding = bind(function, arrays.with_examples(args), devices.given_stream(stream))
-    usage = usage_for(function, binding.specs)
-    check_stores(binding, usage)
-    written = [each.owner for number in sorted(usage.written) for each in binding.arguments[number].buffers]
-
-    def run_kernel(on: Any = None) -> None:
-        plain_launch(on, grid, function, args, programmatic_dependent_launch=dependent)
-
-    if is_recorded and all(checked_grid(grid)):
-        _check_tensors(binding, usage.stores)
-        wanted = [n for n, each in enumerate(binding.arguments) if any(b.owner.requires_grad for b in each.buffers)]
-        machine = replace(machine_of(binding.device), is_deterministic=torch.are_deterministic_algorithms_enabled())
-        plan = plan_for(Request(function, binding, checked_grid(grid), wanted, machine))
-        with _on(stream, binding.buffers[0].owner.device):
-            recorded = _record(_Call.of(plan, binding, run_kernel), written)
-        written = [tensor for tensor in written if not any(tensor is each for each in recorded)]
-    else:
-        run_kernel(stream)
-    if not tracing.is_active():
-        for tensor in written:
-            if isinstance(tensor, Tensor) and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
-
-
-def _check_tensors(binding: Binding, stores: dict[int, Any]) -> None:
-    """Raises before the kernel has changed anything."""
-    for number, argument in enumerate(binding.arguments):
-        for tensor in (buffer.owner for buffer in argument.buffers):
-            if not isinstance(tensor, Tensor):
-                kind = type(tensor).__name__
-                raise TypeError(f"to be differentiated, all arrays must be tensors, but `{argument.name}` is a {kind}")
-            base = tensor if tensor._base is None else tensor._base
-            if number in stores and base.is_leaf and base.requires_grad:
-                message = f"the kernel stores to `{argument.name}`, a leaf that requires a gradient; pass a clone of it"
-                raise TileValueError(message, stores[number])
-
-
-def _on(stream: Any, device: torch.device) -> contextlib.AbstractContextManager:
-    """Makes the launch's stream PyTorch's current one, so that allocations and the backward pass follow it."""
-    if stream is None or device.type != "cuda" or tracing.is_active():
-        return contextlib.nullcontext()
-    if (handle := devices.stream_handle(stream)) == torch.cuda.current_stream(device).cuda_stream:
-        return contextlib.nullcontext()
-    return torch.cuda.stream(torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device))
 
 
 @dataclass
-class _Call:
+class Call:
     plan: Plan
-    bindings: Bindings
-    run_kernel: Any
+    values: list[Any]
+    """The run-time arguments."""
+    run_kernel: Callable[[dict[int, Tensor]], None]
+    """Launches the user's own kernel, with a stand-in for each of the tensors that have these addresses."""
 
-    @staticmethod
-    def of(plan: Plan, binding: Binding, run_kernel: Any) -> "_Call":
-        def held(value: Any) -> Any:
-            return (
-                value.owner if isinstance(value, Buffer) else [*map(held, value)] if isinstance(value, list) else value
-            )
+    @property
+    def bindings(self) -> Bindings:
+        return dict(zip(self.plan.parameters, self.values))
 
-        return _Call(
-            plan, {name: held(each.value) for name, each in zip(plan.parameters, binding.arguments)}, run_kernel
-        )
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _flat(bindings: Bindings, names: Any) -> list[Tensor]:
@@ -120,36 +58,56 @@ def _regrouped(lengths: dict[str, int | None], flat: Sequence[Any]) -> Bindings:
     return {name: next(items) if n is None else [next(items) for _ in range(n)] for name, n in lengths.items()}
 
 
-def _record(call: _Call, written: Sequence[Tensor]) -> list[Tensor]:
+def record(call: Call, written: Sequence[Tensor]) -> list[Tensor]:
     """Runs the launch, and gives the outputs that now have it as their history."""
-    outputs = _flat(call.bindings, call.plan.upstream)
+    bindings = call.bindings
+    outputs = _flat(bindings, call.plan.upstream)
     if not outputs:
-        call.run_kernel()
+        call.run_kernel({})
         return []
     inputs = [name for name in call.plan.gradients if name not in call.plan.replaced]
-    tokens = _Kernel.apply(call, inputs, written, torch.empty(0, requires_grad=True), *_flat(call.bindings, inputs))
-    for output, token in zip(outputs, tokens):
-        _Overwrite.apply(output, token)
+    results = _Kernel.apply(call, inputs, written, torch.empty(0, requires_grad=True), *_flat(bindings, inputs))
+    for output, result in zip(outputs, results):
+        if tracing.is_active():
+            output.copy_(result)
+        else:
+            _Overwrite.apply(output, result)
     return outputs
+
+
+def _stand_in_for_outputs(call: Call, bindings: Bindings) -> dict[int, Tensor]:
+    """Puts a new tensor in place of each differentiable output."""
+    plan, stand_ins = call.plan, {}
+    for name in plan.upstream:
+        items = [each.new_empty_strided(each.shape, each.stride()) for each in _items(bindings[name])]
+        for item, original in zip(items, _items(bindings[name])) if name not in plan.replaced else ():
+            item.copy_(original)
+        for parameter, value in zip(plan.parameters, call.values):
+            stand_ins |= dict(zip(map(id, _items(value)), items)) if parameter == name else {}
+        bindings[name] = items if isinstance(bindings[name], list) else items[0]
+    return stand_ins
 
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, inputs: list[str], written: list[Tensor], anchor: Tensor, *_: Tensor) -> Any:
+    def forward(ctx: Any, call: Call, inputs: list[str], written: list[Tensor], anchor: Tensor, *_: Tensor) -> Any:
         """The `anchor` makes it a node even if all that needed a gradient has been replaced."""
-        plan, bindings = call.plan, dict(call.bindings)
+        plan, bindings = call.plan, call.bindings
+        stand_ins = _stand_in_for_outputs(call, bindings) if tracing.is_active() else {}
         outputs = _flat(bindings, plan.upstream)
         framework = _Torch(outputs[0].device)
         framework.tables(plan)  # now, so that a captured backward pass copies nothing from the host
         run_forward(plan, bindings, framework)
         if not plan.forward.launches:
-            call.run_kernel()
+            call.run_kernel(stand_ins)
         saved = {name: bindings[held] for name, held in plan.saved.items()}
         ctx.save_for_backward(*(_safe_from(written, tensor) for tensor in _flat(saved, saved)))
         ctx.plan, ctx.framework = plan, framework
         ctx.numbers = {name: value for name, value in bindings.items() if not isinstance(value, Tensor | list)}
         ctx.lengths = _lengths(saved, saved), _lengths(bindings, plan.upstream)
         ctx.inputs = {name: [(each.shape, each.dtype) for each in _items(bindings[name])] for name in inputs}
+        if stand_ins:
+            return tuple(outputs)
         return tuple(each.new_empty_strided(each.shape, (0,) * each.ndim) for each in outputs)
 
     @staticmethod
@@ -186,8 +144,7 @@ class _Overwrite(torch.autograd.Function):
 
 def _safe_from(written: Sequence[Tensor], tensor: Tensor) -> Tensor:
     """A view of something that is written shares its version counter, so a copy of it is saved."""
-    base = tensor if tensor._base is None else tensor._base
-    if not any(base is (each if each._base is None else each._base) for each in written):
+    if not any(base_of(tensor) is base_of(each) for each in written):
         return tensor
     if 0 in tensor.stride():
         return tensor.clone()
