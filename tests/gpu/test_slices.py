@@ -141,3 +141,25 @@ def test_an_exported_launcher_has_no_tensor_maps_for_lists(tmp_path):
     path = tmp_path / "products.c"
     ct.compilation.export_kernel(list_of_products, [signature], path, gpu_code="sm_90", output_format="c")
     assert "CUresult products(" in path.read_text() and "tw_encode(&maps" not in path.read_text()
+
+
+@ct.kernel
+def product_of_parts(a, b, out, start: int, stop: int, TM: Int, TN: Int, TK: Int):
+    i, j, acc = ct.bid(1), ct.bid(0), ct.zeros((TM, TN), ct.float32)
+    for k in range(ct.num_tiles(a, 1, (TM, TK))):
+        left = ct.load(a.slice(0, start, stop), (i, k), (TM, TK), padding_mode=ZERO)
+        acc = ct.mma(left, ct.load(b.slice(0, start, stop), (k, j), (TK, TN), padding_mode=ZERO), acc)
+    ct.store(out.slice(0, start, stop), (i, j), acc)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("tile", "blocks"), [((96, 48, 48), 1), ((64, 64, 64), 2)], ids=["odd sides", "multicast"])
+def test_slices_with_other_boxes(place, tile, blocks):
+    a, b, out = normal(130, 128), normal(130, 144), normal(130, 144, dtype=np.float32)
+    expected = out.copy()
+    expected[7:110] = wide(a[7:110, :103]) @ wide(b[7:110])
+    kernel, args = product_of_parts.replace_hints(num_ctas=blocks), (a, b, out, 7, 110, *tile)
+    run(place, kernel, (3, 2), args)
+    assert distance(out, expected) < 1e-5
+    report = decisions(kernel, args)
+    assert "cp.async" not in report and ("share tiles by multicast" in report) == (blocks == 2)
