@@ -8,6 +8,7 @@ or name one kernel and describe its arguments, arrays as DTYPE[SHAPE] and the re
 
     tilewright explain kernels.py:scale 'float16[4096,1000]' 0.5 128
 
+With --grid, and for a program's launches, the report ends with an estimate of the time and with advice.
 The file may also be IR text (.tile) or Tile IR bytecode (.tileirbc). If it has one kernel, that needs no name.
 """
 
@@ -19,23 +20,26 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tilewright.backends.base import Grid
 from tilewright.cli import UsageError
 from tilewright.cli.run import import_file, run_program
 from tilewright.core import dtypes, settings
 from tilewright.core.target import Target
-from tilewright.runtime import launch, staging
+from tilewright.runtime import estimating, launch, staging
 from tilewright.runtime.arguments import Binding, bind
 from tilewright.runtime.buffers import HOST, Buffer, dtype_named, row_major
 from tilewright.runtime.choice import HOST_ARCH
 from tilewright.runtime.explain import explain_binding
 from tilewright.runtime.kernel import kernel
+from tilewright.runtime.prepared import checked_grid
 
-_STAGES = ("tile_ir", "gpu_ir", "thread_ir", "cuda", "ptx")
+_STAGES = ("tile_ir", "gpu_ir", "thread_ir", "cuda", "ptx", "sass")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", help="the GPU to compile for, such as sm_80")
     parser.add_argument("--stage", choices=_STAGES, help="print this stage's code instead of the report")
+    parser.add_argument("--grid", type=_grid, help="a named kernel's grid, such as 32,32, for an estimate of its time")
     parser.add_argument("subject", metavar="PROGRAM | FILE:KERNEL", help="what to explain")
     parser.add_argument("arguments", metavar="ARGUMENT", nargs=argparse.REMAINDER, help="its arguments")
 
@@ -44,17 +48,18 @@ def run(options: argparse.Namespace) -> int:
     chosen = Target.parse(options.arch) if options.arch else None
     status, requests = 0, {}
 
-    def note(function: kernel, binding: Binding, target: Target) -> None:
+    def note(function: kernel, binding: Binding, target: Target, grid: Grid | None) -> None:
         target = chosen or target
         if (key := (function, binding.specs, target)) not in requests:
             arguments = staging.mapped(binding.arguments, lambda buffer: replace(buffer, owner=None))
-            requests[key] = function, replace(binding, arguments=arguments), target
+            described = grid and estimating.launch_of(binding, grid, target)
+            requests[key] = function, replace(binding, arguments=arguments), target, described
 
     path, name = file_and_name(options.subject)
     if name or path.endswith((".tile", ".tileirbc")):
-        note(*_bound(path, name, options.arguments), Target.parse(settings.current().arch or HOST_ARCH))
+        note(*_bound(path, name, options.arguments), Target.parse(settings.current().arch or HOST_ARCH), options.grid)
     else:
-        launch.observers.append(lambda function, each: note(function, each.binding, each.choice.target))
+        launch.observers.append(lambda function, each: note(function, each.binding, each.choice.target, each.grid))
         try:
             status = run_program([options.subject, *options.arguments])
         except SystemExit as stop:
@@ -65,8 +70,19 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{options.subject} launched no kernel; name one as FILE:KERNEL, with its arguments")
     for number, request in enumerate(requests.values()):
         explanation = explain_binding(*request)
-        print("\n" * bool(number) + (getattr(explanation, options.stage) if options.stage else str(explanation)))
+        text = getattr(explanation, options.stage) if options.stage else str(explanation)
+        if options.stage in ("ptx", "sass") and not text:
+            needed = "NVIDIA's nvdisasm on PATH" if explanation.ptx else "NVRTC: pip install 'tilewright[cu13]'"
+            raise UsageError(f"--stage {options.stage} needs {needed}")
+        print("\n" * bool(number) + text)
     return status
+
+
+def _grid(text: str) -> Grid:
+    try:
+        return checked_grid([int(size) for size in text.split(",")])
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected up to three sizes, such as 32,32, not {text}") from None
 
 
 def _bound(path: str, name: str, texts: Sequence[str]) -> tuple[kernel, Binding]:

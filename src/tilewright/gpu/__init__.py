@@ -8,6 +8,7 @@
 | `emit` | A rule for each operation of the GPU IR, which writes thread IR and decides nothing |
 | `verify` | The checks of types, of the pipelines' protocol, and of barriers and fences |
 | `analysis` | What passes and checks know of a program |
+| `estimate` | How long a launch takes, and what bounds it |
 | `ir` | The GPU IR's types, operations and text form |
 | `config`, `options`, `instructions` | What was chosen for a kernel, what was asked for, and what the target offers |
 """

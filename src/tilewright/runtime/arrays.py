@@ -81,6 +81,11 @@ def with_examples(args: Any) -> Any:
     return substituted(args, sys.modules["torch"].Tensor, described) if "torch" in sys.modules else args
 
 
+def is_example(buffer: Buffer) -> bool:
+    """Whether an array is only described, and has no memory that could be read."""
+    return buffer.owner is None or (is_a(buffer.owner, "torch", "Tensor") and is_abstract(buffer.owner))
+
+
 def foreign_dtype(value: Any) -> DType | None:
     """The element type that a NumPy, PyTorch or JAX dtype stands for, or None if `value` is not one."""
     if is_a(value, "torch", "dtype"):

@@ -61,7 +61,7 @@ class Launch:
                     return table.ctypes.data
                 return stack.enter_context(devices.table(self.choice.device, table.tobytes(), self.stream))
 
-            self.compiled.executable.launch(self.grid, _slots(arguments, place), self.stream, dependent)
+            self.compiled.executable.launch(self.grid, slots_of(arguments, place), self.stream, dependent)
 
     @contextmanager
     def _ordered_with_producers(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ def check_stores(binding: Binding, usage: Usage) -> None:
                 raise TileValueError(f"the kernel stores to `{argument.name}`, but that array is {fault}", loc)
 
 
-def _slots(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) -> Slots:
+def slots_of(arguments: Sequence[Argument], place: Callable[[np.ndarray], int]) -> Slots:
     """`place` puts a list's table where the kernel can read it, and gives its address."""
     slots: list[bool | int | float] = []
     for argument in arguments:

@@ -97,7 +97,7 @@ class Trace:
         payload = None
         if is_portable and all(isinstance(buffer.owner, self.framework.kinds) for buffer in chosen.binding.buffers):
             code = pipeline.carried_code(function, chosen.specs, _target(chosen.binding))
-            blocks = placed(self.function._grid_of(chosen.call.args)) if grid is None else grid
+            blocks = placed(self.function._grid_of(chosen.call)) if grid is None else grid
             payload = recipes.payload_of(code, blocks, parts, self.dependent)
             translated = function._current_code()
             watched = substituted(args, Callables, representative)  # the functions that the translation has read

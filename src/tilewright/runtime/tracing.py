@@ -46,8 +46,8 @@ class Tuned(Protocol):
     def _known_winner(self, args: Any) -> int | None:
         """The number of the best configuration for arguments like these, if that needs no search."""
 
-    def _grid_of(self, full: Sequence[Any]) -> Sequence[int]:
-        """The grid for the arguments of one of `_calls`."""
+    def _grid_of(self, call: Call) -> Sequence[int]:
+        """The grid for one of `_calls`."""
 
 
 class Hinted:

@@ -32,6 +32,10 @@ _PRECISE = 0.01  # a margin of error, relative to the mean, that ends the sampli
 _HOPELESS = 3  # a first sample this many times the best so far ends it too
 
 
+class NothingWorks(ValueError):
+    """Every configuration of a search has failed."""
+
+
 def exhaustive_search(
     search_space: Iterable[T],
     stream: Any,
@@ -87,7 +91,7 @@ def exhaustive_search(
     failures = [(each.config, *each.failure) for each in candidates if each.failure]
     if not successes:
         listing = "\n".join(describe_failures(failures, 5))
-        raise ValueError(f"none of the {len(candidates)} configurations works:\n{listing}")
+        raise NothingWorks(f"none of the {len(candidates)} configurations works:\n{listing}")
     result = TuningResult(best=min(successes, key=lambda m: m.mean_us), successes=successes, failures=failures)
     if not quiet:
         print(result.summary())

@@ -118,28 +118,32 @@ class _ArrayClass(NamedTuple):
         return f"{self.dtype.name}[{axes}]{'' if self.is_aligned else ' unaligned'}"
 
 
-def class_of(value: Any, declared: Declaration, stream: int | None) -> Any:
-    """Arguments of one class share a winner. Extents and integers are rounded up to a power of two."""
+def class_of(value: Any, declared: Declaration, stream: int | None, sized: bool = True) -> Any:
+    """Arguments of one class share a winner.
+
+    Extents and integers are rounded up to a power of two or, unless `sized`, count as 0.
+    """
+    rounded = _rounded if sized else lambda number: 0
     if isinstance(value, np.generic):
         value = value.item()
     if is_record(value):
         cls: Any = type(value)
         fields = fields_of(cls, declared).items()
-        return tuple(class_of(getattr(value, name), field, stream) for name, field in fields)
+        return tuple(class_of(getattr(value, name), field, stream, sized) for name, field in fields)
     if isinstance(value, tuple | list):
-        return tuple(class_of(*pair, stream) for pair in zip(value, declared.of_items(len(value))))
+        return tuple(class_of(*pair, stream, sized) for pair in zip(value, declared.of_items(len(value))))
     if isinstance(value, Callables):
         return representative(value)
     if declared.constant or isinstance(value, bool):
         return value
     if isinstance(value, int | float):
-        return _rounded(value) if isinstance(value, int) else "float"
+        return rounded(value) if isinstance(value, int) else "float"
     if buffer := arrays.describe(value, stream):
         axes = list(enumerate(zip(buffer.shape, buffer.strides)))
         contiguous = max((axis for axis, (_, stride) in axes if stride == 1), default=None)
         steps = [stride * buffer.dtype.bytes for axis, (n, stride) in axes if n > 1 and axis != contiguous]
         is_aligned = not any(each % _ALIGNED_BYTES for each in (buffer.address, *steps))
-        return _ArrayClass(buffer.dtype, tuple(map(_rounded, buffer.shape)), contiguous, is_aligned, buffer.device)
+        return _ArrayClass(buffer.dtype, tuple(map(rounded, buffer.shape)), contiguous, is_aligned, buffer.device)
     return type(value).__name__
 
 
