@@ -103,7 +103,7 @@ def _accesses(timing: Timing) -> Iterator[Finding]:
             continue
         name = f"`{access.region.name}`" if access.region else "the array"
         share, rows = _share(timing, op, Resource.ARITHMETIC, Resource.SHARED, Resource.L2), op.where.footprint.rows
-        if isinstance(op, g.Atomic):
+        if access.reads and access.writes:
             yield (
                 share,
                 op.loc,

@@ -1,6 +1,5 @@
 """What one execution of an operation asks of its multiprocessor. `traffic.py` adds what goes to global memory."""
 
-import math
 from functools import cached_property
 
 from tilewright.core.dtypes import float64
@@ -184,14 +183,16 @@ class Costs:
 
     def _matmul(self, op: g.Wgmma | g.Mma) -> Cost:
         tiling = op.tiling
-        instructions = 1 << len(tiling.steps + tiling.repeats)  # of one warp
+        rows, _, depth = tiling.instruction
+        columns = [width for width in tiling.columns if width] * len(tiling.real_steps)
+        instructions = len(columns)  # of one warp
         if tiling.unit is Unit.FMA:
             return self._matmul_by_threads(op, instructions)
         issuers = self.warps / SCHEDULERS if tiling.unit is Unit.WGMMA else self.warps
-        flops = 2 * math.prod(tiling.instruction) * instructions * issuers
+        flops = 2 * rows * sum(columns) * depth * issuers
         if tiling.unit is Unit.WGMMA:
-            rows, columns, depth = tiling.instruction
-            read = (columns + rows * isinstance(op.a.type, Shared)) * depth * tiling.element * instructions * issuers
+            left = rows * instructions * isinstance(op.a.type, Shared)
+            read = (left + sum(columns)) * depth * tiling.element * issuers
             busy = max(flops / self._rate(tiling, self.card.wgmma_flops), read / BANK_BYTES)
             return Cost.of(tensor=busy, shared=read / BANK_BYTES) + self.issued(SIMPLE * instructions * CONTROL_SLOTS)
 

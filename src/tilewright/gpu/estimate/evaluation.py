@@ -310,7 +310,7 @@ class Sample:
         share = np.array(1.0)
         if isinstance(where, g.TileAt):
             extents, shape = map(self.integer, where.array.extents), where.result.shape
-            for start, extent, side, held in zip(self._position(where, 0), extents, where.sides or shape, shape):
+            for start, extent, side, held in zip(self._position(where, 0), extents, where.accessed, shape):
                 if start is not None and extent is not None:
                     side = np.clip(extent - start, 0, side)
                 share = share * side / held

@@ -13,7 +13,7 @@ from tilewright.gpu.estimate.launch import Launch
 from tilewright.gpu.estimate.overlap import Cycles
 from tilewright.gpu.estimate.residency import Occupant
 from tilewright.gpu.estimate.resources import FREE, Cost, Resource
-from tilewright.gpu.estimate.timing import Demand, Timing
+from tilewright.gpu.estimate.timing import PIPES, Demand, Timing
 from tilewright.gpu.ir.module import Module
 from tilewright.layout.shared import WORD
 
@@ -21,6 +21,9 @@ LAUNCH = "launch"
 """What bounds a kernel that takes less time than starting it does."""
 BUSY_SHARE = 0.6
 """If no resource is busy for this share of the time, it is latency that bounds."""
+NEARLY = 0.9
+PRECEDENCE = Resource.TENSOR, Resource.MEMORY, Resource.L2, *PIPES
+"""Of resources that are nearly equally busy, the first is named. No other tiling would relieve the first two."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ def estimate(module: Module, launch: Launch) -> Estimate:
         return times | {str(Resource.LATENCY): times[Resource.LATENCY] / timing.resident}
 
     def bound(times: dict[str, float], alone: Cycles) -> str:
-        busiest = max((name for name in times if name != Resource.LATENCY), key=times.__getitem__)
+        most = max(times[each] for each in PRECEDENCE)
+        busiest = str(next(each for each in PRECEDENCE if times[each] >= NEARLY * most))
         unshared = float(np.mean(alone)) * scale / timing.resident
         return busiest if times[busiest] >= BUSY_SHARE * unshared else str(Resource.LATENCY)
 

@@ -51,6 +51,10 @@ class Access:
         return Effect.WRITE in self.op.effect
 
     @property
+    def reads(self) -> bool:
+        return Effect.READ in self.op.effect or getattr(self.op, "reduction", None) is not None
+
+    @property
     def layout(self) -> Layout | None:
         return self.op.at.type.layout if isinstance(self.op.at.type, Addresses) else None
 
@@ -145,7 +149,7 @@ class Traffic:
         groups = []
         for region, accesses in by_region.items():
             uncached = [access for access in accesses if not access.is_cached]
-            reads = [access for access in uncached if Effect.READ in access.op.effect or not access.writes]
+            reads = [access for access in uncached if access.reads]
             writes = [access for access in uncached if access.writes]
             groups += [(region.size if region else math.inf, group) for group in (reads, writes) if group]
 
@@ -214,7 +218,7 @@ class Traffic:
         op, card = access.op, self.card
         if access.writes:
             moved = own if access.is_bulk else own * self.overfetch(access)
-            if Effect.READ not in op.effect:
+            if not access.reads:
                 return moved * self.busy / card.l2_store_bytes
             # Updates of one address take turns.
             contended = card.same_address_atomic * self.busy * (access.sharing or 1) / self.wave.numbers.size
