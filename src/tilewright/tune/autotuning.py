@@ -23,7 +23,8 @@ from tilewright.core.tracebacks import hide_our_frames
 from tilewright.jobs import forking
 from tilewright.runtime import devices, tracing
 from tilewright.runtime.arguments import bind
-from tilewright.runtime.arrays import NoMemoryError
+from tilewright.runtime.arrays import NoMemoryError, with_examples
+from tilewright.runtime.buffers import Buffer
 from tilewright.runtime.choice import Choice, choose, override
 from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.runtime.launch import launch, record
@@ -105,7 +106,9 @@ class Named:
         self.function, self.names = function, list(inspect.signature(function).parameters)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
-        return self.function(**{name: values[name] for name in self.names})
+        """Where a tensor without memory has been replaced by its description, the function gets the tensor."""
+        given = {name: values[name] for name in self.names}
+        return self.function(**{n: v.owner if isinstance(v, Buffer) else v for n, v in given.items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +187,8 @@ class Autotuned:
             launch(stream, self._grid_of(call), call.function, call.args, programmatic_dependent_launch=dependent)
 
     def best(self, stream: Any, args: Arguments, /) -> Config:
-        """The configuration that `launch` would use."""
+        """The configuration that `launch` would use. With `measure=0`, the arguments may be meta tensors."""
+        args = with_examples(args) if self._policy.measure == 0 else args
         return self.configs[self._winner(stream, self._in_order(args))]
 
     def __repr__(self) -> str:

@@ -90,6 +90,7 @@ def contents(module: Module) -> Contents:
     )
 
 
+@np.errstate(all="ignore")  # addresses may wrap, as they do on a GPU
 def estimate(module: Module, launch: Launch) -> Estimate:
     """Of a module that has been through all passes."""
     if not launch.blocks:
