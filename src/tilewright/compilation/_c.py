@@ -38,7 +38,7 @@ def source(functions: Sequence[Function], target: Target) -> str:
     images = []
     for number, function in enumerate(functions):
         check_symbol(function.name)
-        options = Options(settings.current().disabled, host_reads_lists=False)
+        options = Options(settings.current().disabled, lists_suit_tma=False)
         fast = compiler.compile_stages(function, target, options).binary()
         binaries = {f"tw_kernel{number}": fast}
         if fast.tensor_maps:

@@ -56,8 +56,8 @@ class Options:
     """Whether our launcher starts the kernel. Only it encodes tensor maps, sizes grids and asks for shared memory."""
     arrays_suit_tma: bool = True
     """False for the variant that runs when a launch's arrays cannot be encoded as tensor maps."""
-    host_reads_lists: bool = True
-    """False for an exported launcher, which is given a list's table in device memory."""
+    lists_suit_tma: bool = True
+    """False where the arrays of a list differ in their strides, and for an exported launcher, which cannot tell."""
     spilled: bool = False
     """Whether ptxas ran out of registers for the first attempt, whatever the estimates said."""
     refused: bool = False

@@ -46,6 +46,10 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # the width in bytes: 0, 32, 64 or 128
 
+    @property
+    def is_of_list(self) -> bool:
+        return any(isinstance(stride, ListColumn) for stride in self.strides)
+
 
 @dataclass(frozen=True)
 class Decision:

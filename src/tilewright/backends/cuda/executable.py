@@ -60,6 +60,9 @@ class Executable:
 
     @functools.cached_property
     def _without_tma(self) -> "Executable":
+        """Lists lose it first. If that is not enough, the variant has one of its own."""
+        if any(each.is_of_list for each in self.binary.tensor_maps):
+            return self._variant(self._function(), lists_suit_tma=False)
         return self._variant(self._function(), arrays_suit_tma=False)
 
     @functools.cached_property
@@ -68,10 +71,10 @@ class Executable:
 
         return self._variant(flatten_grid(self._function()))
 
-    def _variant(self, function: Function, arrays_suit_tma: bool = True) -> "Executable":
+    def _variant(self, function: Function, arrays_suit_tma: bool = True, lists_suit_tma: bool = True) -> "Executable":
         from tilewright.backends.cuda.compiler import compile_stages
         from tilewright.gpu.options import Options
 
-        options = Options(self.binary.disabled, arrays_suit_tma=arrays_suit_tma)
+        options = Options(self.binary.disabled, arrays_suit_tma=arrays_suit_tma, lists_suit_tma=lists_suit_tma)
         stages = Deadline(function.name).run(compile_stages, function, self.binary.target, options)
         return Executable(stages.binary(), lambda: function)

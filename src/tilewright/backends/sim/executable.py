@@ -120,4 +120,6 @@ class LoweredFunction:
 
     @functools.cached_property
     def _without_tma(self) -> "LoweredFunction":
+        if any(each.is_of_list for each in self.simulation.kernel.tensor_maps):
+            return LoweredFunction(self.function, self.target, replace(self.options, lists_suit_tma=False))
         return LoweredFunction(self.function, self.target, replace(self.options, arrays_suit_tma=False))

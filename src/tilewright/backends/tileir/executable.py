@@ -27,7 +27,7 @@ class Executable(executable.Executable):
             )
         return super()._launcher()
 
-    def _variant(self, function: Function, arrays_suit_tma: bool = True) -> "Executable":
+    def _variant(self, function: Function, arrays_suit_tma: bool = True, lists_suit_tma: bool = True) -> "Executable":
         return Executable(Deadline(function.name).run(compile_binary, function, self.binary.target), lambda: function)
 
 

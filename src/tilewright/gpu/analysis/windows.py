@@ -14,7 +14,7 @@ which the view has 5:
 
 An axis along which the tile has one element needs no place in the map: it only moves the window.
 
-One window serves all the arrays of a list, if they have the same strides. Otherwise the launch runs without TMA.
+One window serves all the arrays of a list, if they have the same strides. Otherwise the launch runs a variant without.
 """
 
 from tilewright.core.dtypes import DType
@@ -57,8 +57,8 @@ def obstacle(program: Program, context: Context, where: g.TileAt) -> str | None:
     for stride in (view.strides[axis] for axis in axes):
         if not _is_known_at_launch(program, stride.op.table if isinstance(stride.op, ops.ListItem) else stride):
             return "the array's strides are computed inside the kernel"
-        if isinstance(stride.op, ops.ListItem) and not context.options.host_reads_lists:
-            return "an exported launcher cannot read the strides of a list's arrays"
+        if isinstance(stride.op, ops.ListItem) and not context.options.lists_suit_tma:
+            return "the arrays of its list are not known to have the same strides"
     if len(axes) > MOST_TILE_AXES:
         return "over three of the tile's sides are longer than 1, and the array is a slice or has over five axes"
     for axis in _clipped_axes(program, where):
