@@ -1,5 +1,8 @@
 """Moving a tile from one layout to another, and into and out of shared memory."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
 from tilewright.core.dtypes import int32
 from tilewright.core.target import Feature
 from tilewright.gpu.emit.builder import register_type, vector
@@ -7,12 +10,18 @@ from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.shared import Scratch, SharedTile
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import memory_layout_of
-from tilewright.ir.nodes import Value
+from tilewright.ir.builder import Body
+from tilewright.ir.nodes import Value, Values
+from tilewright.ir.types import Handle
 from tilewright.layout import conversion, linear
-from tilewright.layout.conversion import Method, Table
+from tilewright.layout.conversion import Exchange, Method, Table
+from tilewright.layout.linear import Bases
 from tilewright.layout.registers import Layout
 from tilewright.thread import ops as t
 from tilewright.thread.simt import MapShared
+
+MOST_UNROLLED_ROUNDS = 8
+"""Eight rounds of the largest scratch hold the whole register file. A larger tile lies in local memory anyway."""
 
 
 @rules(g.ConvertLayout)
@@ -59,35 +68,96 @@ def exchange(
     """Converts through shared memory. Only one replica is written: the first, or the `writer`."""
     stmatrix = e.target.has(Feature.STMATRIX)
     for step in conversion.exchanges(source, target, value.dtype.bytes, e.config.scratch_bytes, stmatrix):
-        written, read = step.source.without(step.rounds), step.target.without(step.rounds)
-        parts = []
-        for at in linear.span(step.rounds):
-            tile = SharedTile(scratch.take(step.memory.bytes), step.memory, value.dtype)
-            tile.write(e, e.arrange(value, step.source.registers, written.registers, at), written, writer)
-            e.barrier()
-            parts.append(tile.read(e, read))
-        value, writer = e.arrange(e.concat(parts), read.registers + step.rounds, step.target.registers), None
+        value, writer = _exchange_once(e, value, step, scratch, writer), None
     return value
+
+
+def _exchange_once(e: Emitter, value: Value, step: Exchange, scratch: Scratch, writer: Value | None) -> Value:
+    written, read = step.source.without(step.rounds), step.target.without(step.rounds)
+
+    def one_round(part: Value, address: Value) -> Value:
+        tile = SharedTile(address, step.memory, value.dtype)
+        tile.write(e, part, written, writer)
+        e.barrier()
+        return tile.read(e, read)
+
+    rounds = Rounds(e, value, step.source.registers, step.rounds)
+    if rounds.are_unrolled:
+        result = e.concat([one_round(part, scratch.take(step.memory.bytes)) for _, part in rounds.unrolled()])
+    else:
+        (output,) = e.emit(t.Variable(), Handle(value.dtype, vector(step.target.count)))
+        address = scratch.take(step.memory.bytes)
+
+        def body(number: Value, part: Value) -> None:
+            for i, element in enumerate(e.split(one_round(part, address), read.count)):
+                e.emit(t.Set(output, element, e.add(e.apply("mul", number, read.count), i)))
+
+        rounds.in_a_loop(body)
+        result = e.get(output)
+    return e.arrange(result, read.registers + step.rounds, step.target.registers)
 
 
 def look_up(e: Emitter, value: Value, source: Layout, wanted: Value, scratch: Scratch) -> Value:
     """The elements with the indices `wanted` of a tile in the layout `source`, from whichever block holds each."""
     table = Table.of(source, value.dtype.bytes, e.config.scratch_bytes)
-    found = None
-    for at in linear.span(table.rounds):
-        tile = SharedTile(scratch.take(table.memory.bytes), table.memory, value.dtype)
-        tile.write(e, e.arrange(value, source.registers, table.part.registers, at), table.part)
+
+    def one_round(at: Value | int, part: Value, address: Value, found: Value | None) -> Value:
+        SharedTile(address, table.memory, value.dtype).write(e, part, table.part)
         e.barrier()
-        space, addresses = t.Space.SHARED, e.add(tile.address, e.image(wanted, table.memory.plain))
+        space, addresses = t.Space.SHARED, e.add(address, e.image(wanted, table.memory.plain))
         if source.blocks:
             index_bits = linear.identity(max(source.blocks).bit_length())
             ranks = e.image(wanted, linear.positions(source.blocks, index_bits))
             pairs = zip(e.split(addresses, wanted.size), e.split(ranks, wanted.size))
             space, addresses = t.Space.CLUSTER, e.concat([e.value(MapShared(*pair), int32) for pair in pairs])
         in_this_round = e.apply("eq", e.apply("and", wanted, sum(table.rounds)), at) if table.rounds else None
-        found = e.value(t.Load(space, addresses, 1, in_this_round, found), value.dtype, vector(wanted.size))
+        return e.value(t.Load(space, addresses, 1, in_this_round, found), value.dtype, vector(wanted.size))
+
+    rounds, found = Rounds(e, value, source.registers, table.rounds), None
+    if not rounds.are_unrolled:
+        address, nothing = scratch.take(table.memory.bytes), e.constant(0, value.dtype, vector(wanted.size))
+
+        def body(number: Value, part: Value, found: Value) -> list[Value]:
+            return [one_round(e.image(number, table.rounds), part, address, found)]
+
+        return rounds.in_a_loop(body, nothing)[0]
+    for at, part in rounds.unrolled():
+        found = one_round(at, part, scratch.take(table.memory.bytes), found)
     assert found is not None
     return found
+
+
+@dataclass
+class Rounds:
+    """The parts of a vector of `registers` that go through shared memory one by one: one for each value of `bits`."""
+
+    e: Emitter
+    value: Value
+    registers: Bases
+    bits: Bases
+
+    @property
+    def are_unrolled(self) -> bool:
+        return 1 << len(self.bits) <= MOST_UNROLLED_ROUNDS
+
+    def unrolled(self) -> Iterator[tuple[int, Value]]:
+        """Each part, after the index at which it starts."""
+        rest = linear.without(self.registers, self.bits)
+        return ((at, self.e.arrange(self.value, self.registers, rest, at)) for at in linear.span(self.bits))
+
+    def in_a_loop(self, body: Body, *initial: Value) -> Values:
+        """Runs `body(number, part, *carried)`, and then waits for the readers before the memory is written again."""
+        e, rest = self.e, linear.without(self.registers, self.bits)
+        parts, size = e.variable(e.arrange(self.value, self.registers, rest + self.bits)), 1 << len(rest)
+
+        def iteration(number: Value, *carried: Value) -> Sequence[Value] | None:
+            start = e.apply("mul", number, size)
+            part = e.concat([e.value(t.Get(parts, e.add(start, i)), self.value.dtype) for i in range(size)])
+            updated = body(number, part, *carried)
+            e.barrier()
+            return updated
+
+        return e.for_(e.int32(0), e.int32(1 << len(self.bits)), e.int32(1), initial, iteration)
 
 
 @rules(g.Alloc)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
-from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, WARP_THREADS, WARPGROUP_THREADS
+from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, StageGroup
 from tilewright.gpu.analysis.program import Program, origin
@@ -140,6 +140,8 @@ def _tile_blocks(program: Program, context: Context, live: int) -> int:
     if live <= registers.MOST_TILE_WORDS:
         return 1
     reason = context.obstacle("cluster_tiles")
+    if live > MOST_CLUSTER_BLOCKS * REGISTER_FILE:
+        reason = "they would overflow those of a whole cluster too"
     if any(op.order is not MemoryOrder.WEAK for op in program.all(g.Access)):
         reason = "it has atomics or ordered accesses"
     if whole_block := program.all(ops.Mma, ops.Extract, ops.Print, ops.GridBarrier, foreign.PerBlock):
