@@ -11,8 +11,12 @@ from tilewright.core.dtypes import DType, int32, int64, pointer_to
 
 @dataclass(frozen=True)
 class ScalarSpec:
+    """What is known of a scalar. It is passed even if it is a `constant`."""
+
     dtype: DType
     divisor: int = 1
+    nonnegative: bool = False
+    constant: int | None = None
 
     @property
     def slots(self) -> tuple[DType, ...]:

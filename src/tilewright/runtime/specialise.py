@@ -20,7 +20,12 @@ INT32_ELEMENTS = 1 << 31
 
 
 def integer_spec(dtype: DType, value: int) -> ScalarSpec:
-    return ScalarSpec(dtype, _first_divisor(value, ROUND_COUNT))
+    """A stride of 1 makes accesses contiguous. So does a round size, even as a modulus, if it is not negative."""
+    if value == 1:
+        return ScalarSpec(dtype, constant=1)
+    if value >= 0 and value % ROUND_COUNT == 0:
+        return ScalarSpec(dtype, ROUND_COUNT, nonnegative=True)
+    return ScalarSpec(dtype)
 
 
 def array_spec(array: Buffer, annotation: ArrayAnnotation) -> ArraySpec:

@@ -73,6 +73,11 @@ class Progression:
                 return tuple(s if b == 0 and s is not None and 0 <= s < run else None for s, b in pairs), run
             run //= 2
 
+    def modulo(self, bound: "Progression") -> "Progression":
+        """Of the remainder by a positive `bound`."""
+        steps, run = self.within(bound)
+        return Progression(steps, min(run, self.keeping(steps).divisor))
+
     def below(self, bound: "Progression") -> "Progression":
         """Of `self < bound`, and of the quotient by a positive `bound`."""
         return Progression(tuple(s if s is None else 0 for s in self.within(bound)[0]))
@@ -88,11 +93,12 @@ class Facts:
     def __init__(self, function: Function) -> None:
         self._known: dict[Value, Progression] = {}
         self._lists: dict[Value, ArraySpec] = {}
-        self._extents: set[Value] = set()
+        self._nonnegative: set[Value] = set()
         for parameter, slots in function.slots():
             match parameter.spec:
-                case ScalarSpec(_, divisor):
+                case ScalarSpec(_, divisor, nonnegative):
                     self._known[slots[0]] = Progression.of(divisor)
+                    self._nonnegative.update(slots if nonnegative else ())
                 case ArraySpec() as array:
                     self._describe(array, slots)
                 case ListSpec(element):
@@ -112,7 +118,7 @@ class Facts:
     def _describe(self, array: ArraySpec, slots: Values) -> None:
         sizes = (size.divisor if size.constant is None else size.constant for size in array.extents + array.strides)
         self._known.update(zip(slots, map(Progression.of, (array.alignment, *sizes))))
-        self._extents.update(slots[1 : 1 + array.ndim])
+        self._nonnegative.update(slots[1 : 1 + array.ndim])
 
     def _visit(self, block: Block) -> None:
         for op in block.ops:
@@ -186,7 +192,7 @@ class Facts:
         x, y = self[args[0]], self[args[-1]]
         first, second = _splat(args[0]), _splat(args[-1])
         left, right = constant_of(first), constant_of(second)
-        positive = second in self._extents or (right or 0) > 0
+        positive = second in self._nonnegative or (right or 0) > 0
         match function:
             case "add":
                 return x + y
@@ -198,6 +204,10 @@ class Facts:
                 return x * y if left is None else y.scaled(int(left))
             case "shl" if right is not None and 0 <= right < 31:
                 return x.scaled(1 << int(right))
+            case "shr" if right is not None and 0 <= right < 31:
+                return x.below(Progression.of(1 << int(right), len(x.steps)))
+            case "and" if right is not None and right > 0 and (int(right) + 1).bit_count() == 1:
+                return x.modulo(Progression.of(int(right) + 1, len(x.steps)))
             case "min" | "max":
                 return Progression(_unchanging(x, y), min(x.alignment(), y.alignment()))
             case "lt":
@@ -207,8 +217,7 @@ class Facts:
             case "floordiv" if positive:
                 return x.below(y)
             case "mod" if positive:
-                steps, run = x.within(y)
-                return Progression(steps, min(run, x.keeping(steps).divisor))
+                return x.modulo(y)
         return None
 
 

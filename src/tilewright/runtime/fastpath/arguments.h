@@ -87,6 +87,8 @@ static inline bool read_int64(PyObject *object, int64_t *number) {
 
 static inline bool divides(int64_t power_of_two, int64_t value) { return !(value & (power_of_two - 1)); }
 
+static char integer_class(int64_t value) { return value == 1 ? 2 : value >= 0 && divides(ROUND_COUNT, value); }
+
 static char extent_class(int64_t extent, int64_t item) {
     return divides(ROUND_COUNT, extent) ? 2 : divides(VECTOR_BYTES, extent * item);
 }
@@ -315,7 +317,7 @@ static bool read_value(Reading *r, PyObject *plan, PyObject *value, int depth) {
     if (declares(plan, PLAN_WIDE_INTEGERS) && read_int64(value, &number)) return read_double(r, number);
     if (declares(plan, PLAN_WIDE_FLOATS) && PyFloat_Check(value)) return read_double(r, PyFloat_AS_DOUBLE(value));
     if (read_int64(value, &number))
-        return note_tag(r, 'i') && note_tag(r, divides(ROUND_COUNT, number) | (number == (int32_t)number) << 1) &&
+        return note_tag(r, 'i') && note_tag(r, integer_class(number) | (number == (int32_t)number) << 2) &&
                pass(r, number);
     if (PyBool_Check(value)) return note_tag(r, 'b') && pass(r, value == Py_True);
     if (PyFloat_Check(value)) {

@@ -7,6 +7,7 @@ from tilewright.ir.passes import fold, hoist, merge_common, remove_dead
 from tilewright.tile.function import Function
 from tilewright.tile.ops import ListItem, View
 from tilewright.tile.passes.accumulation import mma_accumulate
+from tilewright.tile.passes.arguments import use_constant_arguments
 from tilewright.tile.passes.branches import convert_ifs
 from tilewright.tile.passes.padding import pad_sides
 from tilewright.tile.passes.shapes import simplify_shapes
@@ -38,6 +39,7 @@ PASSES: list[tuple[str, Callable[[Block], None]]] = [
 def optimize(function: Function, disabled: frozenset[str] = frozenset()) -> Function:
     """An optimised copy of `function`, whose sides are powers of two whatever is `disabled`."""
     function = function.clone()
+    use_constant_arguments(function)
     for name, run in PASSES:
         if name not in disabled or run is pad_sides:
             run(function.body)
