@@ -53,6 +53,48 @@ def added_rows():
     return atomics.add_to_rows, (1,), (table, np.arange(4, dtype=np.int32), rows, olds, False), table, rows, 0
 
 
+@ct.kernel
+def matmul_of_biased_steps(a, b, bias, out):
+    total = ct.zeros((64, 64), ct.float32)
+    for k in range(a.shape[1] // 64):
+        product = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 64)), ct.zeros((64, 64), ct.float32))
+        total = ct.maximum(total, product + ct.load(bias, (0, k), (64, 64)).astype(ct.float32))
+    ct.store(out, (0, 0), total)
+
+
+def biased_steps():
+    a, b, bias, out = normal(64, 128), normal(128, 64), normal(64, 128), empty(64, 64, dtype=f32)
+    steps = [a[:, k].astype(f64) @ b[k].astype(f64) + bias[:, k] for k in (slice(0, 64), slice(64, 128))]
+    return matmul_of_biased_steps, (1,), (a, b, bias, out), out, np.maximum(0, np.maximum(*steps)), 1e-5
+
+
+@ct.kernel
+def matmul_of_narrow_weights(a, weights, out):
+    acc = ct.zeros((16, 64), ct.float32)
+    for k in range(a.shape[1] // 64):
+        right = ct.load(weights, (k, 0), (64, 64)).astype(a.dtype)
+        acc = ct.mma(ct.load(a, (0, k), (16, 64)), right, acc)
+    ct.store(out, (0, 0), acc)
+
+
+def narrow_weights():
+    a, weights, out = normal(16, 192), (normal(192, 64) * 20).astype(np.int8), empty(16, 64, dtype=f32)
+    return matmul_of_narrow_weights, (1,), (a, weights, out), out, a.astype(f64) @ weights.astype(f64), 1e-5
+
+
+@ct.kernel
+def sum_columns(x, out):
+    total = ct.zeros((64,), ct.float32)
+    for row in range(x.shape[0] // 64):
+        total += ct.sum(ct.load(x, (row, 0), (64, 64)), 0)
+    ct.store(out, 0, total)
+
+
+def column_sums():
+    x, out = normal(192, 64, dtype=f32), empty(64, dtype=f32)
+    return sum_columns, (1,), (x, out), out, x.astype(f64).sum(0), 1e-5
+
+
 def deep_matmul():
     kernel, grid, (*args, _), *rest = matmul(64, 128, k=264)
     return kernel, grid, (*args, 256), *rest
@@ -73,6 +115,9 @@ CASES = {
     "pipeline": small_matmul,
     "tma": small_matmul,
     "pipelined_rows": scaled_columns,
+    "pipelined_tiles": biased_steps,
+    "swapped_operands": narrow_weights,
+    "deferred_reductions": column_sums,
     "tma_stores": small_matmul,
     "tma_reductions": split_matmul,
     "vector_atomics": added_rows,
@@ -84,7 +129,7 @@ CASES = {
     "multicast": partial(matmul, 64, 64, k=72),
     "longest_first": causal_attention,
 }
-ONLY_WITHOUT = {"own_stages": {"in_flight"}}
+ONLY_WITHOUT = {"own_stages": {"in_flight"}, "vector_atomics": {"tma_reductions"}}
 """What must be off too for an optimisation to make a difference."""
 
 
@@ -114,7 +159,10 @@ def test_the_result_is_right_without_it(name, place, monkeypatch):
 
 
 @pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize("name", ["cluster_tiles", "split_k_tile", "pipelined_rows"])
+@pytest.mark.parametrize(
+    "name",
+    ["cluster_tiles", "split_k_tile", "pipelined_rows", "pipelined_tiles", "swapped_operands", "deferred_reductions"],
+)
 def test_the_result_is_right_with_it(name, place):
     """The others are on in the tests of the workloads."""
     check(place, CASES[name], start=0 if CASES[name] in (split_matmul, added_rows) else np.nan)

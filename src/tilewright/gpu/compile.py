@@ -15,6 +15,7 @@ from tilewright.gpu.passes.budget import budget
 from tilewright.gpu.passes.check_absent_warps import NeedsFourthWarpgroup, check_absent_warps
 from tilewright.gpu.passes.choose_schedule import choose_schedule
 from tilewright.gpu.passes.configure import configure
+from tilewright.gpu.passes.defer_reductions import defer_reductions
 from tilewright.gpu.passes.fence_orders import fence_orders
 from tilewright.gpu.passes.fence_proxies import fence_proxies
 from tilewright.gpu.passes.from_tile_ir import from_tile_ir
@@ -40,6 +41,7 @@ from tilewright.gpu.tiling.reindexings import shorten_reindexings
 from tilewright.gpu.tiling.sentinels import mask_sentinels
 from tilewright.gpu.tiling.split_k_tile import split_k_tiles
 from tilewright.gpu.tiling.strip_mine import split_blocks, strip_mine
+from tilewright.gpu.tiling.swap_operands import swap_operands
 from tilewright.gpu.tiling.unroll import unroll
 from tilewright.gpu.tiling.widen_late import widen_late
 from tilewright.gpu.verify import verify, verify_synchronisation
@@ -53,6 +55,7 @@ from tilewright.tile.verifier import verify as verify_tile_ir
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
     fit_sides,
     legalise_matmuls,
+    swap_operands,
     shorten_reindexings,
     widen_late,
     split_blocks,
@@ -77,6 +80,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     read_in_place,
     assign_layouts,
     remove_conversions,
+    defer_reductions,
     budget,
     select_stores,
     check_absent_warps,

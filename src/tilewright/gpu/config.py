@@ -14,7 +14,7 @@ class Schedule(enum.Enum):
     """Which of the grid's blocks each hardware block runs. The language promises no order among them."""
 
     HARDWARE = "hardware"  # its own
-    LONGEST_FIRST = "longest_first"  # one, renumbered so that those with the highest bid(0) start first
+    LONGEST_FIRST = "longest_first"  # one, renumbered so that the longest start first
     PERSISTENT = "persistent"  # many in turn, so that the loads of one overlap the stores of the one before
 
 
@@ -31,6 +31,8 @@ class Config:
     """An estimate of what each of their threads needs."""
     wgmma: bool = False
     pipelined: bool = False
+    side_tiles: bool = False
+    """Whether there is room to pipeline the tiles that a matmul loop loads besides its operands."""
     shared_stages: bool = False
     """Whether operands that an iteration reads one after another take turns in the same stages."""
     stages_left_operands: bool = True
@@ -39,6 +41,8 @@ class Config:
     """The most that one round of a conversion may take."""
 
     schedule: Schedule = Schedule.HARDWARE
+    growing_axis: int = 0
+    """Of the grid, along which blocks get longer."""
     parts: int = 1
     """Each of the grid's blocks runs as this many, which are independent of each other."""
     paired: bool = False

@@ -48,6 +48,8 @@ THREE_WARPGROUPS_COLUMNS = 192
 
 LARGEST_ACCUMULATOR = 1 << 17
 """Elements. Twice the register file: beyond it, unrolled instructions only spill, and take minutes to compile."""
+LARGEST_OPERANDS = 384 * 1024
+"""Bytes. Half as much again as shared memory or the register file holds, for the same reason."""
 
 
 def shape_of(op: Mma) -> tuple[int, int, int, int]:
@@ -73,7 +75,7 @@ def mma_sync_shape(op: Mma, target: Target) -> Shape | None:
 
 
 def is_oversized(op: Mma) -> bool:
-    return max(op.a.size // 2, op.b.size // 2, op.acc.size) > LARGEST_ACCUMULATOR
+    return op.acc.size > LARGEST_ACCUMULATOR or (op.a.size + op.b.size) * op.a.dtype.bytes > LARGEST_OPERANDS
 
 
 def wgmma_obstacle(op: Mma) -> str | None:

@@ -29,7 +29,12 @@ OPTIMISATIONS = {
     "three_warpgroups": Optimisation("a warpgroup for each 64 of a matmul's 192 rows", Feature.WGMMA),
     "pipeline": Optimisation("a producer warpgroup that loads ahead, into shared memory", Feature.ASYNC_COPY),
     "tma": Optimisation("loads and stores by TMA", Feature.TMA),
-    "pipelined_rows": Optimisation("a row that is repeated across an operand, loaded ahead too", alias="row_streams"),
+    "pipelined_rows": Optimisation(
+        "a row that a matmul loop loads, such as of scales, loaded ahead too", alias="row_streams"
+    ),
+    "pipelined_tiles": Optimisation("a tile that a matmul loop loads besides its operands, loaded ahead too"),
+    "swapped_operands": Optimisation("a matmul transposed, so that its operands suit wgmma", Feature.WGMMA),
+    "deferred_reductions": Optimisation("a loop's reduction across threads, made once after the loop"),
     "tma_stores": Optimisation("stores by TMA", Feature.TMA),
     "tma_reductions": Optimisation("atomics on a whole tile, as reductions by TMA", Feature.TMA),
     "vector_atomics": Optimisation("atomic sums of up to 16 bytes", Feature.VECTOR_ATOMICS),

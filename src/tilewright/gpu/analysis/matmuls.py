@@ -17,6 +17,7 @@ from tilewright.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout
 from tilewright.tile import ops
 
 Matmul = ops.Mma | g.Wgmma
+Preparation = Reindexing | Cast | Bitcast | Elementwise | Select | ops.Cat | ops.Extract
 
 MINOR_SHARE = 4
 """A matmul is minor if another tile is over this many times larger than its own: memory then sets the pace."""
@@ -41,16 +42,15 @@ def is_chained(program: Program, op: Matmul) -> bool:
     return waits_for_matmul(program, op, op.a)
 
 
-def feeds_matmul(program: Program, tile: Value, repeated: bool = False) -> bool:
-    """Whether `tile` reaches a left or right operand element by element: `repeated` by a broadcast, or as it is."""
+def feeds_matmul(program: Program, tile: Value) -> bool:
+    """Whether `tile` reaches a left or right operand by steps that convert, unpack, cut or join its elements."""
     pending, seen = [tile], {tile}
     while pending:
         value = pending.pop()
         for op in program.users.get(value, ()):
             if isinstance(op, Matmul) and value in (op.a, op.b):
-                return repeated == (value.size > tile.size)
-            passes_on = isinstance(op, Reindexing | Cast | Bitcast | Elementwise | Select)
-            if (passes_on or (repeated and isinstance(op, ops.Broadcast))) and op.result not in seen:
+                return True
+            if isinstance(op, Preparation) and op.result not in seen:
                 seen.add(op.result)
                 pending.append(op.result)
     return False

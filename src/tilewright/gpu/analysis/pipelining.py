@@ -22,6 +22,8 @@ PRODUCER_WARPS = 4  # a warpgroup, since only whole ones can give up registers
 BARRIER_BYTES = 8
 SMALLEST_LOAD = 256
 """Bytes. Less is two requests to L2, which a stage's two barriers would cost more than."""
+SMALLEST_ROW = 32
+"""Bytes: a sector. A row joins the stage of an operand, so it costs no barrier."""
 LARGEST_INDEX_TILE = 1024
 """Elements that the producer loads for its own addresses: eight for each thread, in its few registers."""
 
@@ -65,10 +67,16 @@ class StageGroup:
         return tuple(route for route in Route if any(load.route is route for load in self.loads))
 
 
-def stage_groups(program: Program, context: Context) -> list[StageGroup]:
-    """The loads that are worth running ahead and can be, in groups. The report says why others cannot."""
-    rows = {op for op in program.all(g.Load) if _is_repeated_row(program, context, op)}
-    candidates = [op for op in program.all(g.Load) if op in rows or _is_operand(program, op)]
+def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[StageGroup]:
+    """The loads that are worth running ahead and can be, in groups. The report says why others cannot.
+
+    Those are the operands of matmuls, and the side inputs of their loops, such as scales and biases: rows always, and
+    tiles of several rows if there is room for `side_tiles`.
+    """
+    side_inputs = [op for op in program.all(g.Load) if _is_side_input(program, context, op)]
+    rows = [op for op in side_inputs if _is_row(op) and context.allows("pipelined_rows", op)]
+    tiles = [op for op in side_inputs if side_tiles and not _is_row(op) and context.allows("pipelined_tiles", op)]
+    candidates = [op for op in program.all(g.Load) if op in tiles or _is_operand(program, op)] + rows
     if not candidates:
         return []
     if reason := context.obstacle("pipeline") or _kernel_obstacle(program):
@@ -76,7 +84,7 @@ def stage_groups(program: Program, context: Context) -> list[StageGroup]:
             context.explain(op, f"not pipelined: {reason}")
         return []
 
-    unrepeatable = (op for op in program.ops if op in rows or not _producer_can_repeat(program, op))
+    unrepeatable = (op for op in program.ops if op in candidates or not _producer_can_repeat(program, op))
     unknown = program.downstream(result for op in unrepeatable for result in op.results)
     groups: list[StageGroup] = []
     for op in candidates:
@@ -84,6 +92,8 @@ def stage_groups(program: Program, context: Context) -> list[StageGroup]:
             context.explain(op, f"not pipelined: {reason}")
         elif load := _as_row(op) if op in rows else _as_operand(program, context, op):
             _join(program, groups, load, is_row=op in rows)
+    for group in groups:
+        group.loads.sort(key=lambda load: program.ops.index(load.op))
     return sorted(groups, key=lambda group: program.ops.index(group.first))
 
 
@@ -140,6 +150,7 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
 
     neighbours = [group for group in groups if group.block is block]
     earlier = [group for group in neighbours if position(group.first) <= position(first)]
+    earlier.sort(key=lambda group: position(group.first))
     group = earlier[-1] if is_row and earlier else next((each for each in neighbours if each.first is first), None)
     if group is None:
         groups.append(group := StageGroup(block, first, last))
@@ -158,14 +169,30 @@ def _is_operand(program: Program, op: g.Load) -> bool:
     return _is_large(op) and feeds_matmul(program, op.result)
 
 
-def _is_repeated_row(program: Program, context: Context, op: g.Load) -> bool:
-    """Whether each iteration of a loop waits for one row, which it repeats across a matmul's operand."""
-    if not (_is_large(op) and program.loop_around(op) and op.result.dtype.is_float and op.fill is None):
+def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
+    """Whether each iteration of a matmul loop would wait for this load, which is no operand and suits TMA.
+
+    Integers are left out: they may be indices, which the producer must load for itself.
+    """
+    loop = program.loop_around(op)
+    if loop is None or not op.result.dtype.is_float or op.fill is not None:
         return False
-    if not feeds_matmul(program, op.result, repeated=True) or tma.obstacle(program, context, op, swizzled=False):
+    if not any(program.loop_around(each) is loop for each in program.all(ops.Mma)) or _is_operand(program, op):
         return False
+    if tma.obstacle(program, context, op, swizzled=False):
+        return False
+    if _is_row(op):
+        return op.result.size * op.result.dtype.bytes >= SMALLEST_ROW
+    return _is_large(op) and tma.obstacle(program, context, op) is None
+
+
+def is_side_tile(program: Program, context: Context, op: g.Load) -> bool:
+    return _is_side_input(program, context, op) and not _is_row(op)
+
+
+def _is_row(op: g.Load) -> bool:
     columns, _ = tma.columns_and_rows(op.where)
-    return op.result.size == 1 << len(columns) and context.allows("pipelined_rows", op)
+    return op.result.size == 1 << len(columns)
 
 
 # ---- Which loads may run early

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tilewright.core.dtypes import int32, uint32
+from tilewright.core.dtypes import int32, uint32, uint64
 from tilewright.core.modes import MemoryScope
 from tilewright.core.target import REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.config import Schedule
@@ -66,7 +66,7 @@ def _run_partition(e: Emitter, op: g.Partition) -> None:
 @rules(g.ForEachBlock)
 def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
     if op.schedule is Schedule.LONGEST_FIRST:
-        hardware, e.block_id = e.block_id, _longest_first(e, e.block_id, e.num_blocks)
+        hardware, e.block_id = e.block_id, _longest_first_along(e, e.config.growing_axis)
         e.run(op.body)
         e.block_id = hardware
         return
@@ -94,6 +94,20 @@ def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
 def _divide(e: Emitter, number: Value, divisor: Value) -> tuple[Value, Value]:
     quotient = e.cast(e.apply("div", e.cast(number, uint32), e.cast(divisor, uint32)), int32)
     return quotient, e.apply("sub", number, e.apply("mul", quotient, divisor))
+
+
+def _longest_first_along(e: Emitter, axis: int) -> Values:
+    """Takes the hardware's order for that of a grid whose first axis is `axis`."""
+    if axis == 0:
+        return _longest_first(e, e.block_id, e.num_blocks)
+    order = (axis, *(other for other in range(3) if other != axis))
+    (x, y, z), sides = ([e.cast(value, uint64) for value in values] for values in (e.block_id, e.num_blocks))
+    number, position = e.add(x, e.apply("mul", sides[0], e.add(y, e.apply("mul", sides[1], z)))), []
+    for each in order:
+        position.append(e.cast(e.apply("rem", number, sides[each]), int32))
+        number = e.apply("div", number, sides[each])
+    renumbered = _longest_first(e, tuple(position), tuple(e.num_blocks[each] for each in order))
+    return tuple(renumbered[order.index(each)] for each in range(3))
 
 
 def _longest_first(e: Emitter, position: Values, grid: Values) -> Values:

@@ -105,7 +105,7 @@ class Budget:
         elif share.tma_stores and self._starves(share):
             leaner = self._share(False, share.in_flight)
             if leaner and (leaner.blocks, not self._starves(leaner)) > (share.blocks, False):
-                share, reason = leaner, "without its staging, a third stage fits"
+                share, reason = leaner, "without its staging, another stage fits"
 
         for op in self.by_tma if tma_stores and not share.tma_stores else ():
             context.explain(op, f"no TMA: {reason}")
@@ -114,9 +114,9 @@ class Budget:
         return share
 
     def _starves(self, share: Share) -> bool:
-        """Whether the one pipeline of a loop has two stages: a wgmma holds one, so only one load is under way."""
+        """Whether no load is under way while a stage is read, or only one, in the one pipeline of a wgmma loop."""
         looping = [stages for pipeline, stages in share.stages.items() if self.loop_depths[pipeline]]
-        return self.config.wgmma and looping == [2]
+        return 1 in looping or (self.config.wgmma and looping == [2])
 
     def _idles(self, share: Share) -> bool:
         """Whether one warpgroup is alone with tensor cores that wait for its arithmetic between matmuls."""

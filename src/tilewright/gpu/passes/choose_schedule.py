@@ -20,7 +20,7 @@ from tilewright.tile import ops
 
 def choose_schedule(module: Module, context: Context) -> None:
     program, config = Program(module), module.config
-    groups = pipelining.stage_groups(program, context) if config.pipelined else []
+    groups = pipelining.stage_groups(program, context, config.side_tiles) if config.pipelined else []
     loads = [load.op for group in groups for load in group.loads]
     structures = {outer for op in loads for outer in program.enclosing(op)}
     uneven = [
@@ -35,7 +35,9 @@ def choose_schedule(module: Module, context: Context) -> None:
     elif config.tile_blocks > 1:
         schedule, pairs = Schedule.PERSISTENT, False
     elif loads:
-        schedule = _schedule(program, context, [op for op in uneven if not isinstance(op, If)])
+        loops = [op for op in uneven if not isinstance(op, If)]
+        axis = _growing_axis(program, loops)
+        schedule, config = _schedule(program, context, loops, axis), replace(config, growing_axis=axis or 0)
         pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) for op in loads)
     else:
         return
@@ -53,15 +55,15 @@ def choose_schedule(module: Module, context: Context) -> None:
     module.config = replace(config, schedule=schedule, paired=pairs)
 
 
-def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop]) -> Schedule:
+def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop], growing_axis: int | None) -> Schedule:
     """Blocks of equal length are dealt out in advance. The hardware deals out others as multiprocessors come free."""
     for op in program.all(g.Access):
         if op.order is not MemoryOrder.WEAK and any(isinstance(loop, Loop) for loop in program.loops_around(op)):
             context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
             return Schedule.HARDWARE
     if uneven_loops:
-        if not all(isinstance(loop, For) and _grows(program, loop.stop) for loop in uneven_loops):
-            context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not with bid(0)")
+        if growing_axis is None:
+            context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not along an axis")
         elif context.allows("longest_first", uneven_loops[0]):
             context.explain(uneven_loops[0], "blocks with more iterations start first")
             return Schedule.LONGEST_FIRST
@@ -101,15 +103,21 @@ def _pairing_obstacle(program: Program, schedule: Schedule, is_uneven: bool) -> 
     return None
 
 
-def _grows(program: Program, value: Value) -> bool:
-    """Whether `value` looks as if it rises with bid(0). A wrong guess costs only time."""
+def _growing_axis(program: Program, loops: list[For | Loop]) -> int | None:
+    """The axis of the grid along which all these loops get longer."""
+    axes = (axis for axis in range(3) if all(isinstance(op, For) and _grows(program, op.stop, axis) for op in loops))
+    return next(axes, None)
+
+
+def _grows(program: Program, value: Value, axis: int) -> bool:
+    """Whether `value` looks as if it rises with a block's index. A wrong guess costs only time."""
     pending, seen = [value], set()
     while pending:
         if (value := pending.pop()) in seen:
             continue
         seen.add(value)
         match value.op:
-            case ops.BlockId(0):
+            case ops.BlockId(found) if found == axis:
                 return True
             case Cast(source) | Elementwise("sub" | "cdiv" | "floordiv" | "div" | "shl" | "shr", (source, _)):
                 pending.append(source)

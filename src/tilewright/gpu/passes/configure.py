@@ -41,9 +41,10 @@ REDUCING_THREADS = 512  # a barrier among more costs more than 64 elements in ea
 
 def configure(module: Module, context: Context) -> None:
     program = Program(module)
-    groups = pipelining.stage_groups(program, context) if _may_pipeline(program, context) else []
+    side_tiles = _has_room_for_side_tiles(program, context)
+    groups = pipelining.stage_groups(program, context, side_tiles) if _may_pipeline(program, context) else []
     needed = 0
-    for config in _candidates(program, context, groups, module.config):
+    for config in _candidates(program, context, groups, replace(module.config, side_tiles=side_tiles)):
         least, optional = _shared_bytes(program, context, config, groups)
         room, needed = context.shared_bytes - least, least + _smallest_scratch(config)
         if needed <= context.shared_bytes:
@@ -64,6 +65,20 @@ def _may_pipeline(program: Program, context: Context) -> bool:
     if not program.has(ops.Mma):
         context.explain(None, "no TMA loads, pipeline or warp specialisation: no large load feeds a matmul")
     return False
+
+
+def _has_room_for_side_tiles(program: Program, context: Context) -> bool:
+    """Whether every load of a loop can then have two stages. With one, it would not be ahead of anything."""
+    loads = [op for op in program.all(g.Load) if pipelining.is_side_tile(program, context, op)]
+    if not loads:
+        return False
+    groups = pipelining.stage_groups(program, Context(context.target, context.options), side_tiles=True)
+    pipelines = pipelining.pipelines(program, groups, shared_stages=False)
+    stages = [(2 if program.loop_around(users[0].first) else 1, pipelining.stage_bytes(users)) for users in pipelines]
+    has_room = sum(count * (size + 2 * BARRIER_BYTES) for count, size in stages) <= context.shared_bytes
+    for op in () if has_room else loads:
+        context.explain(op, "not pipelined: two stages of it do not fit beside the operands")
+    return has_room
 
 
 def _candidates(program: Program, context: Context, groups: list[StageGroup], base: Config) -> Iterator[Config]:

@@ -34,7 +34,7 @@ def pipeline_loads(module: Module, context: Context) -> None:
     if not module.config.pipelined:
         return
     program, declarations = Program(module), Builder(Block())
-    groups = pipelining.stage_groups(program, context)
+    groups = pipelining.stage_groups(program, context, module.config.side_tiles)
     for users in pipelining.pipelines(program, groups, module.config.shared_stages):
         hints = [load.op.where.latency for group in users for load in group.loads]
         latency = max(filter(None, hints)) if all(hints) else None

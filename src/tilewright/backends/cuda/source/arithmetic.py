@@ -99,6 +99,10 @@ def _elementwise(out: Writer, op: Elementwise) -> Vector:
 def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:
     """How to compute on all the elements of a word at once, if that gives the same bits."""
     function, dtype, capability = op.function, op.args[0].dtype, out.target.capability
+    shift = constant_of(op.args[-1]) if function == "shr" and not dtype.is_signed else None
+    if isinstance(shift, int) and shift < dtype.bitwidth:
+        mask = sum((dtype.limits[1] >> shift) << at for at in range(0, 32, dtype.bitwidth))
+        return lambda word, _: f"{word} >> {shift} & {mask:#x}"
     if not dtype.is_float:
         return _BITWISE[function].format if function in _BITWISE else None
     if function in ("neg", "abs"):
