@@ -72,7 +72,7 @@ def test_none_is_run_at_zero_and_meta_tensors_will_do(searched, tmp_path):
 def test_the_next_have_their_turn_if_the_first_fail(searched, tmp_path):
     @ct.kernel
     def fussy(x, out, TILE: ct.Constant[int]):
-        ct.assert_(ct.bid(0) + TILE < 2048)
+        ct.assert_(ct.bid(0) % 2 + TILE < 2048)
         ct.store(out, ct.bid(0), ct.load(x, ct.bid(0), TILE))
 
     tuned = ct.tune.autotune(ct.tune.space(TILE=[2, 2048]), grid=by_tiles, measure=1, directory=tmp_path)(fussy)
