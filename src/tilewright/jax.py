@@ -106,7 +106,7 @@ class _Operands:
 
     def gathered(self, value: Any) -> Any:
         """`value` with a `_Traced` for each array, output and symbolic size in it."""
-        import jax
+        import jax.export  # which `import jax` leaves out in JAX 0.7
 
         (symbol,) = jax.export.symbolic_shape("n")
         return substituted(value, (jax.Array, np.ndarray, OutputPlaceholder, InputOutput, type(symbol)), self._add)

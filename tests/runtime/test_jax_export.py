@@ -17,6 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture
 def jax(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pytest.importorskip("jax.export")
     return pytest.importorskip("jax")
 
 
@@ -41,7 +42,7 @@ def test_an_export_of_any_size_runs_here_and_in_another_process(jax, device, tmp
     pytest.importorskip("flatbuffers")
     (tmp_path / "model").write_bytes(exported.serialize())
     code = f"""
-import tilewright, jax
+import tilewright, jax.export
 x = jax.device_put(jax.numpy.ones(9), jax.devices("{device}")[0])
 assert jax.export.deserialize(bytearray(open("model", "rb").read())).call(x).tolist() == [13] * 9
 """
