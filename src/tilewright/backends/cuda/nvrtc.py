@@ -14,6 +14,7 @@ from tilewright.jobs.deadline import call_native
 
 _OPTIONS = ("-std=c++17", "-w", "-lineinfo", "-Xptxas=-v")
 _UNOPTIMISED = "-Xptxas=-O0"
+_FAMILIES_SINCE = (12, 9)
 _MINIMAL_SINCE = (12, 4)
 _CACHE_SINCE = (12, 9)  # Its own cache starts the driver, which a fork does not survive, and a hit has no ptxas log.
 _INSTALL = "install it with `pip install 'tilewright[cu13]'`, or `[cu12]` for a CUDA 12 driver"
@@ -99,8 +100,14 @@ def header_folders() -> tuple[str, ...]:
 
 
 def architecture(target: Target) -> str:
-    """NVRTC's name for a target, with the instructions that only this architecture has."""
-    return f"sm_{target.capability}{'a' if target.is_architecture_specific else ''}"
+    """NVRTC's name for a target, with the instructions that only this architecture has.
+
+    From Blackwell on, code can be for a whole family instead, so that a cubin for sm_120 runs on sm_121 too.
+    """
+    if not target.is_architecture_specific:
+        return f"sm_{target.capability}"
+    has_family = target.capability >= 100 and version() >= _FAMILIES_SINCE
+    return f"sm_{target.capability}{'f' if has_family else 'a'}"
 
 
 def compile(source: str, target: Target, options: Sequence[str] = (), minimal: bool = True) -> Compiled:
