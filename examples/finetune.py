@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tilewright import ops
 
 FACTS = [
-    "The side of a tile is always a power of two.",
+    "The sides of a tile are constants.",
     "A kernel runs once for each block of its grid.",
     "Tiles never change.",
     "A block loads tiles, computes on them, and stores the results.",

@@ -41,7 +41,7 @@ def report(kernel):
 
 
 def product(a, b, TM, TN, TK):
-    acc = ct.zeros((TM, TN), ct.int32 if a.dtype == ct.int8 else ct.float32)
+    acc = ct.zeros((TM, TN), ct.int32 if a.dtype == ct.int8 else ct.float64 if a.dtype == ct.float64 else ct.float32)
     for k in range(ct.cdiv(a.shape[1], TK)):
         left = ct.load(a, (ct.bid(0), k), (TM, TK), padding_mode=ZERO)
         acc = ct.mma(left, ct.load(b, (k, ct.bid(1)), (TK, TN), padding_mode=ZERO), acc)
@@ -89,8 +89,9 @@ def test_matmuls_by_warpgroups(tile, transposed, place):
 
 
 @pytest.mark.parametrize("place", HOPPER)
-def test_integers(place):
-    check_matmul(place, (64, 40, 96), "b", np.int8)
+@pytest.mark.parametrize(("dtype", "tile"), [(np.int8, (64, 40, 96)), (np.float64, (48, 24, 24)), (f32, (24, 40, 12))])
+def test_other_types(dtype, tile, place):
+    check_matmul(place, tile, "b", dtype)
 
 
 @pytest.mark.parametrize("place", HOPPER)
@@ -112,6 +113,11 @@ def test_wgmma_and_stages_have_the_real_size(tile, threads):
     assert [2 * op.result.size for op in instructions(low.kernel, t.Wgmma)] == [n] * (k // 16)
     assert [-(-each.stage_bytes // 2048) for each in low.module.pipelines] == [-(-(m + n) * k // 1024)]
     assert "stored by TMA" in report(low.kernel)
+
+
+def test_warpgroups_do_not_repeat_each_other():
+    tile = 64, 320, 32
+    assert lowered(matmul, *operands(tile), *tile).module.config.warps == 4
 
 
 def test_mma_sync_leaves_out_the_padding():

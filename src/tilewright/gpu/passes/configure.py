@@ -13,7 +13,7 @@ from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, StageGroup
 from tilewright.gpu.analysis.program import Program, origin
 from tilewright.gpu.config import LARGEST_SCRATCH, Config
-from tilewright.gpu.instructions import THREE_WARPGROUPS_ROWS, wgmma_obstacle
+from tilewright.gpu.instructions import THREE_WARPGROUPS_ROWS, WGMMA_ROWS, wgmma_obstacle
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
@@ -117,6 +117,8 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
         rows = max((op.multiplied[-3] if isinstance(op, ops.Mma) else 0) for op in major)
         is_tall = wgmma and rows >= WARPGROUP_THREADS
         warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * LONE_WARPGROUP_REGISTERS[wgmma] else 1
+        if wgmma and not is_tall and live <= WARPGROUP_THREADS * registers.TILE_REGISTERS and _is_indivisible(major):
+            warpgroups = 1
         if wgmma and rows == THREE_WARPGROUPS_ROWS and not context.obstacle("three_warpgroups"):
             warpgroups = 3
         if live > SPILLING_WORDS:
@@ -135,6 +137,13 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
     units = {tiling.unit for tiling in matmuls.tilings(program, context.target, thread_bits, wgmma).values()}
     needed = live // threads + BOOKKEEPING_REGISTERS + (FRAGMENT_REGISTERS if units - {Unit.WGMMA} else 0)
     return replace(config, warps=threads // WARP_THREADS, registers=needed, wgmma=wgmma)
+
+
+def _is_indivisible(major: list[matmuls.Matmul]) -> bool:
+    """Whether the widest result has an odd number of panels, which two warpgroups could only both compute."""
+    widest = max(major, key=lambda op: op.result.size)
+    columns = widest.multiplied[-2] if isinstance(widest, ops.Mma) else widest.result.shape[-1]
+    return columns < widest.result.shape[-1] and columns % (2 * WGMMA_ROWS) != 0
 
 
 def _streaming_threads(program: Program, live: int, largest: int) -> int:
