@@ -81,6 +81,7 @@ def check_matmul(place, tile, transposed="", dtype=bf16, kernel=matmul):
         ((192, 176, 96), "ab"),
         ((64, 320, 16), "b"),
         ((80, 40, 40), "a"),
+        ((20, 192, 32), "b"),
         ((191, 127, 24), "b"),
     ],
 )

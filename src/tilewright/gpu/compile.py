@@ -34,7 +34,7 @@ from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
-from tilewright.gpu.tiling.fit_sides import fit_sides
+from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
@@ -53,9 +53,10 @@ from tilewright.tile.text import format_function
 from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
-    fit_sides,
+    fit_depths,
     legalise_matmuls,
     swap_operands,
+    fit_results,
     shorten_reindexings,
     widen_late,
     split_blocks,
