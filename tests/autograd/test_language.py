@@ -88,6 +88,41 @@ def test_no_nan_comes_from_padding():
     check(tempered, (1,), inputs, (), lambda x, t, w: (x * t).softmax(1) @ w)
 
 
+def logarithm_with_a_floor(x, y):
+    weights = ct.exp(x * 9 - ct.max(x * 9))
+    return ct.log(weights + 1e-6) - ct.log(ct.sum(weights))
+
+
+def total_far_below_its_floor(x, y):
+    weights = ct.exp(x - ct.max(x) * 9)
+    return weights / (ct.sum(weights) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            logarithm_with_a_floor,
+            lambda x, e=lambda x: (9 * (x - x.max())).exp(): (e(x) + 1e-6).log() - e(x).sum().log(),
+        ),
+        (total_far_below_its_floor, lambda x, e=lambda x: (x - 9 * x.max()).exp(): e(x) / (e(x).sum() + 1e-6)),
+    ],
+)
+def test_a_small_constant_that_matters_keeps_the_maximums_gradient(ours, theirs):
+    x = torch.linspace(-2, 2, 8).requires_grad_()
+    (want,) = torch.autograd.grad(theirs(x) @ torch.arange(1.0, 9), x)
+    torch.testing.assert_close(gradients(ours, x, leaf(8))[0], want, rtol=1e-4, atol=1e-5)
+
+
+def test_empty_arrays():
+    from tilewright.bench.kernels.classic import matmul
+
+    a, b, out = leaf(8, 0), leaf(0, 8), torch.empty(8, 8)
+    ct.autograd.launch(None, (4,), matmul, (a, b, out, 4, 4, 4))
+    assert [each.shape for each in torch.autograd.grad((out + a.sum() + b.sum()).sum(), (a, b))] == [a.shape, b.shape]
+    assert not out.any()
+
+
 def test_a_value_that_several_blocks_store_counts_once():
     @ct.kernel
     def everyone(x, out):

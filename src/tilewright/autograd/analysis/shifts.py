@@ -11,7 +11,7 @@ or changes in some other way, and the proof fails. `acc / total` and `peak + log
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -79,7 +79,7 @@ def renamed(change: Change, names: Mapping[Value, Value]) -> Change:
 
 
 def scaled(rates: Rates, number: float, monomial: Monomial = frozenset()) -> Rates:
-    return {(shifted, _product(own, monomial)): rate * number for (shifted, own), rate in rates.items()}
+    return {(shifted, monomial_product(own, monomial)): rate * number for (shifted, own), rate in rates.items()}
 
 
 def summed(first: Rates, second: Rates) -> Rates:
@@ -91,7 +91,7 @@ def summed(first: Rates, second: Rates) -> Rates:
     return total
 
 
-def _product(first: Monomial, second: Monomial) -> Monomial:
+def monomial_product(first: Monomial, second: Monomial) -> Monomial:
     powers = Counter(dict(first))
     powers.update(dict(second))
     return frozenset(item for item in powers.items() if item[1])
@@ -110,7 +110,7 @@ def factor_of(value: Value, power: int = 1) -> tuple[float, Monomial] | None:
             factor_of(operands[0], power),
             factor_of(operands[1], power if applies(value, "mul") else -power),
         )
-        return first and second and (first[0] * second[0], _product(first[1], second[1]))
+        return first and second and (first[0] * second[0], monomial_product(first[1], second[1]))
     return 1.0, frozenset([(value, power)])
 
 
@@ -136,13 +136,13 @@ def _chooses_above(select: Select, compared: Value, chosen: Value) -> bool:
 class Shifts:
     """Follows the changes of some values through operations. Unchanged values have no entry.
 
-    If the maximum `is_attained`, a sum of exponentials is at least 1 unless it is empty, and the guards that users
-    put against empty sums make no difference to anything else.
+    `weights` are the exponentials of the very scores that the maximum is taken over. Their total is at least 1 unless
+    it is empty, so the guards that users put against empty rows make no difference to any other.
     """
 
-    def __init__(self, changes: Mapping[Value, Change], is_attained: bool) -> None:
+    def __init__(self, changes: Mapping[Value, Change], weights: Collection[Value]) -> None:
         self.changes = dict(changes)
-        self.is_attained = is_attained
+        self.weights = weights
 
     def follow(self, ops: Iterable[Op]) -> None:
         """Raises NoProof if an effect or a result depends on the shift in an unknown way. Yields are the caller's."""
@@ -184,7 +184,7 @@ class Shifts:
             raise NoProof
         entering = [self.of(value) for value in loop.initial]
         for _ in range(2):
-            inner = Shifts(self.changes | {v: c for v, c in zip(loop.carried, entering) if c}, self.is_attained)
+            inner = Shifts(self.changes | {v: c for v, c in zip(loop.carried, entering) if c}, self.weights)
             inner.follow(loop.body.ops)
             entering = [_common(before, inner.of(after)) for before, after in zip(entering, loop.updated)]
         return entering
@@ -215,13 +215,11 @@ class Shifts:
         return _either(first, self.changes.get(first), second, self.changes.get(second))
 
     def _selected(self, op: Select) -> Change | None:
-        if self.is_attained and unguarded(op.result) is not op.result:
+        if self.weights and unguarded(op.result) is not op.result:
             return self.of(unguarded(op.result))
         compared = applies(op.condition, "eq", "ne", "lt", "le")
-        for total in compared:
-            change = self.changes.get(total)
-            is_guard = change and not change.is_additive and 0 in map(constant_of, compared)
-            if self.is_attained and is_guard:  # as `where(total == 0, 1, total)` or `where(total > 0, 1 / total, 0)`
+        for total in filter(self._is_total, compared):
+            if 0 in map(constant_of, compared):  # as `where(total == 0, 1, total)` or `where(total > 0, 1 / total, 0)`
                 for chosen, stand_in in ((op.if_true, op.if_false), (op.if_false, op.if_true)):
                     if constant_of(stand_in) is not None and _chooses_above(op, total, chosen):
                         return self.of(chosen)
@@ -255,10 +253,16 @@ class Shifts:
         """The change of `total`, in `total + tiny` or `maximum(total, tiny)`."""
         negligible = 1e-14 if op.function == "add" and op.result.dtype.bitwidth > 32 else 1.1e-6
         for total, floor in (op.args, op.args[::-1]):
-            change = self.changes.get(total)
-            if self.is_attained and change and not change.is_additive and 0 < (constant_of(floor) or 0) <= negligible:
-                return change
+            if 0 < (constant_of(floor) or 0) <= negligible and self._is_total(total):
+                return self.changes[total]
         return None
+
+    def _is_total(self, value: Value) -> bool:
+        """Whether it has one element for each row, which is the sum of all that row's weights."""
+        change = self.changes.get(value)
+        if change is None or change is ZERO or change.is_additive:
+            return False
+        return len(np.unique(change.elements)) == value.size and _adds_up(value, self.weights)
 
     def _sum(self, op: Elementwise, first: Change | None, second: Change | None) -> Change | None:
         additive = [change for change in (first, second) if change and change.is_additive]
@@ -301,6 +305,19 @@ class Shifts:
         if accumulated and accumulated.is_additive and product is None:
             return _mixed(accumulated)
         return _common(product if product and product.rates else None, accumulated)
+
+
+def _adds_up(value: Value, terms: Collection[Value]) -> bool:
+    """Whether a value is a sum in which one of these tiles is a term."""
+    op = value.op
+    parts: Iterable[Value] = applies(value, "add")
+    if isinstance(op, Reshape | Cast | Known):
+        parts = (op.source,)
+    elif isinstance(op, Reduce) and combining_function(op) == "add":
+        parts = op.sources
+    elif isinstance(op, If | For):
+        parts = (region.yielded[op.results.index(value)] for region in op.regions())
+    return value in terms or any(_adds_up(part, terms) for part in parts)
 
 
 def _times(change: Change, number: float, monomial: Monomial = frozenset()) -> Change:

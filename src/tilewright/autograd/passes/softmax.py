@@ -11,19 +11,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.analysis.shifts import (
     ZERO,
     Change,
     NoProof,
     Shifts,
-    factor_of,
     renamed,
     shift_of,
     shifted_by,
     unguarded,
 )
 from tilewright.autograd.analysis.sums import is_sum
+from tilewright.autograd.analysis.weights import MAXIMA, Scaled, is_row_maximum, is_weight, scores_of
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import Known, StopGradient
 from tilewright.autograd.primal import Primal
@@ -45,8 +44,6 @@ from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Shape
 from tilewright.tile.ops import Broadcast, Reduce, Reshape
 
-_MAXIMA = ("max", "nan_max")
-
 
 def freeze_running_maxima(primal: Primal) -> None:
     """Later loops come first, since a softmax that continues in a second loop is only normalised after that one."""
@@ -61,23 +58,29 @@ def detach_maxima(primal: Primal) -> None:
     """Stops the gradient at each maximum that only shifts exponentials, as that of a softmax over one tile does."""
     homes = homes_in(primal.body)
     for op in reversed(primal.executed()):
-        is_floored = bool(op.results) and any(map(_reduced_by_maximum, applies(op.results[0], *_MAXIMA)))
-        if not (is_floored or (isinstance(op, Reduce) and _reduced_by_maximum(op.results[0]))):
+        if len(op.results) != 1 or not op.result.dtype.is_float:
             continue
-        home, peak = homes[op], op.result
+        peak, home = op.result, homes[op]
+        candidates = (peak,) if isinstance(op, Reduce) else applies(peak, *MAXIMA)  # the latter gives it a floor
+        if not (scores := [scores_of(each) for each in candidates if is_row_maximum(each)]):
+            continue
         later = home.ops[home.ops.index(op) + 1 :]
-        scores = {_scores_of(each) for each in applies(peak, *_MAXIMA) or (peak,)}
-        is_attained = any(_exponentiated(each) in scores for each in Block((), later).walk())
-        if peak.dtype.is_float and _is_invariant(later, {peak: shift_of(peak)}, is_attained):
+        weights = [each.result for each in Block((), later).walk() if is_weight(each, scores, [peak])]
+        if _is_invariant(later, {peak: shift_of(peak)}, [] if any(map(_is_own_floor, candidates)) else weights):
             with inserting(home, home.ops.index(op) + 1) as emitter:
                 detached = emitter.value(StopGradient(peak), peak.dtype, peak.shape)
             detached.name = peak.name
             substitute(later, {peak: detached})
 
 
-def _is_invariant(rest: list[Op], changes: dict[Value, Change], is_attained: bool) -> bool:
+def _is_own_floor(value: Value) -> bool:
+    """Whether a maximum may come from a value with a gradient and no weight, so that the total can be near zero."""
+    return constant_of(value) is None and not isinstance(value.op, For) and not is_row_maximum(value)
+
+
+def _is_invariant(rest: list[Op], changes: dict[Value, Change], weights: list[Value]) -> bool:
     """Whether nothing that the rest of a block stores or yields depends on the shift."""
-    shifts = Shifts(changes, is_attained)
+    shifts = Shifts(changes, weights)
     try:
         shifts.follow(rest)
     except NoProof:
@@ -85,38 +88,7 @@ def _is_invariant(rest: list[Op], changes: dict[Value, Change], is_attained: boo
     return not any(value in shifts.changes for value in rest[-1].operands())
 
 
-# ---- Recognising the parts
-
-
-def _unscaled(value: Value) -> Value:
-    """What a value is a reshaped, converted or scaled copy of."""
-    if isinstance(value.op, Reshape | Broadcast | Cast):
-        return _unscaled(value.op.source)
-    operands = applies(value, "mul", "div")
-    if operands and operands[0].size > 1 and factor_of(operands[1]):
-        return _unscaled(operands[0])
-    if applies(value, "mul") and operands[1].size > 1 and factor_of(operands[0]):
-        return _unscaled(operands[1])
-    return value
-
-
-def _reduced_by_maximum(value: Value) -> Value | None:
-    op = _unscaled(value).op
-    return op.sources[0] if isinstance(op, Reduce) and combining_function(op) in _MAXIMA else None
-
-
-def _scores_of(maximum: Value) -> Value:
-    """The tile whose greatest elements these are."""
-    while source := _reduced_by_maximum(maximum):
-        maximum = source
-    return _unscaled(maximum)
-
-
-def _exponentiated(op: Op) -> Value | None:
-    """The scores, if the operation is `exp(scores - something)` with any scale factors."""
-    exponent = applies(op.results[0], "exp", "exp2") if op.results else ()
-    difference = applies(_unscaled(exponent[0]), "sub") if exponent else ()
-    return _unscaled(difference[0]) if difference else None
+# ---- The proof
 
 
 @dataclass
@@ -136,18 +108,18 @@ class _OnlineSoftmax:
 def _online_softmax(loop: For, position: int) -> _OnlineSoftmax | None:
     """Proves that the loop's results depend only on the last maximum, whatever the earlier ones were."""
     peak, last = loop.carried[position], loop.updated[position]
-    maxima, scores = {peak: shift_of(peak)}, set[Value]()
+    maxima, scores = {peak: shift_of(peak)}, list[Scaled]()
     if not peak.dtype.is_float or last is peak or not _trace_maximum(last, maxima, scores, users(loop.body)):
         return None
-    weights = [op.result for op in loop.body.walk() if _exponentiated(op) in scores]
+    weights = [op.result for op in loop.body.walk() if is_weight(op, scores, maxima.keys() - {peak})]
     entering = _rescaled_candidates(loop, maxima)
     onwards = {shifted_by(maxima[last]): peak}
     try:
         for _ in range(2):  # the first pass finds how each sum changes, and the second checks that
-            shifts = Shifts(maxima | {loop.carried[at]: change for at, change in entering.items()}, bool(weights))
+            shifts = Shifts(maxima | {loop.carried[at]: change for at, change in entering.items()}, weights)
             shifts.follow(loop.body.ops)
             leaving = {at: shifts.changes[value] for at, value in enumerate(loop.updated) if value in shifts.changes}
-            del leaving[position]
+            leaving = {at: change for at, change in leaving.items() if at != position and change is not ZERO}
             if any(shifted is not shifted_by(maxima[last]) for each in leaving.values() for shifted, _ in each.rates):
                 return None
             assumed, entering = entering, {at: renamed(change, onwards) for at, change in leaving.items()}
@@ -190,7 +162,9 @@ def _drop_rescalings(loop: For, rescalings: list[Value]) -> None:
     remove_ops(loop.body, lambda op: any(result in unscaled for result in op.results))
 
 
-def _trace_maximum(value: Value, maxima: dict[Value, Change], scores: set[Value], uses: dict[Value, list[Op]]) -> bool:
+def _trace_maximum(
+    value: Value, maxima: dict[Value, Change], scores: list[Scaled], uses: dict[Value, list[Op]]
+) -> bool:
     """Whether a value is the carried maximum, raised any number of times. It notes each step, and what raised it."""
     if value in maxima:
         return True
@@ -204,11 +178,11 @@ def _trace_maximum(value: Value, maxima: dict[Value, Change], scores: set[Value]
         at = value.op.results.index(value)
         if all(_trace_maximum(side.yielded[at], maxima, scores, uses) for side in value.op.regions()):
             maxima[value] = shift_of(value)
-    elif operands := applies(value, *_MAXIMA):
+    elif operands := applies(value, *MAXIMA):
         for earlier, other in (operands, operands[::-1]):
             if value not in maxima and _trace_maximum(earlier, maxima, scores, uses):
                 maxima[value] = shift_of(value)
-                scores.add(_scores_of(other))
+                scores.append(scores_of(other))
     return value in maxima
 
 
@@ -244,7 +218,9 @@ def _freeze(primal: Primal, softmax: _OnlineSoftmax) -> None:
     carried, result = loop.carried[position], loop.results[position]
     rest = home.ops[home.ops.index(loop) + 1 :]
     after = {loop.results[at]: renamed(change, {carried: result}) for at, change in softmax.sums.items()}
-    is_invariant = _is_invariant(rest, after | {result: shift_of(result)}, bool(softmax.weights))
+    start = loop.initial[position]
+    weights = [] if _is_own_floor(start) else softmax.weights
+    is_invariant = _is_invariant(rest, after | {result: shift_of(result)}, weights)
 
     with inserting(home, home.ops.index(loop)) as emitter:
         peak = primal.recall(emitter, result, path)

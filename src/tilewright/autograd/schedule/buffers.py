@@ -5,7 +5,9 @@ A buffer has the input's own type if each element is rounded once or twice, and 
 
 import math
 
-from tilewright.autograd.analysis.footprints import blocks_are_apart, cover, touch_once
+import numpy as np
+
+from tilewright.autograd.analysis.footprints import blocks_are_apart, cells_of, cover, touch_once
 from tilewright.autograd.ops import Array, cotangent_dtype
 from tilewright.autograd.plan import Allocation, Part
 from tilewright.autograd.schedule.sites import Method, Site
@@ -48,7 +50,8 @@ class Buffers:
         else:
             first = self._covering(writers)
             is_covered = bool(first)
-            roundings = len(writers) if all(each.touches_once for each in written) else math.inf
+            most = min(len(writers), np.bincount(cells_of(written)).max())
+            roundings = most if all(each.touches_once for each in written) else math.inf
         is_narrow = is_only_part and roundings <= (2 if array.dtype.bitwidth >= 16 else 1)
         buffer = self.new_part(array, array.dtype if is_narrow else cotangent_dtype(array.dtype), not is_covered)
         for site in writers:
