@@ -21,6 +21,10 @@ from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
 from tilewright.gpu.config import Schedule
+from tilewright.gpu.estimate.cards import card_for
+from tilewright.gpu.estimate.costs import Costs
+from tilewright.gpu.estimate.overlap import stage_interval
+from tilewright.gpu.estimate.resources import Resource
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box
 from tilewright.gpu.ir.module import Module
@@ -32,6 +36,7 @@ from tilewright.layout.shared import WORD, aligned
 FED_STAGES = 3
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
 MOST_STAGES = 8
+TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
 # What setmaxnreg leaves a producer's thread. FlashAttention-3 and CUTLASS use the first two as well.
 LEAST_REGISTERS = 24
@@ -102,10 +107,10 @@ class Budget:
             leaner = self._share(share.tma_stores, in_flight=False)
             if leaner and leaner.blocks > share.blocks:
                 share, reason = leaner, "without it, a second block fits and works in this one's pauses"
-        elif share.tma_stores and self._starves(share):
+        elif share.tma_stores:
             leaner = self._share(False, share.in_flight)
-            if leaner and (leaner.blocks, not self._starves(leaner)) > (share.blocks, False):
-                share, reason = leaner, "without its staging, another stage fits"
+            if leaner and self._iteration_cycles(leaner) * TMA_STORE_GAIN < self._iteration_cycles(share):
+                share, reason = leaner, "without its staging, the loop gets the stages that keep it fed"
 
         for op in self.by_tma if tma_stores and not share.tma_stores else ():
             context.explain(op, f"no TMA: {reason}")
@@ -113,10 +118,19 @@ class Budget:
             context.explain(op, f"waited for within its iteration: {reason}")
         return share
 
-    def _starves(self, share: Share) -> bool:
-        """Whether no load is under way while a stage is read, or only one, in the one pipeline of a wgmma loop."""
-        looping = [stages for pipeline, stages in share.stages.items() if self.loop_depths[pipeline]]
-        return 1 in looping or (self.config.wgmma and looping == [2])
+    def _iteration_cycles(self, share: Share) -> float:
+        """The estimate of a multiprocessor's time for one iteration of the innermost pipelined loop."""
+        wait = max(self.program.all(g.Wait), key=self.program.loop_depth, default=None)
+        loop = wait and self.program.loop_around(wait)
+        if not loop:
+            return 0
+        card = card_for(self.module.target)
+        costs = Costs(self.module, self.module.partitions[0], card)
+        busy = sum(costs.of(op)[Resource.TENSOR] for op in loop.walk() if isinstance(op, g.Mma))
+        pipelines = [op.pipeline for op in loop.walk() if isinstance(op, g.Wait)]
+        held = busy / len(pipelines)
+        refills = (stage_interval(card, share.stages[each], each.stage_bytes, held) for each in pipelines)
+        return max(busy, float(max(refills)) / share.blocks)
 
     def _idles(self, share: Share) -> bool:
         """Whether one warpgroup is alone with tensor cores that wait for its arithmetic between matmuls."""
