@@ -31,6 +31,7 @@ NEEDS = {
     "memory": [],
     "models": ["transformers"],
     "ops": ["torch"],
+    "profiling": [],
     "running": ["cuda.bindings"],
     "sizes": [],
     "tuning": [],

@@ -130,9 +130,8 @@ def _accesses(timing: Timing) -> Iterator[Finding]:
 
 def _wasted(timing: Timing, access: Access) -> float:
     """The share of the launch's time in which memory moves parts of sectors that an access does not want."""
-    wanted = access.op.at.size * access.op.where.footprint.element
     in_memory = timing.spent[access.op][Resource.MEMORY] * timing.blocks / timing.busy / timing.cycles
-    return in_memory * (1 - wanted / max(access.bytes, wanted))
+    return in_memory * (1 - access.wanted / max(access.bytes, access.wanted))
 
 
 def _rereading(timing: Timing) -> Iterator[Finding]:
@@ -148,7 +147,7 @@ def _rereading(timing: Timing) -> Iterator[Finding]:
                 "or use larger tiles"
             )
             yield timing.spent[op][Resource.MEMORY] * timing.blocks / timing.busy / timing.cycles, op.loc, text
-        elif (times := access.total / size) >= 2 and in_l2 > 0.75:
+        elif (times := min(access.total, access.executions * access.wanted) / size) >= 2 and in_l2 > 0.75:
             text = f"`{name}` comes from L2 {times:.0f} times. Larger tiles would use each element more often"
             yield _share(timing, op, Resource.L2) / 2, op.loc, text
 

@@ -70,6 +70,11 @@ class Access:
         return math.ceil(near / granule) << sum(each >= granule for each in distances)
 
     @property
+    def wanted(self) -> int:
+        """The bytes of the tile's own elements."""
+        return self.op.at.size * self.op.where.footprint.element
+
+    @property
     def total(self) -> float:
         return self.bytes * self.executions
 
