@@ -195,6 +195,15 @@ def test_on_the_gpu(name):
     check(kernel, grid, given, rest, lambda *x: reference(*(each.cpu() for each in x)).cuda(), *tolerance)
 
 
+def test_a_loop_too_long_to_list(monkeypatch):
+    from tilewright.autograd.analysis import inspector
+    from tilewright.autograd.schedule import guards
+
+    for module in (inspector, guards):
+        monkeypatch.setattr(module, "MOST_INSTANCES", 3)
+    check(field_matmuls.matmul, (4,), [leaf(7, 9), leaf(9, 5)], (4, 4, 4), torch.mm)
+
+
 def test_scales_of_an_integer_matmul():
     a, b = torch.randint(-9, 9, (2, 16, 16), dtype=torch.int8)
     inputs = a, b, leaf(16), leaf(16)

@@ -13,6 +13,7 @@ from tilewright.autograd.ops import ElementAccess, TileAccess, view_of
 from tilewright.ir.types import Shape
 from tilewright.tile.ops import Access
 
+_NARROW = 1 << 30
 _ANYWHERE = 1 << 62
 """The extent of memory whose elements cannot be told apart: a list, or an array that is addressed in two ways."""
 
@@ -92,7 +93,7 @@ def footprint_of(access: Access, instances: Instances, is_opaque: bool = False) 
     extents = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides)),) if view.raw else shape
     patterns = dict(zip(view.order, _index_patterns(access, instances)))
     cuts = dict(zip(view.sliced, zip(view.starts, view.stops)))
-    low, high, origin = np.zeros((3, len(extents), count), np.int64)
+    low, high, origin = np.zeros((3, len(extents), count), np.int32 if max(extents, default=0) < _NARROW else np.int64)
     is_known, is_partial = True, isinstance(access, ElementAccess) and access.mask is not None
     is_masked = is_partial
     for axis, extent in enumerate(extents):
@@ -103,7 +104,8 @@ def footprint_of(access: Access, instances: Instances, is_opaque: bool = False) 
             continue
         first = start + pattern.offset + pattern.tile.min()
         last = start + pattern.offset + pattern.tile.max() + 1
-        origin[axis], low[axis], high[axis] = first, np.maximum(first, start), np.minimum(last, stop)
+        origin[axis] = np.clip(first, -_NARROW, extent)
+        low[axis], high[axis] = np.clip(np.maximum(first, start), 0, extent), np.clip(np.minimum(last, stop), 0, extent)
         is_partial |= bool(np.any(first < start) or np.any(last > stop))
     tiles = [pattern.tile for pattern in patterns.values() if pattern is not None]
     size, volume = math.prod(accessed_shape(access)), math.prod(int(np.ptp(tile)) + 1 for tile in tiles)

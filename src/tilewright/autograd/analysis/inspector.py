@@ -21,6 +21,9 @@ from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Shape
 from tilewright.tile.ops import Assume, BlockId, Broadcast, Iota, NumBlocks, Permute, Reshape
 
+MOST_INSTANCES = 1 << 24
+"""Listing this many takes most of a minute and some gigabytes. A loop with more counts as one of unknown length."""
+
 Column = np.ndarray
 """A number for each instance, or a 0-D array for all of them."""
 
@@ -99,7 +102,8 @@ class Instances:
         if isinstance(op, If) and (condition := self.column(op.condition)) is not None:
             taken = np.broadcast_to(condition == (region is op.then), everyone.shape)
             return Instances(self.inspector, self, everyone[taken], {})
-        if isinstance(op, For) and (counts := self.iteration_counts(op)) is not None:
+        counts = self.iteration_counts(op) if isinstance(op, For) else None
+        if isinstance(op, For) and counts is not None and counts.sum() <= MOST_INSTANCES:
             rows = np.repeat(everyone, counts)
             iteration = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
             start, step = (self.filled(bound)[rows] for bound in (op.start, op.step))

@@ -5,7 +5,7 @@ then lists every instance that could happen, and the owner evaluates the forward
 that did not. The tests stay markers while the loop is optimised as straight code, and become a branch last.
 """
 
-from tilewright.autograd.analysis.inspector import Inspector, Instances
+from tilewright.autograd.analysis.inspector import MOST_INSTANCES, Inspector, Instances
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import AddTile, ArrayView, Contribution, Guard, array_of, view_of
 from tilewright.autograd.structure import Path, ancestry, defined_in, remove_ops
@@ -24,7 +24,10 @@ def possible_instances(site: Contribution, path: Path, inspector: Inspector) -> 
             undecided.append((op, region))
             if isinstance(op, If):
                 inner.is_exact = True
-            elif isinstance(op, For) and (count := _tiles_along(op, site, inspector)):
+            elif (
+                isinstance(op, For)
+                and 0 < (count := _tiles_along(op, site, inspector)) * len(instances) <= MOST_INSTANCES
+            ):
                 inner = instances.counting(op.index, count)
             else:
                 return None
@@ -32,13 +35,13 @@ def possible_instances(site: Contribution, path: Path, inspector: Inspector) -> 
     return instances, tuple(undecided)
 
 
-def _tiles_along(loop: For, site: Contribution, inspector: Inspector) -> int | None:
-    """How many iterations can matter, if the loop's index counts the tiles of the site's array."""
+def _tiles_along(loop: For, site: Contribution, inspector: Inspector) -> int:
+    """How many iterations can matter, if the loop's index counts the tiles of the site's array; else 0."""
     if not (isinstance(site, AddTile) and loop.index in site.index and constant_of(loop.step) == 1):
-        return None
+        return 0
     axis = site.index.index(loop.index)
     if site.steps[axis] < site.tile.shape[axis]:  # a window before the first would reach into the array
-        return None
+        return 0
     return -(-inspector.shape_of(array_of(site))[view_of(site).order[axis]] // site.steps[axis])
 
 
