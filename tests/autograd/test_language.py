@@ -4,6 +4,7 @@ The smooth cases are the fuzzer's.
 """
 
 import math
+from typing import Annotated
 
 import pytest
 from autograd.checking import F32, ZERO, Int, assert_gradients, check, leaf, torch
@@ -139,6 +140,16 @@ def test_arrays_with_subscripts():
         ct.store(out[ct.bid(0)], (0, 0), odd.reshape((2, 4)) * column + plane[0, 0])
 
     check(parts, (2,), [leaf(2, 4, 4)], (), lambda x: x[:, 1::2] * x[:, None, :, -1] + x[:, :1, :1])
+
+
+def test_static_shapes_and_wide_indices():
+    @ct.kernel
+    def rows(x: Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(1,))], w: ct.IndexedWithInt64, out):
+        row = ct.load(x, (ct.bid(0), 0), (1, x.shape[1]))
+        ct.store(out, (ct.bid(0), 0), row * ct.load(w, 0, x.shape[1]) / w.shape[0].astype(F32))
+
+    check(rows, (3,), inputs := [leaf(3, 6), leaf(6)], (), lambda x, w: x * w / 6)
+    assert ".slice(" not in ct.autograd.source(rows, (*inputs, torch.empty(3, 6)))
 
 
 def test_a_helper_with_its_own_gradient():

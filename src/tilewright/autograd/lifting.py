@@ -46,7 +46,11 @@ def lift(function: Function, same_as: Sequence[int]) -> Program:
             is_list = isinstance(parameter.spec, ListSpec)
             array = twin or Array(lifter.names.fresh(parameter.name), spec.dtype, spec.ndim, is_list, spec.index_dtype)
             assert isinstance(array, Array)
-            lifter.bind_list(array, slots) if is_list else lifter.bind_array(array, None, slots)
+            lifter.specs[array] = spec
+            if is_list:
+                lifter.bind_list(array, slots)
+            else:
+                lifter.bind_array(array, None, slots)
             parameters.append(array)
         else:
             parameters.append(name := lifter.names.fresh(parameter.name))
@@ -107,11 +111,18 @@ class _Axis:
     is_cut: bool
 
 
+def _only_drops_axes(axes: list[_Axis]) -> bool:
+    kept = [axis for axis in axes if axis.extent]
+    numbers = [axis.number for axis in kept if axis.number is not None and axis.step == 1]
+    return len(numbers) == len(kept) and numbers == sorted(numbers)
+
+
 class _Lifter(Emitter):
     def __init__(self) -> None:
         super().__init__(Block())
         self.names = Names()
         self.replaced: dict[Value, Value] = {}
+        self.specs: dict[Array, ArraySpec] = {}
         self.places: dict[Value, _Place] = {}
         self.views: dict[Value, tuple[Value, list[_Axis] | None]] = {}
 
@@ -195,14 +206,16 @@ class _Lifter(Emitter):
         step = 1
         while (factors := applies(_uncast(stride), "mul")) and (factor := constant_of(factors[1])):
             stride, step = factors[0], step * int(factor)
-        number, size = self.axis_of(stride, place, view), _uncast(extent).op
-        is_whole = isinstance(size, Size) and (size.array, size.item, size.attribute, size.axis) == (
-            place.array,
-            place.item,
-            "shape",
-            number,
-        )
-        return _Axis(number, place.starts.get(number, zero), extent, step, number in place.starts or not is_whole)
+        number = self.axis_of(stride, place, view)
+        is_cut = number in place.starts or not self.is_whole(extent, place, number)
+        return _Axis(number, place.starts.get(number, zero), extent, step, is_cut)
+
+    def is_whole(self, extent: Value, place: _Place, axis: int) -> bool:
+        if (known := constant_of(extent)) is not None:
+            return known == self.specs[place.array].extents[axis].constant
+        size = _uncast(extent).op
+        is_own = isinstance(size, Size) and size.array is place.array and size.item is place.item
+        return is_own and isinstance(size, Size) and (size.attribute, size.axis) == ("shape", axis)
 
     def stop_of(self, axis: _Axis) -> Value:
         assert axis.extent is not None
@@ -215,9 +228,7 @@ class _Lifter(Emitter):
         op.view = view
         if axes is None:
             self.append(op)
-        elif isinstance(op, TileAccess) and [axis.number for axis in axes if axis.extent and axis.step == 1] == sorted(
-            axis.number for axis in axes if axis.extent and axis.number is not None
-        ):
+        elif isinstance(op, TileAccess) and _only_drops_axes(axes):
             self.tile_in_full_rank(op, axes)
         else:
             self.elements_in_full_rank(op, axes)

@@ -77,7 +77,8 @@ def record(call: Call, written: Sequence[Tensor]) -> list[Tensor]:
 
 def _stand_in_for_outputs(call: Call, bindings: Bindings) -> dict[int, Tensor]:
     """Puts a new tensor in place of each differentiable output."""
-    plan, stand_ins = call.plan, {}
+    plan = call.plan
+    stand_ins: dict[int, Tensor] = {}
     for name in plan.upstream:
         items = [each.new_empty_strided(each.shape, each.stride()) for each in _items(bindings[name])]
         for item, original in zip(items, _items(bindings[name])) if name not in plan.replaced else ():

@@ -6,6 +6,7 @@
 4. A kernel for each group of shared contributions.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -81,24 +82,24 @@ class Scheduler:
         role = "_".join(dict.fromkeys(f"d_{site.array.name}" for site in sites))
         return self.workspace.launch(role, summary, body, grid)
 
-    def _forward_grid_kernels(self, riders: set[Site], later: Sequence[Launch]) -> None:
-        workspace, homes = self.workspace, homes_in(self.adjoint)
-        own = [site for site in self.sites if site.method is not Method.SHARED and site not in riders]
+    def _lower(self, sites: list[Site]) -> None:
+        """Puts a store or an atomic addition ahead of each of these sites."""
         bounds = self._find_bounds([site for site in self._with(Method.ATOMIC) if self._can_be_reproducible(site)])
-        sums: dict[tuple[Array, bool], Array] = {}
-        for site in own:
+        sums_for = functools.cache(lambda array, dtype, is_exact: self.buffers.new_part(array, dtype, is_zeroed=True))
+        homes = homes_in(self.adjoint)
+        for site in sites:
             with inserting(homes[site.op], homes[site.op].ops.index(site.op)) as emitter:
                 if site.method is Method.PRIVATE:
                     site.write(emitter, site.op)
-                    continue
-                if (key := (site.array, site in bounds)) not in sums:
-                    sums[key] = self.buffers.new_part(
-                        site.array, float64 if site in bounds else site.op.tile.dtype, True
-                    )
-                if site in bounds:
-                    atomics.add_rounded(emitter, site.op, bounds[site], sums[key])
+                elif site in bounds:
+                    atomics.add_rounded(emitter, site.op, bounds[site], sums_for(site.array, float64, True))
                 else:
-                    emitter.update_at(site.op, sums[key], "add", site.op.tile)
+                    emitter.update_at(site.op, sums_for(site.array, site.op.tile.dtype, False), "add", site.op.tile)
+
+    def _forward_grid_kernels(self, riders: set[Site], later: Sequence[Launch]) -> None:
+        workspace = self.workspace
+        own = [site for site in self.sites if site.method is not Method.SHARED and site not in riders]
+        self._lower(own)
         remove_ops(self.adjoint, lambda op: isinstance(op, Contribution))
         tapes = self.stash.named({name for launch in later for name in launch.source.parameters})
         for tape in tapes:
