@@ -33,7 +33,9 @@ def declare(specs, target, traits, tma=True):
             base, rows, columns, stride = (Slot(len(arguments) + n) for n in range(4))
             maps.append(TensorMap(spec.dtype, base, (columns, rows), (stride,), (16, 8), 0))
         if tma and isinstance(spec, ListSpec) and spec.element.ndim == 3:
-            maps.append(TensorMap(spec.element.dtype, 0, (16, 8), (ListColumn(len(arguments), 5, 7),), (16, 8), 0))
+            base, *extents = (ListColumn(len(arguments), column, 7, first=True) for column in range(4))
+            strides = (ListColumn(len(arguments), 5, 7),)
+            maps.append(TensorMap(spec.element.dtype, base, (16, 8), strides, (16, 8), 0, tuple(extents)))
         arguments += spec.slots
     traits = {"cluster": 1, "persistent": False, "cooperative": False} | traits
     arguments += [dtypes.int32] * 3 * traits["persistent"]

@@ -223,6 +223,9 @@ def test_a_list_has_a_tensor_map_if_its_arrays_share_their_strides(mock, runtime
         in_c, in_python = (each.parameters[4:] for each in mock.launches[-2:])
         assert in_c == in_python and len(in_c) == (len(set(widths)) == 1)
     assert runtime.slow - 8 == 2
+    for _ in range(2):
+        launch(STREAM, (1,), function, (others, [torch.zeros(2, 16, 16)[:0], torch.zeros(2, 16, 16)]))
+        assert len(mock.launches[-1].parameters) == 4  # a window must not start from an empty array
 
 
 def derived_class():

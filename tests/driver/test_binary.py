@@ -33,8 +33,23 @@ def test_the_stored_form_round_trips():
 
 
 def test_a_map_of_a_list_round_trips():
-    binary = replace(BINARY, tensor_maps=(replace(MAP, base=0, strides=(ListColumn(0, 3, 5), 8)),))
+    binary = replace(
+        BINARY,
+        tensor_maps=(
+            replace(
+                MAP,
+                base=ListColumn(0, 0, 5, True),
+                base_extents=(ListColumn(0, 1, 5, True),),
+                strides=(ListColumn(0, 3, 5), 8),
+            ),
+        ),
+    )
     assert Binary.from_bytes(binary.to_bytes()) == binary
+
+
+def test_a_window_cannot_start_from_an_empty_array():
+    window = replace(MAP, extents=(64, 128, 1), base_extents=(Slot(1), Slot(2)))
+    assert tensor_maps.geometry(window, (16, 4, 64, 64)) and not tensor_maps.geometry(window, (16, 0, 64, 64))
 
 
 def test_version_1_still_opens():

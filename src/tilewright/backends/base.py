@@ -21,7 +21,12 @@ class Table(int):
 
 
 def map_numbers(tensor_map: TensorMap, slots: Slots) -> tuple[int, tuple[int, ...], tuple[int, ...]] | None:
-    """A tensor map's address, extents and strides in one launch. None if a list's arrays differ in a stride."""
+    """A tensor map's address, extents and strides in one launch.
+
+    None if a list's arrays differ in a stride, or if a window's address is that of an empty array.
+    """
+    if not all(_number(extent, slots) for extent in tensor_map.base_extents):
+        return None
     wanted, rank = (tensor_map.base, *tensor_map.extents, *tensor_map.strides), len(tensor_map.extents)
     found = tuple(number for each in wanted if (number := _number(each, slots)) is not None)
     return (found[0], found[1 : 1 + rank], found[1 + rank :]) if len(found) == len(wanted) else None
@@ -30,7 +35,8 @@ def map_numbers(tensor_map: TensorMap, slots: Slots) -> tuple[int, tuple[int, ..
 def _number(number: AtLaunch, slots: Slots) -> int | None:
     if isinstance(number, ListColumn):
         table = slots[number.table]
-        found = {int(row[number.column]) for row in table.rows} if isinstance(table, Table) else set()
+        rows = table.rows if isinstance(table, Table) else ()
+        found = {int(row[number.column]) for row in (rows[:1] if number.first else rows)}
         return found.pop() if len(found) == 1 else None
     return int(slots[number.index]) if isinstance(number, Slot) else number
 

@@ -138,7 +138,8 @@ def _encoding(place: str, each: TensorMap, names: Sequence[str]) -> str:
         f"{tensor_maps.SWIZZLES[each.swizzle]}, {tensor_maps.L2_PROMOTION}, "
         f"{{{spelt(each.extents)}}}, {{{spelt(each.strides)}}}, {{{spelt(each.box)}}}"
     )
-    return f"tw_encode({place}, (tw_tensor){{{fields}}})"
+    not_empty = "".join(f"{spelt([extent])} > 0 && " for extent in each.base_extents)
+    return f"{not_empty}tw_encode({place}, (tw_tensor){{{fields}}})"
 
 
 def _description(name: str, binary: Binary) -> str:

@@ -19,12 +19,14 @@ class Slot:
 class ListColumn:
     """The number that every array of a list has in one of its `columns` slots. `table` is the list's first slot.
 
-    If the arrays differ in it, or there are none, the launch has no such number.
+    If the arrays differ in it, or there are none, the launch has no such number. With `first`, only the first
+    array counts.
     """
 
     table: int
     column: int
     columns: int
+    first: bool = False
 
 
 AtLaunch = Slot | ListColumn | int
@@ -40,15 +42,17 @@ class TensorMap:
     """
 
     dtype: DType
-    base: Slot | int
+    base: Slot | ListColumn
     extents: tuple[Slot | int, ...]
     strides: tuple[AtLaunch, ...]  # in elements, for every axis but the innermost
     box: tuple[int, ...]
     swizzle: int  # the width in bytes: 0, 32, 64 or 128
+    base_extents: tuple[AtLaunch, ...] = ()
+    """Of the array at `base`, if `extents` are not. It must not be empty, since TMA may touch `base` for padding."""
 
     @property
     def is_of_list(self) -> bool:
-        return any(isinstance(stride, ListColumn) for stride in self.strides)
+        return isinstance(self.base, ListColumn)
 
 
 @dataclass(frozen=True)

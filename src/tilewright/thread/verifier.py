@@ -17,7 +17,7 @@ def verify(kernel: Kernel) -> None:
         if not len(tensor.box) == len(tensor.extents) == len(tensor.strides) + 1:
             raise TileTypeError(f"the box, extents and strides of tensor map {number} differ in rank")
         slots = [held.index for held in (tensor.base, *tensor.extents, *tensor.strides) if isinstance(held, Slot)]
-        slots += [held.table for held in tensor.strides if isinstance(held, ListColumn)]
+        slots += [held.table for held in (tensor.base, *tensor.strides) if isinstance(held, ListColumn)]
         if not all(0 <= slot < len(kernel.body.args) for slot in slots):
             raise TileTypeError(f"tensor map {number} names a slot that the kernel does not have")
     ThreadVerifier(kernel).run(kernel.body)

@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ _HEADER = struct.Struct("<4sII")  # magic, version, the CRC-32 of the rest
 _MAGIC = b"TWCU"
 _VERSION = 2
 _READABLE = (1, 2)
-"""Version 2 only adds to version 1: tensor maps of lists and of reductions, and a target that imitates another."""
+"""Version 2 only adds to version 1: tensor maps of slices, lists and reductions, and a target that imitates another."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,11 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, frozenset) else vars(value)
 
 
-def _tensor_map(dtype: str, base: dict | int, extents: list, strides: list, box: list, swizzle: int) -> TensorMap:
+def _tensor_map(
+    dtype: str, base: dict, extents: list, strides: list, box: list, swizzle: int, base_extents: Sequence = ()
+) -> TensorMap:
     numbers = tuple(map(_number, extents)), tuple(map(_number, strides))
-    return TensorMap(dtypes.named(dtype), _number(base), *numbers, (*box,), swizzle)
+    return TensorMap(dtypes.named(dtype), _number(base), *numbers, (*box,), swizzle, tuple(map(_number, base_extents)))
 
 
 def _number(stored: dict | int) -> Any:

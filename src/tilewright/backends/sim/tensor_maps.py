@@ -45,7 +45,7 @@ class Tensor:
 
     def __init__(self, tensor_map: TensorMap, slots: Slots) -> None:
         if (numbers := map_numbers(tensor_map, slots)) is None:
-            raise Fault("the arrays of its list do not have one stride in common")
+            raise Fault("it starts from an empty array, or the arrays of its list differ in a stride")
         self.base, self.extents, strides = numbers
         self.box, self.swizzle, self.element = tensor_map.box, tensor_map.swizzle, tensor_map.dtype.bytes
         self.dtype = tensor_map.dtype
@@ -55,6 +55,8 @@ class Tensor:
         ]
         if 0 in self.extents:
             return
+        if not self.base:
+            raise Fault("its address is 0, which TMA may touch for a box that is outside the array")
         if self.base % CHUNK:
             raise Fault(f"its address {self.base:#x} is not a multiple of 16")
         if not all(0 < extent <= 1 << 32 for extent in self.extents):

@@ -22,7 +22,6 @@ from tilewright.thread.kernel import Slot, TensorMap
 from tilewright.tile import ops
 from tilewright.tile.foreign import PerBlock, PerElement
 
-MOST_AXES = 5
 LONGEST_SIDE = 256
 NARROWEST_PANEL = 32
 """Bytes: the narrowest swizzle. A row that is not a multiple of it is loaded with some of its neighbours."""
@@ -45,6 +44,8 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "`allow_tma` forbids it"
     if access.order is not MemoryOrder.WEAK and not isinstance(access, g.Atomic):
         return "the access is ordered"
+    if len(shape) > windows.MOST_AXES and not _needs_window(program, where):
+        return "the array has over five axes"
     if view.multicast:
         return "the array lies at a multicast address"
     if rows is None:
@@ -194,7 +195,7 @@ def _can_coexist(program: Program, op: g.Store | g.Atomic, other: ops.Access) ->
 
 
 def _needs_window(program: Program, where: g.Locate) -> bool:
-    return program.whole_array(where.array) is None or len(where.result.shape) > MOST_AXES
+    return program.whole_array(where.array) is None
 
 
 def _box(program: Program, where: g.Locate, bits: Bases, dtype: DType, swizzle: int) -> Box:

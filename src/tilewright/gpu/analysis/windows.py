@@ -14,10 +14,13 @@ which the view has 5:
 
 An axis along which the tile has one element needs no place in the map: it only moves the window.
 
+The map's own address must be real memory all the same: with address 0, an H100 faults on a box that is all padding.
+
 One window serves all the arrays of a list, if they have the same strides. Otherwise the launch runs a variant without.
 """
 
 from tilewright.core.dtypes import DType
+from tilewright.core.signature import ArraySpec, ListSpec
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box
@@ -29,8 +32,8 @@ from tilewright.layout.shared import CHUNK
 from tilewright.thread.kernel import AtLaunch, ListColumn, Slot, TensorMap
 from tilewright.tile import ops
 
-MOST_TILE_AXES = 3
-"""A tensor map has five axes, and two of them move the window."""
+MOST_AXES = 5  # of a tensor map
+MOST_TILE_AXES = MOST_AXES - 2  # the other two move the window
 OFFSET_BITS = 30
 """Of each of the two coordinates. With the four that 16 bytes take, they cover 64."""
 
@@ -54,13 +57,15 @@ def obstacle(program: Program, context: Context, where: g.TileAt) -> str | None:
     """Why no window can show this tile, which otherwise suits TMA."""
     view, shape, rows = where.array, where.result.shape, where.footprint.rows
     axes = [axis for axis, side in enumerate(shape) if side > 1]
+    if _anchor(program, view) is None:
+        return "the array is not known to be part of one aligned parameter, of at most five axes"
     for stride in (view.strides[axis] for axis in axes):
         if not _is_known_at_launch(program, stride.op.table if isinstance(stride.op, ops.ListItem) else stride):
             return "the array's strides are computed inside the kernel"
         if isinstance(stride.op, ops.ListItem) and not context.options.lists_suit_tma:
             return "the arrays of its list are not known to have the same strides"
     if len(axes) > MOST_TILE_AXES:
-        return "over three of the tile's sides are longer than 1, and the array is a slice or has over five axes"
+        return "the array is a slice, and over three of the tile's sides are longer than 1"
     for axis in _clipped_axes(program, where):
         if not (where.sides or shape)[axis] <= where.steps[axis] <= view.extents[axis].dtype.limits[1]:
             return "its tiles overlap along an axis that is sliced"
@@ -76,23 +81,37 @@ def box(program: Program, where: g.Locate, bits: Bases, sides: dict[int, int], d
     extents = [shape[axis] if axis in clipped else at_launch(program, view.extents[axis]) for axis in sides]
     strides = [_stride_at_launch(program, view.strides[axis]) for axis in sides]
     fine_stride = CHUNK // where.footprint.element
+    anchor = _anchor(program, view)
+    assert anchor is not None
+    base, base_extents = anchor
     window = TensorMap(
         dtype,
-        _anchor(program, view),
+        base,
         (*extents, 1 << OFFSET_BITS, 1 << OFFSET_BITS),
         (*strides[1:], fine_stride, fine_stride << OFFSET_BITS),
         (*sides.values(), 1, 1),
         swizzle,
+        base_extents,
     )
     return Box(bits, tuple(sides), window, is_window=True, clipped=clipped)
 
 
-def _anchor(program: Program, view: ops.View) -> Slot | int:
-    """Where the window starts from: the aligned parameter that the view is a part of, or else address 0."""
+def _anchor(program: Program, view: ops.View) -> tuple[Slot | ListColumn, tuple[AtLaunch, ...]] | None:
+    """The address and the extents of the parameter that the view is a part of, or of the first array of its list."""
     address = view.base
     while isinstance(address.op, ops.Advance | ops.Assume):
         address = next(address.op.operands())
-    return at_launch(program, address) if program.facts.divisor(address) >= CHUNK else 0
+    first_slot = address.op.table if isinstance(address.op, ops.ListItem) else address
+    spec = next((parameter.spec for parameter, slots in program.function.slots() if slots[0] is first_slot), None)
+    array = spec.element if isinstance(spec, ListSpec) else spec
+    if not isinstance(array, ArraySpec) or array.alignment < CHUNK or array.ndim > MOST_AXES:
+        return None
+    start, columns = program.function.body.args.index(first_slot), len(array.slots)
+    base, *extents = (
+        ListColumn(start, column, columns, first=True) if isinstance(spec, ListSpec) else Slot(start + column)
+        for column in range(1 + array.ndim)
+    )
+    return base, tuple(extents)
 
 
 def _clipped_axes(program: Program, where: g.Locate) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from tilewright.gpu.emit import (  # noqa: F401 (each adds its rules)
     wgmma,
 )
 from tilewright.gpu.emit.emitter import Emitter
+from tilewright.gpu.emit.windows import find_anchors
 from tilewright.gpu.ir.module import Module
 from tilewright.ir.control import Yield
 from tilewright.ir.passes import fold, merge_common, remove_dead
@@ -27,6 +28,7 @@ from tilewright.tile.ops import GridBarrier
 
 def emit(module: Module, decisions: list[Decision]) -> Kernel:
     e, config = Emitter(module), module.config
+    find_anchors(e)
     e.run(module.body)
     e.emit(Yield())
     for tidy in (fold, merge_common, remove_dead):

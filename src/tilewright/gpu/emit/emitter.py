@@ -18,7 +18,7 @@ from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.layout.registers import LANE_BITS, Layout
 from tilewright.thread import ops as t
-from tilewright.thread.kernel import TensorMap
+from tilewright.thread.kernel import ListColumn, Slot, TensorMap
 
 rules = Rules("the GPU back end")
 """`rule(emitter, op)` gives what stands for the results: one value, a sequence of them, or None if nothing does.
@@ -46,6 +46,7 @@ class Emitter(ThreadBuilder):
         super().__init__(Block(slots + self.grid))
         self.module, self.target, self.config, self.loc = module, module.target, module.config, module.loc
         self.tensor_maps: list[TensorMap] = []
+        self.anchors: dict[Slot | ListColumn, Value] = {}  # the addresses of those that are windows
         self._emitted: dict[Value, Emitted] = dict(zip(module.body.args, slots))
 
         self.shared_base = self.value(t.SharedBase(), int32)

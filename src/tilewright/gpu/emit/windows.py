@@ -7,7 +7,19 @@ from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout.linear import log2
 from tilewright.layout.shared import CHUNK
+from tilewright.thread import ops as t
 from tilewright.thread.kernel import Slot
+
+
+def find_anchors(e: Emitter) -> None:
+    """Reads the addresses that the windows start from, once, at the start of the kernel."""
+    slots = e.module.body.args
+    for op in e.module.body.walk():
+        if isinstance(op, g.TmaLoad | g.TmaStore) and op.box.is_window and (base := op.box.map.base) not in e.anchors:
+            if isinstance(base, Slot):
+                e.anchors[base] = e[slots[base.index]]
+            else:
+                e.anchors[base] = e.value(t.Load(t.Space.GLOBAL, e[slots[base.table]]), uint64)
 
 
 def start_in_window(e: Emitter, where: g.TileAt, axis: int) -> Value:
@@ -37,8 +49,7 @@ def window_coordinates(e: Emitter, op: g.TmaLoad | g.TmaStore) -> Values:
             inside = e.all(inside, _is_inside(e, e[index], step, e[view.extents[axis]]))
         elements = e.add(elements, e.apply("mul", first, e.cast(e[view.strides[axis]], int64)))
 
-    base = box.map.base
-    anchor = e[e.module.body.args[base.index]] if isinstance(base, Slot) else base
+    anchor = e.anchors[box.map.base]
     distance = e.cast(e.apply("mul", elements, where.footprint.element), uint64)
     chunks = e.apply("shr", e.add(e.apply("sub", e[view.base], anchor), distance), log2(CHUNK))
     fine = e.cast(e.apply("and", chunks, (1 << OFFSET_BITS) - 1), int32)

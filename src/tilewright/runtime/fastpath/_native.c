@@ -7,7 +7,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 6 }; /* as in loader.py */
+enum { INTERFACE = 7 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -39,10 +39,10 @@ static void *const driver_functions[] = {
 enum { MAP_RANK = 5, MAX_MAPS = 24, CACHED_MAPS = 256 };
 
 typedef struct { int64_t is_slot, value; } Number;
-typedef struct { Number number; int64_t column, columns; } Source; /* with `columns`, the slot is a list's */
+typedef struct { Number number; int64_t column, columns, first; } Source; /* with `columns`, the slot is a list's */
 typedef struct {
     int64_t type, item, swizzle, promotion, rank, box[MAP_RANK];
-    Source base, extents[MAP_RANK], strides[MAP_RANK - 1];
+    Source base, extents[MAP_RANK], strides[MAP_RANK - 1], base_extents[MAP_RANK];
 } MapPlan;
 typedef struct {
     int64_t other_context, context_id; /* the first is 0 if the code is in the thread's current context */
@@ -70,12 +70,14 @@ static int64_t read_source(Source source, const Reading *r) {
     if (!source.columns) return number;
     const uint64_t *column = r->table + number / 8 + source.column;
     int32_t length = (int32_t)r->slots[source.number.value + 1];
-    for (int32_t row = 1; row < length; row++)
+    for (int32_t row = 1; row < length && !source.first; row++)
         if (column[row * source.columns] != column[0]) return -1;
     return length ? (int64_t)column[0] : -1;
 }
 
 static bool encode(const MapPlan *plan, const Reading *r, TensorMap *map) {
+    for (int axis = 0; axis < MAP_RANK; axis++)
+        if (read_source(plan->base_extents[axis], r) <= 0) return false;
     MapKey key = {.address = read_source(plan->base, r), .rank = plan->rank, .type = plan->type,
                   .swizzle = plan->swizzle};
     uint64_t hash = key.address;

@@ -55,18 +55,18 @@ def packed_slots(binding: Binding, launcher: Launcher) -> tuple[bytes, bytes]:
     return array.array("Q", map(parameter_bits, slots, launcher.binary.arguments)).tobytes(), table.tobytes()
 
 
-def _source(value: AtLaunch) -> tuple[int, int, int, int]:
+def _source(value: AtLaunch) -> tuple[int, int, int, int, int]:
     """The C code's `Source`."""
     if isinstance(value, ListColumn):
-        return 1, value.table, value.column, value.columns
-    return (1, value.index, 0, 0) if isinstance(value, Slot) else (0, value, 0, 0)
+        return 1, value.table, value.column, value.columns, value.first
+    return (1, value.index, 0, 0, 0) if isinstance(value, Slot) else (0, value, 0, 0, 0)
 
 
 def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
     """The C code's `Entry`, followed by a `MapPlan` for each tensor map."""
 
     def numbers(values: Sequence[AtLaunch], count: int) -> list[int]:
-        return [word for value in (*values, *[0] * (count - len(values))) for word in _source(value)]
+        return [word for value in (*values, *[1] * (count - len(values))) for word in _source(value)]
 
     binary, module = launcher.binary, launcher.module
     words = [0 if is_current else int(module.context), module.context_id, ctypes.addressof(module.is_captured)]
@@ -78,4 +78,5 @@ def _entry(launcher: Launcher, has_lists: bool, is_current: bool) -> bytes:
         words += tensor_maps.L2_PROMOTION, len(each.box)
         words += *each.box, *[0] * (_MAP_RANK - len(each.box))
         words += numbers([each.base], 1) + numbers(each.extents, _MAP_RANK) + numbers(each.strides, _MAP_RANK - 1)
+        words += numbers(each.base_extents, _MAP_RANK)
     return array.array("q", words).tobytes()
