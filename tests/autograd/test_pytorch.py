@@ -207,7 +207,7 @@ def test_plans_are_shared_unless_an_index_depends_on_what_differs(monkeypatch):
 
     derived, derive = [], planning.derive
     monkeypatch.setattr(planning, "derive", lambda *args: derived.append(None) or derive(*args))
-    for seed, shift, count in ((1, 1, 1), (2, 1, 1), (3, 2, 2), (5, 1, 2)):
+    for seed, shift, count in ((2, 0, 1), (3, 0, 1), (4, 2, 2), (5, 0, 2)):
         ct.autograd.launch(None, (2,), noisy_shift, (x := leaf(12), out := torch.empty(8), seed, shift))
         read = torch.cat([x[:4], x[4 * shift :][:4]])
         assert_gradients(out, read * (out / read).detach(), [x])
