@@ -19,7 +19,8 @@ from tilewright.layout.linear import Bases, twos
 from tilewright.tile import ops
 
 Need = tuple[Value, Shape]
-KeepsPositions = Elementwise | Cast | g.ConvertLayout | g.ToShared | g.SharedLoad | g.ElementsAt
+KeepsPositions = Elementwise | Cast | Select | g.ConvertLayout | g.ToShared | g.SharedLoad | g.ElementsAt
+FollowsResult = KeepsPositions | ops.Reshape | ops.Permute | ops.Broadcast | ops.Reduce | ops.Scan
 
 
 class Corners:
@@ -64,7 +65,7 @@ class Corners:
             yield op.tile, op.accessed
         elif isinstance(op, g.Store | g.TmaStore) and isinstance(op.where, g.TileAt):
             yield from ((op.tile, op.where.accessed), (op.at, op.where.accessed))
-        elif isinstance(op, KeepsPositions | Select | ops.Reshape | ops.Permute | ops.Broadcast | ops.Reduce):
+        elif isinstance(op, FollowsResult):
             for result in filter(self._needed.__contains__, op.results):
                 yield from _behind(op, result, self[result])
         elif isinstance(op, g.Load) and op.order is g.MemoryOrder.WEAK:
@@ -91,7 +92,7 @@ def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:
             return [(source, tuple(sides[axes.index(axis)] for axis in range(len(axes))))]
         case ops.Broadcast(source):
             return [(source, tuple(map(min, sides, source.shape)))]
-        case ops.Reduce(sources, axis):
+        case ops.Reduce(sources, axis) | ops.Scan(sources, axis):
             return [(source, with_side(sides, axis, source.shape[axis])) for source in sources]
     return [(tile, sides if tile.shape == result.shape else tile.shape) for tile in op.operands()]
 
