@@ -106,7 +106,7 @@ def test_matmuls_by_warps(tile, transposed, place):
     check_matmul(place, tile, transposed, np.float16)
 
 
-@pytest.mark.parametrize(("tile", "threads"), [((128, 144, 64), 384), ((192, 96, 96), 512), ((128, 176, 48), 384)])
+@pytest.mark.parametrize(("tile", "threads"), [((128, 160, 64), 384), ((192, 96, 96), 512), ((128, 80, 48), 384)])
 def test_wgmma_and_stages_have_the_real_size(tile, threads):
     m, n, k = tile
     low = lowered(matmul, *operands(tile), *tile)

@@ -8,6 +8,8 @@ from tilewright.layout.linear import log2
 
 LARGEST_SCRATCH = 32 * 1024
 """Bytes. With it, four stages of a 128 x 256 x 64 matmul still fit in Hopper's shared memory."""
+STAGING_BYTES = 4096
+"""Two of the largest boxes: a warp fills one while TMA reads the other."""
 
 
 class Schedule(enum.Enum):
@@ -55,6 +57,8 @@ class Config:
     in_flight: bool = False
     """Whether a wgmma may stay in flight from one iteration into the next."""
     tma_stores: bool = False
+    staging_bytes: int = STAGING_BYTES
+    """What each warp has for the boxes that it stores by TMA."""
 
     @property
     def threads(self) -> int:

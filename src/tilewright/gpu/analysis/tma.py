@@ -12,7 +12,7 @@ from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box, leading
 from tilewright.gpu.options import Context
-from tilewright.ir.types import Shape, with_side
+from tilewright.ir.types import Shape, is_power_of_two, with_side
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases, log2, twos
 from tilewright.layout.mma import CORE_ROWS
@@ -25,11 +25,12 @@ from tilewright.tile.foreign import PerBlock, PerElement
 LONGEST_SIDE = 256
 NARROWEST_PANEL = 32
 """Bytes: the narrowest swizzle. A row that is not a multiple of it is loaded with some of its neighbours."""
+MOST_NARROW_PANELS = 5
+"""TMA takes as long for a short row of a box as for 128 bytes, so rows that need more are rounded up to wide panels.
+On an H100, that takes a matmul in tiles of 128 x 144 from 319 to 421 TFLOP/s."""
 
 STORE_BOX_BYTES = 2048
 """A warp's 16 rows of an accumulator, by one swizzled row of 128 bytes."""
-STORE_BUFFERS = 2
-"""For each warp: it fills one while TMA reads the other."""
 
 
 def obstacle(program: Program, context: Context, access: g.Access, swizzled: bool = True) -> str | None:
@@ -104,6 +105,8 @@ def landing_layout(where: g.Locate, needed: Shape) -> SharedLayout:
         return SharedLayout.panels(columns, rows, element)
 
     row_bytes = min(aligned(needed[inner] * element, NARROWEST_PANEL), shape[inner] * element)
+    if row_bytes > MOST_NARROW_PANELS * math.gcd(row_bytes, BANK_ROW):
+        row_bytes = aligned(row_bytes, BANK_ROW)
     width, slowest = math.gcd(row_bytes, BANK_ROW), _slowest_axis(where)
     row_count = aligned(math.prod(needed[axis] if axis == slowest else shape[axis] for axis in outer), CORE_ROWS)
     trim = Trim(span=width << len(rows), pitch=width * row_count, panels=row_bytes // width)
@@ -132,7 +135,8 @@ def _trimmed_box(program: Program, where: g.Locate, layout: SharedLayout, dtype:
     columns, rows = columns_and_rows(where)
     width = max(layout.width, CHUNK)
     columns, count = columns[: log2(width // layout.element)], layout.trim.pitch // width
-    is_shared = paired and layout.trim.panels == 1 and count > CORE_ROWS
+    is_uneven = layout.trim.panels == 1 or (layout.trim.panels % 2 == 1 and is_power_of_two(count))
+    is_shared = paired and is_uneven and count > CORE_ROWS  # so that each block of a pair can fetch half
     if is_shared or count >= 1 << len(rows):
         rows = rows[: twos(math.gcd(count, 1 << log2(count - 1)) if is_shared else count)]
         return _box(program, where, columns + rows, dtype, layout.width)

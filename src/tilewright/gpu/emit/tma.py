@@ -3,7 +3,7 @@
 from functools import partial
 
 from tilewright.core.dtypes import int32
-from tilewright.gpu.analysis.tma import STORE_BOX_BYTES, STORE_BUFFERS
+from tilewright.gpu.analysis.tma import STORE_BOX_BYTES
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.pipelines import full_barrier
 from tilewright.gpu.emit.shared import SharedTile
@@ -88,11 +88,11 @@ def tma_store(e: Emitter, op: g.TmaStore) -> None:
     counting = linear.without(layout.registers, box.bits)
     one_box = Layout(linear.without(layout.registers, counting), layout.lanes)
     shape, buffer_bytes = op.tile.shape, in_buffer.bytes if where.sides else STORE_BOX_BYTES
-    buffer_count = STORE_BUFFERS * STORE_BOX_BYTES // buffer_bytes  # an odd side's boxes may be narrow and many
+    buffer_count = e.config.staging_bytes // buffer_bytes  # an odd side's boxes may be narrow and many
 
     number, buffers = (
         e.tensor_map(box.map),
-        e.add(e[op.staging], e.apply("mul", e.warp, STORE_BUFFERS * STORE_BOX_BYTES)),
+        e.add(e[op.staging], e.apply("mul", e.warp, e.config.staging_bytes)),
     )
     of_warps = [linear.compose(linear.coordinate(op.tile.shape, axis), layout.warps) for axis in box.axes]
     corner = [e.add(start, e.image(e.warp, bases)) for start, bases in zip(_corner(e, op), of_warps)]

@@ -1,6 +1,5 @@
 """Gives everything that lives in shared memory its place. What needs the widest alignment comes first."""
 
-from tilewright.gpu.analysis import tma
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
@@ -26,7 +25,7 @@ def allocate(module: Module, context: Context) -> None:
 
     if stores := program.all(g.TmaStore):
         consumer = module.partitions[0]
-        size = consumer.warps * tma.STORE_BUFFERS * tma.STORE_BOX_BYTES
+        size = consumer.warps * module.config.staging_bytes
         staging = _alloc(consumer.body, consumer.body.ops[0], g.Alloc(used), size)
         staging.name = "staging"
         for store in stores:

@@ -15,12 +15,12 @@ from tilewright.core.target import (
     WARPGROUP_THREADS,
     Feature,
 )
-from tilewright.gpu.analysis import matmuls, tma
+from tilewright.gpu.analysis import matmuls
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
-from tilewright.gpu.config import Schedule
+from tilewright.gpu.config import Config, Schedule
 from tilewright.gpu.estimate.cards import card_for
 from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.overlap import stage_interval
@@ -35,6 +35,7 @@ from tilewright.layout.shared import WORD, aligned
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul: a third gains 45%, and a fourth under 1%.
 FED_STAGES = 3
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
+DEEP_STAGES = 5  # for iterations of half that length
 MOST_STAGES = 8
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
@@ -79,6 +80,8 @@ class Budget:
         self.overlapping = [op for op in program.all(g.Mma) if matmuls.may_stay_in_flight(program, op)]
 
     def run(self) -> None:
+        if self.by_tma and self.program.corners.has_sides:
+            self._share_staging()
         module, share = self.module, self._choose()
         in_flight = share.in_flight and bool(self.overlapping)
         module.config = replace(self.config, occupancy=share.blocks, in_flight=in_flight, tma_stores=share.tma_stores)
@@ -94,6 +97,24 @@ class Budget:
             registers = self._registers(share.blocks)
             for partition, count in zip(module.partitions, (registers.consumer, registers.producer)):
                 partition.registers = None if count == registers.launch else count
+
+    def _share_staging(self) -> None:
+        """Stages of odd sizes leave odd room. Half the staging will do, if that keeps a wgmma in flight or a loop fed.
+
+        With 128 x 176 tiles of attention, it makes room for two stages of both keys and values.
+        """
+        boxes = (self.stores[op].by_tma for op in self.by_tma)
+        largest = max(box.map.dtype.bytes << len(box.bits) for box in boxes if isinstance(box, Box))
+        whole, half = self.config, replace(self.config, staging_bytes=self.config.staging_bytes // 2)
+        useful = DEEP_STAGES if 2 * largest <= half.staging_bytes else 2
+
+        def fewest_stages(config: Config) -> int:
+            self.config = config
+            share = self._share(tma_stores=True, in_flight=True)
+            looping = [count for each, count in share.stages.items() if self.loop_depths[each]] if share else [0]
+            return min([useful, *looping])
+
+        self.config = max(whole, half, key=fewest_stages)
 
     def _choose(self) -> Share:
         context = self.context
@@ -162,7 +183,7 @@ class Budget:
 
     def _fixed_bytes(self, tma_stores: bool, in_flight: bool) -> int:
         """All but the pipelines. `allocate` lays out exactly this."""
-        total = self.config.warps * tma.STORE_BUFFERS * tma.STORE_BOX_BYTES if tma_stores else 0
+        total = self.config.warps * self.config.staging_bytes if tma_stores else 0
         for op in self.program.all(g.ToShared):
             copies = 2 if in_flight and matmuls.needs_two_copies(self.program, op) else 1
             total += aligned(copies * memory_layout_of(op.result).bytes)
