@@ -31,6 +31,7 @@ from tilewright.runtime.tracing import cached
 _NAME = "scaled_dot_product_attention"
 MOST_SHARES = 64
 MOST_FEATURES = 256
+_DEPTH = 16  # features that one instruction multiplies
 _TALLEST = 128  # tile of queries
 _LONG = 4096  # queries, rounded up: so many that one large block on a multiprocessor is faster than two small ones
 
@@ -78,7 +79,16 @@ def _choose(queries: int, key_features: int, value_features: int, dtype: torch.d
         sides = (64, 128), (64, 64), (64, 128)
     else:
         sides = (min(max(queries, 64), _TALLEST), 128), (128, 64), (64, 128)
-    return _Tiles(*(each + features for each in sides))
+    if not (target.is_gpu and target.has_wgmma) or dtype == torch.float32:
+        return _Tiles(*(each + features for each in sides))
+
+    # Heads of 80, 96 or 192 cost their own size. The backward pass shares wide heads out among warpgroups by halves.
+    real = tuple(max(cdiv(count, _DEPTH), 1) * _DEPTH for count in (key_features, value_features))
+    forward, of_queries, of_keys = sides
+    if 128 < max(real) <= 192 and queries >= _TALLEST:
+        forward = _TALLEST, 64
+    backward = real if max(real) <= 128 else features
+    return _Tiles(forward + real, of_queries + backward, of_keys + backward)
 
 
 class Visibility(NamedTuple):
