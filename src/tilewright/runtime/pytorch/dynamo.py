@@ -12,6 +12,8 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 
 from tilewright.core import dtypes
 from tilewright.core.signature import is_named_tuple
@@ -61,11 +63,16 @@ def _spell(value: Any) -> Any:
 
 def _guard_on(function: FunctionType) -> None:
     """By itself, Dynamo guards only on a function's code, which closures over other values share."""
-    origin = f"{_origin(function, function)}"  # a copy, since Dynamo cannot guard on the result itself
-    if origin == "outside":
-        id(function)  # which guards on its identity
-    elif origin == "around a closure":
+    comptime(_guard_on_identity)
+    if f"{_origin(function, function)}" == "around a closure":  # a copy, since Dynamo cannot guard on the result itself
         torch._dynamo.graph_break(msg="a kernel's constant is a function, made in compiled code, that holds a closure")
+
+
+def _guard_on_identity(context: Any) -> None:
+    """Runs inside Dynamo. Only a function that comes from outside the compiled code has a source."""
+    variable = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if variable.source is not None:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
 
 
 @torch.compiler.assume_constant_result
