@@ -95,6 +95,27 @@ def column_sums():
     return sum_columns, (1,), (x, out), out, x.astype(f64).sum(0), 1e-5
 
 
+@ct.kernel
+def like_a_backward_pass(k, q, grads, out):
+    zeros, key = ct.zeros((64, 64), ct.float32), ct.load(k, (0, 0), (64, 64))
+    dvalue = zeros
+    for m in range(q.shape[0] // 64):
+        weight = ct.tanh(ct.mma(key, ct.load(q, (m, 0), (64, 64)), zeros))
+        grad = ct.load(grads, (m, 0), (64, 64))
+        dvalue = ct.mma(weight.astype(q.dtype), grad, dvalue)
+        dscore = (weight * ct.mma(key, grad, zeros)).astype(q.dtype)
+        ct.store(out, (1 + m, 0), ct.mma(dscore, key, zeros))
+    ct.store(out, (0, 0), dvalue)
+
+
+def backward_pass():
+    k, q, grads, out = normal(64, 64), normal(192, 64), normal(192, 64, seed=1), empty(256, 64, dtype=f32)
+    key, queries, grad = (x.astype(f64).reshape(-1, 64, 64) for x in (k, q, grads))
+    weights = np.tanh(key @ queries)
+    expected = np.concatenate([(weights @ grad).sum(0), *(weights * (key @ grad) @ key)])
+    return like_a_backward_pass, (1,), (k, q, grads, out), out, expected, 1e-2
+
+
 def deep_matmul():
     kernel, grid, (*args, _), *rest = matmul(64, 128, k=264)
     return kernel, grid, (*args, 256), *rest
@@ -124,6 +145,7 @@ CASES = {
     "in_flight": small_matmul,
     "own_stages": causal_attention,
     "late_reductions": causal_attention,
+    "matmul_order": backward_pass,
     "pingpong": causal_attention,
     "persistence": small_matmul,
     "multicast": partial(matmul, 64, 64, k=72),

@@ -37,6 +37,7 @@ from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
+from tilewright.gpu.tiling.order_matmuls import order_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
 from tilewright.gpu.tiling.sentinels import mask_sentinels
 from tilewright.gpu.tiling.split_k_tile import split_k_tiles
@@ -65,6 +66,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
     split_k_tiles,
     mask_sentinels,
     postpone_reductions,
+    order_matmuls,
 ]
 
 GPU_PASSES: list[Callable[[Module, Context], None]] = [

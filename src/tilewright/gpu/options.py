@@ -41,6 +41,7 @@ OPTIMISATIONS = {
     "in_flight": Optimisation("a wgmma that overlaps the next iteration of its loop", Feature.WGMMA),
     "own_stages": Optimisation("with `in_flight`, a pipeline for each operand of an iteration", alias="own_rings"),
     "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),
+    "matmul_order": Optimisation("a loop's matmuls, reordered to overlap the arithmetic between them", Feature.WGMMA),
     "pingpong": Optimisation("warpgroups taking turns at the tensor cores", Feature.WGMMA),
     "persistence": Optimisation("resident blocks that run many of the grid's blocks"),
     "multicast": Optimisation("pairs of blocks sharing their loads", Feature.MULTICAST),

@@ -16,6 +16,10 @@ TILE_REGISTERS = 200
 MOST_TILE_WORDS = 256 * TILE_REGISTERS
 """In one block: two warpgroups already take the whole register file."""
 
+# The registers of tiles that each thread of a single warpgroup may hold, before a second warpgroup shares them.
+# With wgmma, that is a 64 x 256 accumulator and a little more. With mma.sync, two blocks must still fit.
+LONE_WARPGROUP_REGISTERS = {True: 136, False: 80}
+
 STREAMING_BLOCKS = 4
 """A kernel that memory bounds wants this many blocks on a multiprocessor, so that some load while others compute."""
 

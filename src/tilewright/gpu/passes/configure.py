@@ -26,9 +26,6 @@ from tilewright.tile import foreign, ops
 BOOKKEEPING_REGISTERS = 32  # addresses, counters and temporaries
 FRAGMENT_REGISTERS = 48  # for mma.sync, the operands of two steps
 
-# The registers of tiles that each thread of a single warpgroup may hold, before a second warpgroup shares them.
-# With wgmma, that is a 64 x 256 accumulator and a little more. With mma.sync, two blocks must still fit.
-LONE_WARPGROUP_REGISTERS = {True: 136, False: 80}
 SPILLING_WORDS = 2 * WARPGROUP_THREADS * 240  # no number of threads holds more
 
 # A kernel that memory bounds.
@@ -116,7 +113,7 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
     if major := matmuls.major_matmuls(program):
         rows = max((op.multiplied[-3] if isinstance(op, ops.Mma) else 0) for op in major)
         is_tall = wgmma and rows >= WARPGROUP_THREADS
-        warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * LONE_WARPGROUP_REGISTERS[wgmma] else 1
+        warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * registers.LONE_WARPGROUP_REGISTERS[wgmma] else 1
         if wgmma and not is_tall and live <= WARPGROUP_THREADS * registers.TILE_REGISTERS and _is_indivisible(major):
             warpgroups = 1
         if wgmma and rows == THREE_WARPGROUPS_ROWS and not context.obstacle("three_warpgroups"):
