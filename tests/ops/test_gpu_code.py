@@ -1,5 +1,6 @@
 """The code that an H100 would get: its results in the simulator, and what ptxas makes of it."""
 
+import re
 from functools import partial
 
 import pytest
@@ -38,6 +39,22 @@ def test_attention_is_pipelined_and_fits_the_registers(monkeypatch, features, ca
         assert "wgmma" in report.ptx and "loaded ahead by TMA" in str(report)
         assert report.spill_bytes == 0 and "ptxas:" not in str(report), report
     assert "ld.global" not in reports[-1].ptx
+
+
+def test_the_gated_backward_pass_makes_only_wide_accesses(monkeypatch):
+    reports = []
+
+    def explain_one(stream, grid, kernel, args):
+        if kernel.__name__ == "gated_backward":
+            reports.append(ct.explain(kernel, args, "sm_90"))
+
+    monkeypatch.setattr(ct, "launch", explain_one)
+    out = mlp()
+    out.backward(torch.empty_like(out))
+    (report,) = reports
+    accesses = re.findall(r"\b(?:ld|st)\.global\S*", report.ptx)
+    assert accesses and all(".v4." in access for access in accesses)
+    assert report.spill_bytes == 0 and "m64n256" in report.ptx
 
 
 def test_linear_and_its_gradients():

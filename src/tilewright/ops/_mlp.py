@@ -23,7 +23,7 @@ from tilewright.ops._host import (
     wrong_shapes,
 )
 from tilewright.ops._matmul import choose_fused_tile, choose_tile, multiply, tile_count, uses_tf32, weight_gradient
-from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read, strips, write
+from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read_matrix, strips, write
 from tilewright.ops._torch import autocast, first_order
 
 _NAME = "gated_mlp"
@@ -45,16 +45,36 @@ def gated_forward(x, gate_weight, up_weight, hidden, saved, TF32: Flag, TILE: Sh
     write(hidden, (i, j), activate(gate, "silu") * up)
 
 
+def rejoined(tile):
+    """The same tile, put together from its halves.
+
+    A matmul's result is spread over threads as the tensor cores leave it, and so is all that it is combined with. A
+    new tile takes the layout of the loads and stores around it instead, so one conversion widens all their accesses.
+    """
+    if tile.shape[1] == 1:
+        return tile
+    return ct.cat([half for _, half in strips(tile, 0, tile.shape[1] // 2)], 1)
+
+
 @ct.kernel
 def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32: Flag, TILE: Shape):
     """Takes the gradient back through the last matmul and SwiGLU. `hidden` is empty, or gets SwiGLU's result again."""
     i, j = own_output_tile(gates.shape, TILE)
-    for column, d_hidden in strips(matmul_tile(d_out, down_weight, i, j, TF32, TILE), j, STRIP):
-        at = i, column
-        gate, up = read(gates, at, d_hidden.shape), read(ups, at, d_hidden.shape)
-        sigmoid, slope = gate_and_slope(gate, "silu")
+    width = min(STRIP, TILE[1])
+
+    def load_strip(column):
+        return [read_matrix(array, (i, column), (TILE[0], width)) for array in (gates, ups)]
+
+    # Each strip's loads start one step early, so the first are hidden by the matmul, and the others by arithmetic.
+    loaded = load_strip(j * (TILE[1] // width))
+    rounded = matmul_tile(d_out, down_weight, i, j, TF32, TILE).astype(gates.dtype)
+    for column, strip in strips(rounded, j, width):
+        gate, up = [tile.astype(ct.float32) for tile in loaded]
+        loaded = load_strip(column + 1)
+        at, d_hidden = (i, column), rejoined(strip).astype(ct.float32)
+        sigmoid, _ = gate_and_slope(gate, "silu")
         silu = gate * sigmoid
-        write(d_gates, at, d_hidden * up * (sigmoid + gate * slope))
+        write(d_gates, at, d_hidden * up * (sigmoid + silu * (1 - sigmoid)))
         write(d_ups, at, d_hidden * silu)
         if len(hidden):
             write(hidden[0], at, silu * up)

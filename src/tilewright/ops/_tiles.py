@@ -13,7 +13,7 @@ ZERO = ct.PaddingMode.ZERO
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # starts a running maximum: unlike -inf, it can be subtracted from -inf
 STRIP = 64  # columns: in 16-bit floats, one line of the cache
-GROUP = 8  # rows of a matmul's tiles that run side by side
+GROUP = 16  # rows of a matmul's tiles that run side by side: a wave of 128 x 256 tiles is then about square
 
 
 def read(array, index, shape, padding=ZERO):
