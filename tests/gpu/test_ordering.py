@@ -31,16 +31,19 @@ def matmul(a, b, c, ROWS: ct.Constant[int]):
     ct.store(c, (ct.bid(0), ct.bid(1)), acc)
 
 
-def test_a_stage_that_threads_read_is_fenced_before_tma_refills_it():
+def test_a_stage_that_threads_read_is_fenced_before_tma_refills_it(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", "swapped_operands")  # or else wgmma reads the stage
     arrays = empty(64, 256, dtype=f16), empty(256, 64, dtype=f16), empty(64, 64, dtype=f32)
     assert in_order(ptx_of(matmul, *arrays, 32), "ldmatrix", r"fence\.proxy\.async", r"mbarrier\.arrive\.shared")
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("disabled", ["", "swapped_operands"])
 @pytest.mark.parametrize("rows", [16, 32])
-def test_a_small_tile_matmul_is_right_every_time(rows):
+def test_a_small_tile_matmul_is_right_every_time(rows, disabled, monkeypatch):
     import torch
 
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", disabled)
     a, b = torch.randint(-2, 3, (2, 2048, 2048), device="cuda").bfloat16()
     expected, c, wrong = a.float() @ b.T.float(), torch.empty(2048, 2048, device="cuda"), 0
     for _ in range(500):
@@ -99,6 +102,28 @@ def signal_between_load_and_use(a, done, out):
 def test_an_asynchronous_load_does_not_finish_after_a_later_release():
     ptx = ptx_of(signal_between_load_and_use, empty(64, 64, dtype=f16), np.zeros(1, i32), empty(64, 64, dtype=f32))
     assert in_order(ptx, r"mbarrier\.try_wait", r"red\.release", r"wgmma\.mma_async")
+
+
+@ct.kernel
+def take_from_queue(queue, taken, a, out):
+    at = ct.load(queue, 0, ())
+    ct.store(taken, 0, 1, memory_order=ORDER.RELEASE, memory_scope=SCOPE.SYS)
+    tile = ct.load(a, (at, 0), (64, 64))
+    ct.store(out, (0, 0), ct.mma(tile, tile, ct.zeros((64, 64), ct.float32)))
+
+
+@ct.kernel
+def take_from_queue_and_signal_last(queue, taken, a, out):
+    tile = ct.load(a, (ct.load(queue, 0, ()), 0), (64, 64))
+    ct.store(out, (0, 0), ct.mma(tile, tile, ct.zeros((64, 64), ct.float32)))
+    ct.store(taken, 0, 1, memory_order=ORDER.RELEASE, memory_scope=SCOPE.SYS)
+
+
+def test_the_producer_loads_no_index_after_the_release_that_follows_it():
+    args = np.zeros(1, i32), np.zeros(1, i32), empty(128, 64, dtype=f16), empty(64, 64, dtype=f32)
+    ptx = ptx_of(take_from_queue, *args)
+    assert in_order(ptx, r"ld\.global\.b32", r"st\.release") and "mbarrier" not in ptx
+    assert "mbarrier" in ptx_of(take_from_queue_and_signal_last, *args)
 
 
 @ct.kernel

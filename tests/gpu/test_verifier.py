@@ -84,6 +84,8 @@ KERNELS = {
     "attention": lambda: workloads.attention(64, 64, 64, False, length=128),
     "staged operand": lambda: (scaled_matmul, None, (empty(64, 128), empty(128, 64), empty(128, 64, dtype=np.float32))),
 }
+UNSWAPPED = frozenset({"swapped_operands"})
+"""With their operands swapped, threads would neither read the small matmul's stages nor stage the scaled operand."""
 ORDERS = g.Barrier | g.ProxyFence | g.Release | g.Commit
 
 
@@ -94,7 +96,7 @@ def places(module):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_no_barrier_fence_release_or_commit_can_be_left_out(name):
-    options = Options(arrays_suit_tma="cp.async" not in name)
+    options = Options(UNSWAPPED, arrays_suit_tma="cp.async" not in name)
     module = lower(function_of(KERNELS[name]()), HOPPER, options).module
     needed = [place for place in places(module) if isinstance(place[2], ORDERS)]
     assert len(needed) >= 2
@@ -123,6 +125,12 @@ def release_before_the_wait(module):
 def release_twice(module):
     block, position, op = first(module, g.Release)
     block.ops.insert(position, op.clone({}))
+
+
+def acquire_before_the_commit(module):
+    block, position, _ = [place for place in places(module) if isinstance(place[2], g.Commit)][-2]
+    later = next(i for i in range(position, len(block.ops)) if isinstance(block.ops[i], g.Acquire))
+    block.ops.insert(later, block.ops.pop(position))
 
 
 def have_one_stage(module):
@@ -156,6 +164,7 @@ def pair_the_blocks(module):
         ("matmul", wait_for_less, "retires nothing"),
         ("matmul", release_before_the_wait, "a wgmma in flight still reads the stage"),
         ("matmul", release_twice, "not this block's to hand on"),
+        ("attention", acquire_before_the_commit, "not committed"),
         ("matmul", have_one_stage, "holds every stage itself"),
         ("matmul", expect_too_few_bytes, "TMA brings"),
         ("matmul", load_once_more, "in step"),
@@ -165,7 +174,7 @@ def pair_the_blocks(module):
     ],
 )
 def test_a_broken_protocol_is_named(name, damage, complaint):
-    module = lower(function_of(KERNELS[name]()), HOPPER).module
+    module = lower(function_of(KERNELS[name]()), HOPPER, Options(UNSWAPPED)).module
     damage(module)
     with pytest.raises(TileInternalError, match=complaint):
         verify(module)

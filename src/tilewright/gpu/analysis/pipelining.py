@@ -85,7 +85,8 @@ def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[S
         return []
 
     unrepeatable = (op for op in program.ops if op in candidates or not _producer_can_repeat(program, op))
-    unknown = program.downstream(result for op in unrepeatable for result in op.results)
+    overtaken = _overtaken_by_releases(program, last=max(candidates, key=program.ops.index))
+    unknown = program.downstream(result for op in (*unrepeatable, *overtaken) for result in op.results)
     groups: list[StageGroup] = []
     for op in candidates:
         if reason := _load_obstacle(program, op, unknown):
@@ -151,11 +152,21 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
     neighbours = [group for group in groups if group.block is block]
     earlier = [group for group in neighbours if position(group.first) <= position(first)]
     earlier.sort(key=lambda group: position(group.first))
-    group = earlier[-1] if is_row and earlier else next((each for each in neighbours if each.first is first), None)
+    if is_row and earlier and not _has_groups_between(program, groups, earlier[-1], load.op):
+        group: StageGroup | None = earlier[-1]
+    else:
+        group = next((each for each in neighbours if each.first is first), None)
     if group is None:
         groups.append(group := StageGroup(block, first, last))
     group.last = max(group.last, last, key=position)
     group.loads.append(load)
+
+
+def _has_groups_between(program: Program, groups: list[StageGroup], group: StageGroup, row: g.Load) -> bool:
+    """Whether the producer must fill other stages on its way to the row, while the consumer already waits for that."""
+    block = group.block.ops
+    between = set(block[block.index(group.first) : block.index(row)])
+    return any(not between.isdisjoint(program.enclosing(other.first)) for other in groups)
 
 
 # ---- Which loads are worth it
@@ -236,6 +247,21 @@ def _producer_can_repeat(program: Program, op: Op) -> bool:
     if isinstance(op, PerElement):
         return op.pure
     return not isinstance(op, g.Atomic | ops.Mma)
+
+
+def _overtaken_by_releases(program: Program, last: g.Load) -> list[g.Load]:
+    """The loads that the producer might repeat too late: after a release has told others that they may overwrite them.
+
+    The consumer knows how far the producer has come only by waiting for a stage, and `last` fills the last of those.
+    """
+    position = program.ops.index
+
+    def is_overtaken(op: g.Load) -> bool:
+        outermost = [op, *program.loops_around(op)][-1]
+        end = position(last) if position(op) < position(last) else None
+        return any(map(releases, program.ops[position(outermost) : end]))
+
+    return list(filter(is_overtaken, program.all(g.Load)))
 
 
 # ---- How they travel

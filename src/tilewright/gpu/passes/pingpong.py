@@ -14,7 +14,7 @@ from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
 from tilewright.ir.control import For, If, Loop, Yield
-from tilewright.ir.nodes import Block, Op
+from tilewright.ir.nodes import Block, Op, Value
 
 
 def pingpong(module: Module, context: Context) -> None:
@@ -43,12 +43,16 @@ def pingpong(module: Module, context: Context) -> None:
 def _pass_turns(body: Block) -> None:
     """An iteration starts and ends with the turn."""
     has_turn, original = True, list(body.ops)
+    released: set[Value] = set()  # in this turn. The other warpgroups need theirs before those stages are refilled.
     for position, op in enumerate(original):
         wants_turn = isinstance(op, g.Wgmma | Yield)
-        if has_turn != wants_turn and (wants_turn or _blocks(op, original[position + 1 :])):
+        needs_the_others = isinstance(op, g.Wait) and op.pipe in released
+        if has_turn != wants_turn and (wants_turn or needs_the_others or _blocks(op, original[position + 1 :])):
             with before(body, op) as b:
                 b.emit(g.TakeTurn() if wants_turn else g.GiveTurn())
-            has_turn = wants_turn
+            has_turn, released = wants_turn, set()
+        if isinstance(op, g.Release):
+            released.add(op.pipe)
 
 
 def _blocks(op: Op, following: list[Op]) -> bool:

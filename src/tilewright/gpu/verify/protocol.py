@@ -135,6 +135,8 @@ class Checker:
             case g.Acquire() | g.Wait():
                 holding = sum(pipe is op.pipe for pipe in self.held.values())
                 require(holding < op.pipeline.stages, op, "it waits for ever, since it holds every stage itself")
+                is_stuck = isinstance(op, g.Acquire) and bool(self.held)
+                require(not is_stuck, op, "the consumer may be waiting for an earlier stage, which is not committed")
                 self.held[op.result] = op.pipe
             case g.NoStage():
                 self.held[op.result] = None
