@@ -81,6 +81,11 @@ def test_on_other_architectures(arch, present, absent):
     assert explained.spill_bytes == 0
 
 
+@pytest.mark.parametrize(("case", "stages"), [(matmul(128, 256), 3), (attention(128, 128, 64, False), 2)])
+def test_in_99_kib_stages_come_before_the_staging_of_stores(case, stages):
+    assert f"TMA, into a pipeline of {stages} stages" in str(ct.explain(*case, gpu_code="sm_120"))
+
+
 @ct.kernel
 def two_like_products(q, k, v, out, trips: int, CAST_INSIDE: ct.Constant[bool]):
     query, acc = ct.load(q, (0, 0), (64, 64)), ct.zeros((64, 64), ct.float32)

@@ -130,7 +130,7 @@ class Budget:
                 share, reason = leaner, "without it, a second block fits and works in this one's pauses"
         elif share.tma_stores:
             leaner = self._share(False, share.in_flight)
-            if leaner and self._iteration_cycles(leaner) * TMA_STORE_GAIN < self._iteration_cycles(share):
+            if leaner and self._is_better_fed(leaner, share):
                 share, reason = leaner, "without its staging, the loop gets the stages that keep it fed"
 
         for op in self.by_tma if tma_stores and not share.tma_stores else ():
@@ -138,6 +138,13 @@ class Budget:
         for op in self.overlapping if in_flight and not share.in_flight else ():
             context.explain(op, f"waited for within its iteration: {reason}")
         return share
+
+    def _is_better_fed(self, leaner: Share, share: Share) -> bool:
+        """mma.sync's warps do not take turns, so one that is early needs a stage that the last has not yet left."""
+        looping = [pipeline for pipeline, depth in self.loop_depths.items() if depth]
+        if not self.config.wgmma and any(share.stages[p] < min(leaner.stages[p], FED_STAGES) for p in looping):
+            return leaner.blocks >= share.blocks
+        return self._iteration_cycles(leaner) * TMA_STORE_GAIN < self._iteration_cycles(share)
 
     def _iteration_cycles(self, share: Share) -> float:
         """The estimate of a multiprocessor's time for one iteration of the innermost pipelined loop."""

@@ -28,6 +28,9 @@ FRAGMENT_REGISTERS = 48  # for mma.sync, the operands of two steps
 
 SPILLING_WORDS = 2 * WARPGROUP_THREADS * 240  # no number of threads holds more
 
+PIPELINED_SCRATCH_SHARE = 4
+"""Beside a pipeline, conversions get at most a quarter of shared memory. Of 99 KiB, that leaves three stages of 24."""
+
 # A kernel that memory bounds.
 LEAST_ELEMENTS = 8  # in each thread: one 16-byte access of 16-bit elements
 MOST_ELEMENTS = 32  # in each thread, of the largest tile, unless the block would have too many threads
@@ -45,7 +48,8 @@ def configure(module: Module, context: Context) -> None:
         least, optional = _shared_bytes(program, context, config, groups)
         room, needed = context.shared_bytes - least, least + _smallest_scratch(config)
         if needed <= context.shared_bytes:
-            scratch_bytes = min(LARGEST_SCRATCH, 1 << log2(room // _scratches(config)))
+            share = context.shared_bytes // PIPELINED_SCRATCH_SHARE if config.pipelined else room
+            scratch_bytes = min(LARGEST_SCRATCH, 1 << log2(min(room // _scratches(config), share)))
             stages_left = room >= optional + scratch_bytes * _scratches(config)
             module.config = replace(config, scratch_bytes=scratch_bytes, stages_left_operands=stages_left)
             _explain(program, context, module.config, groups)
