@@ -151,7 +151,7 @@ CASES = {
     "multicast": partial(matmul, 64, 64, k=72),
     "longest_first": causal_attention,
 }
-ONLY_WITHOUT = {"own_stages": {"in_flight"}, "vector_atomics": {"tma_reductions"}}
+ONLY_WITHOUT = {"own_stages": {"in_flight"}}
 """What must be off too for an optimisation to make a difference."""
 
 
