@@ -97,7 +97,7 @@ class Aliasing:
             return True
         # The promise is about the parameter's own strides, so the view must use each of them at most once.
         slots = base.op.results if base.op else self.function.body.args[self.function.body.args.index(base) :]
-        unused = [size.constant or slot for size, slot in zip(array.strides, slots[1 + array.ndim :])]
+        unused: list[object] = [size.constant or slot for size, slot in zip(array.strides, slots[1 + array.ndim :])]
         for stride in view.strides:
             known = constant_of(stride) or stride
             if known not in unused:

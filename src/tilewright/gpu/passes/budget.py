@@ -43,6 +43,7 @@ TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 LEAST_REGISTERS = 24
 SCALAR_PRODUCER_REGISTERS = 40
 TILE_PRODUCER_REGISTERS = 88
+MOST_PRODUCER_REGISTERS = 120  # if the consumer can spare them: the addresses of a gather by four indices then fit
 MOST_CONSUMER_REGISTERS = 240
 CONSUMER_MARGIN = 16  # a consumer whose estimate comes this near to its share gets the producer's spare registers
 ESTIMATE_SLACK = 8  # attention of 192 x 128 x 64 is estimated at 165 registers with that operand, and fits in 160
@@ -88,7 +89,7 @@ class Budget:
         for pipeline, stages in share.stages.items():
             pipeline.stages = stages
         for op in Program(module).all(g.TmaLoad, g.AsyncCopy, g.SharedStore):
-            assert isinstance(op.slot.op, g.Slot)
+            assert isinstance(op, g.TmaLoad | g.AsyncCopy | g.SharedStore) and isinstance(op.slot.op, g.Slot)
             count = op.slot.op.holder.pipeline.stages
             self.context.explain(
                 op, f"loaded ahead by {ROUTES[type(op)]}, into a pipeline of {count} stage{'s'[: count - 1]}"
@@ -135,8 +136,8 @@ class Budget:
 
         for op in self.by_tma if tma_stores and not share.tma_stores else ():
             context.explain(op, f"no TMA: {reason}")
-        for op in self.overlapping if in_flight and not share.in_flight else ():
-            context.explain(op, f"waited for within its iteration: {reason}")
+        for matmul in self.overlapping if in_flight and not share.in_flight else ():
+            context.explain(matmul, f"waited for within its iteration: {reason}")
         return share
 
     def _is_better_fed(self, leaner: Share, share: Share) -> bool:
@@ -191,9 +192,9 @@ class Budget:
     def _fixed_bytes(self, tma_stores: bool, in_flight: bool) -> int:
         """All but the pipelines. `allocate` lays out exactly this."""
         total = self.config.warps * self.config.staging_bytes if tma_stores else 0
-        for op in self.program.all(g.ToShared):
-            copies = 2 if in_flight and matmuls.needs_two_copies(self.program, op) else 1
-            total += aligned(copies * memory_layout_of(op.result).bytes)
+        for staged in self.program.all(g.ToShared):
+            copies = 2 if in_flight and matmuls.needs_two_copies(self.program, staged) else 1
+            total += aligned(copies * memory_layout_of(staged.result).bytes)
         for partition in self.module.partitions:
             scratch, sizes = Scratch(self.module, partition.thread_bits), []
             for op in partition.body.walk():
@@ -240,10 +241,13 @@ class Budget:
                 _granted((launch * (consuming + producing) - kept * producing) // consuming), MOST_CONSUMER_REGISTERS
             )
 
-        kept = SCALAR_PRODUCER_REGISTERS if producer.threads else TILE_PRODUCER_REGISTERS
-        is_crowded = blocks > 1 or self.config.has_absent_warps
-        if producer.threads and (is_crowded or self.config.registers + CONSUMER_MARGIN > rest(kept)):
-            kept = LEAST_REGISTERS
+        is_crowded, wanted = blocks > 1 or self.config.has_absent_warps, self.config.registers + CONSUMER_MARGIN
+        if producer.threads:
+            is_tight = is_crowded or wanted > rest(SCALAR_PRODUCER_REGISTERS)
+            kept = LEAST_REGISTERS if is_tight else SCALAR_PRODUCER_REGISTERS
+        else:
+            is_tight = is_crowded or wanted + CONSUMER_MARGIN > rest(MOST_PRODUCER_REGISTERS)
+            kept = TILE_PRODUCER_REGISTERS if is_tight else MOST_PRODUCER_REGISTERS
         if not self.module.target.has(Feature.REGISTER_REALLOCATION) or not kept < launch < rest(kept):
             return Registers(launch, launch, launch)
         return Registers(launch, rest(kept), kept)

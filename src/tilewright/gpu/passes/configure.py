@@ -17,6 +17,7 @@ from tilewright.gpu.instructions import THREE_WARPGROUPS_ROWS, WGMMA_ROWS, wgmma
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
+from tilewright.ir.nodes import Op, Value
 from tilewright.layout.linear import log2
 from tilewright.layout.mma import MmaTiling, Unit
 from tilewright.layout.shared import CHUNK, aligned
@@ -84,7 +85,7 @@ def _has_room_for_side_tiles(program: Program, context: Context) -> bool:
 
 def _candidates(program: Program, context: Context, groups: list[StageGroup], base: Config) -> Iterator[Config]:
     """From the fastest to the one that needs least shared memory."""
-    suitable = [op for op in matmuls.major_matmuls(program) if not wgmma_obstacle(op)]
+    suitable = [op for op in matmuls.major_matmuls(program) if isinstance(op, ops.Mma) and not wgmma_obstacle(op)]
     wgmma = bool(suitable) and all([context.allows("wgmma", op) for op in suitable])
     fastest = _with_warps(program, context, base, wgmma)
     if groups:
@@ -199,7 +200,8 @@ def _shared_bytes(program: Program, context: Context, config: Config, groups: li
 def _staged_bytes(program: Program, tilings: dict[ops.Mma, MmaTiling], groups: list[StageGroup]) -> tuple[int, int]:
     """Of wgmma's operands that threads must write to shared memory, and of those that may stay in registers."""
     landed = {load.tile: load.tile_layout for group in groups for load in group.loads}
-    required, optional = {}, {}
+    required: dict[tuple[str, Op | Value], int] = {}
+    optional: dict[tuple[str, Op | Value], int] = {}
     for op, tiling in tilings.items():
         for name, tile in (("a", op.a), ("b", op.b)):
             in_place = matmuls.reads_in_place(tiling, name, matmuls.layout_in_memory(tile, landed))

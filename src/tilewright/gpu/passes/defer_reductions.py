@@ -53,8 +53,10 @@ def _way_into_a_total(program: Program, loop: For, op: g.Reduce) -> list[Op] | N
     if not isinstance(step, Elementwise) or not isinstance(combiner, Elementwise) or step not in loop.body.ops:
         return None
     total = next((arg for arg in step.args if origin(arg) is not op.result), None)
+    if total is None:
+        return None
     is_carried = (total, step.result) in zip(loop.carried, loop.updated)
-    is_private = total is not None and len(program.users[total]) == len(program.users[step.result]) == 1
+    is_private = len(program.users[total]) == len(program.users[step.result]) == 1
     is_same_function = step.attributes() == combiner.attributes() and step.rounding is None
     return [*way, step] if is_carried and is_private and is_same_function else None
 

@@ -1,24 +1,20 @@
 """Asks L2 early for what a loop's next iteration, or a later block, will load.
 
 Many resident blocks hide each other's latency. This is for the kernels that cannot have many: those that loop over a
-small grid, and those whose tiles fill the registers. It is also for what an epilogue loads after a matmul loop, such as
-a residual, which is asked for before that loop.
+small grid, and those whose tiles fill the registers.
 """
-
-from functools import partial
 
 from tilewright.core.dtypes import int32
 from tilewright.core.modes import MemoryOrder
-from tilewright.gpu.analysis.matmuls import feeds_matmul, major_matmuls
+from tilewright.gpu.analysis.matmuls import major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import overflows
 from tilewright.gpu.ir import ops as g
-from tilewright.gpu.ir.editing import before
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For
-from tilewright.ir.nodes import Block, Effect, Op, Value
+from tilewright.ir.nodes import Block, Effect, Value
 from tilewright.layout.linear import log2
 from tilewright.tile import ops
 
@@ -40,10 +36,7 @@ def prefetch(module: Module, context: Context) -> None:
     around_matmuls = {outer for op in major_matmuls(program) for outer in (None, *program.enclosing(op))}
     for op in program.all(g.Load):
         loop = next((outer for outer in program.enclosing(op) if isinstance(outer, For)), None)
-        if not _comes_from_dram(program, op):
-            continue
-        if loop in around_matmuls:
-            _prefetch_for_epilogue(program, context, op, around_matmuls)
+        if loop in around_matmuls or not _comes_from_dram(program, op):
             continue
         b = Builder(Block())
         b.loc = op.loc
@@ -60,7 +53,7 @@ def prefetch(module: Module, context: Context) -> None:
         if op.at not in changing or not context.allows("prefetch", op):
             continue
         try:
-            b.if_(exists, partial(_emit_prefetch, b, op, future, changing))
+            _emit_prefetch(b, op, future, changing, exists)
         except Unforeseeable:
             context.explain(op, "not prefetched: its next address takes more than arithmetic to find")
             continue
@@ -68,23 +61,6 @@ def prefetch(module: Module, context: Context) -> None:
         position = block.ops.index(op) + 1
         block.ops[position:position] = b.block.ops
         context.explain(op, "L2 is asked early for the next tile")
-
-
-def _prefetch_for_epilogue(program: Program, context: Context, op: g.Load, around_matmuls: set[Op | None]) -> None:
-    block = program.blocks[op]
-    earlier = block.ops[: block.ops.index(op)]
-    loop = next((each for each in reversed(earlier) if isinstance(each, For) and each in around_matmuls), None)
-    if loop is None or feeds_matmul(program, op.result) or not context.allows("prefetch", op):
-        return
-    later = {result for each in earlier[earlier.index(loop) :] for result in each.results}
-    try:
-        with before(block, loop) as b:
-            b.loc = op.loc
-            _emit_prefetch(b, op, {}, later)
-    except Unforeseeable:
-        context.explain(op, "not prefetched: its address depends on the loop before it")
-    else:
-        context.explain(op, "L2 is asked for it before the matmul loop")
 
 
 def _comes_from_dram(program: Program, op: g.Load) -> bool:
@@ -100,7 +76,7 @@ def _comes_from_dram(program: Program, op: g.Load) -> bool:
     return is_large and op.order is MemoryOrder.WEAK and op.at in program.varying and not is_second_pass
 
 
-def _emit_prefetch(b: Builder, op: g.Load, future: dict[Value, Value], changing: set[Value]) -> None:
+def _emit_prefetch(b: Builder, op: g.Load, future: dict[Value, Value], changing: set[Value], exists: Value) -> None:
     """Of what `op` would load if the values in `future` were replaced. `changing` is what depends on them."""
 
     def foresee(value: Value, depth: int = 0) -> Value:
@@ -114,4 +90,4 @@ def _emit_prefetch(b: Builder, op: g.Load, future: dict[Value, Value], changing:
 
     footprint = op.where.footprint
     line = footprint.order[: log2(LINE // footprint.element)]
-    b.emit(g.Prefetch(foresee(op.at), line))
+    b.if_(exists, lambda: b.emit(g.Prefetch(foresee(op.at), line)))

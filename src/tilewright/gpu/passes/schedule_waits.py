@@ -40,8 +40,8 @@ def schedule_waits(module: Module, context: Context) -> None:
     overlapping = {
         op.result for op in matmul_ops if module.config.in_flight and matmuls.may_stay_in_flight(program, op)
     }
-    for op in program.all(g.ToShared):
-        op.copies = 2 if module.config.in_flight and matmuls.needs_two_copies(program, op) else 1
+    for staged in program.all(g.ToShared):
+        staged.copies = 2 if module.config.in_flight and matmuls.needs_two_copies(program, staged) else 1
     for op in matmul_ops:
         if op.result in overlapping:
             context.explain(op, "stays in flight into the next iteration")
@@ -93,7 +93,7 @@ class Scheduler(Builder):
         return last
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, g.Mma) and matmuls.is_wgmma(op):
+        if matmuls.is_wgmma(op) and isinstance(op, g.Mma):
             return self.issue(op)
         if isinstance(op, g.Release):
             readers = [group for group in self.groups if op.stage in group.reads]
