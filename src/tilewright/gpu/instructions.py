@@ -46,6 +46,11 @@ THREE_WARPGROUPS_ROWS = 3 * WGMMA_ROWS
 THREE_WARPGROUPS_COLUMNS = 192
 """Beside a producer they are launched with 128 registers, which must hold a wgmma's accumulator and 26 more."""
 
+FMA_RUN_BITS = 2
+"""Four float32 values make one 16-byte load from shared memory, along N or along K."""
+MOST_UNROLLED_FMAS = 2048
+"""In each thread, for one matmul: 32 KiB of instructions, beyond which the instruction caches miss."""
+
 LARGEST_ACCUMULATOR = 1 << 17
 """Elements. Twice the register file: beyond it, unrolled instructions only spill, and take minutes to compile."""
 LARGEST_OPERANDS = 384 * 1024
@@ -114,9 +119,19 @@ def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_row
     if not is_oversized(op) and (found := mma_sync_shape(op, target)):
         warps = _deal(real, found, warp_bits, by_rows)
         return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
-    threads = _deal(shape, (1, 1, 1), thread_bits, by_rows=False)
-    columns_first = sorted(threads, key=lambda label: (label[0] != "n", int(label[1:])))
-    return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, tuple(columns_first))
+    return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, _deal_to_threads(shape, thread_bits))
+
+
+def _deal_to_threads(shape: tuple[int, int, int, int], count: int) -> Labels:
+    """Gives each thread a nearly square share, of runs of four columns.
+
+    A warp's lanes then make 8 rows by 4 runs, in the order in which neighbours share their 16-byte loads.
+    """
+    dealt = _deal(shape, (1, 1, 1), count, by_rows=False)
+    row_bits, column_bits = (sum(label[0] == dimension for label in dealt) for dimension in "mn")
+    run_bits = min(FMA_RUN_BITS, log2(shape[2]) - column_bits)
+    rows, columns = labels("m", 0, row_bits), labels("n", run_bits, run_bits + column_bits)
+    return *columns[:1], *rows[:3], *columns[1:], *rows[3:], *(label for label in dealt if label[0] not in "mn")
 
 
 def _deal(sides: tuple[int, int, int, int], instruction: Shape, count: int, by_rows: bool) -> Labels:

@@ -5,7 +5,7 @@ from typing import TypeGuard
 
 from tilewright.core.target import Target
 from tilewright.gpu.analysis.program import Program, Reindexing
-from tilewright.gpu.instructions import choose_tiling
+from tilewright.gpu.instructions import MOST_UNROLLED_FMAS, choose_tiling
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile, memory_layout_of
 from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
@@ -92,8 +92,10 @@ def layout_in_memory(value: Value, known: Mapping[Value, SharedLayout]) -> Share
 
 def reads_in_place(tiling: MmaTiling, operand: str, layout: SharedLayout | None) -> bool:
     """Whether a matmul's instructions can take an operand straight from shared memory, where it lies as `layout`."""
-    if layout is None or tiling.unit is Unit.FMA:
+    if layout is None:
         return False
+    if tiling.unit is Unit.FMA:
+        return not layout.trim and 1 << len(tiling.repeats + tiling.steps) <= MOST_UNROLLED_FMAS
     return tiling.unit is Unit.MMA or tiling.descriptor(operand, layout) is not None
 
 

@@ -6,7 +6,7 @@ from tilewright.core.target import Feature
 from tilewright.gpu.analysis.program import commutes
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import layout_of
+from tilewright.gpu.ir.types import Shared, layout_of
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout import conversion, linear, reduction
 from tilewright.layout.linear import Bases
@@ -93,7 +93,8 @@ def _for_rounds(sizes: list[int]) -> int:
 
 def fixed_bytes(op: ops.Mma | foreign.PerBlock) -> int:
     """What an operation needs that cannot work in rounds: a matmul by ordinary arithmetic, or per-thread code."""
-    tiles = (op.a, op.b) if isinstance(op, ops.Mma) else [arg for arg in op.args if arg.shape]
+    operands = (op.a, op.b) if isinstance(op, ops.Mma) else op.args
+    tiles = [tile for tile in operands if tile.shape and not isinstance(tile.type, Shared)]
     copies = sum(aligned(tile.size * tile.dtype.bytes, CHUNK) for tile in tiles)
     if isinstance(op, ops.Mma):
         return copies

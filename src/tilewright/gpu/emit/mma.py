@@ -2,12 +2,14 @@
 
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.shared import Scratch, SharedTile
+from tilewright.gpu.instructions import FMA_RUN_BITS
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import Shared
 from tilewright.ir.nodes import Value
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.layout.mma import Unit
+from tilewright.layout.registers import Layout
 from tilewright.layout.shared import SharedLayout
 from tilewright.thread import ops as t
 
@@ -43,25 +45,54 @@ def _by_warps(e: Emitter, op: g.Mma) -> Value:
 
 
 def _by_threads(e: Emitter, op: g.Mma) -> Value:
-    """Both operands go to shared memory with K outermost, and a loop adds one outer product at a time."""
-    tiling, scratch, depth = op.tiling, Scratch(e, op.scratch), op.a.shape[-1]
+    """Adds one outer product at a time. An operand that is in registers goes to shared memory, with K outermost."""
+    tiling, scratch = op.tiling, Scratch(e, op.scratch)
     tiles = {}
     for name, tile in (("a", op.a), ("b", op.b)):
+        if isinstance(tile.type, Shared):
+            tiles[name] = SharedTile.of(e, tile)
+            continue
         order = tiling.layout(name, whole=False).bits + tiling.bits(name, tiling.steps)
         layout = SharedLayout.ordered(order, tiling.element)
         tiles[name] = SharedTile(scratch.take(layout.bytes), layout, tile.dtype)
         tiles[name].write(e, e[tile], e.layout(tile))
-    e.barrier()
+    if op.scratch:
+        e.barrier()
+    is_in_place = isinstance(op.a.type, Shared) or isinstance(op.b.type, Shared)
+    return _unrolled_products(e, op, tiles) if is_in_place else _looped_products(e, op, tiles)
+
+
+def _looped_products(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
+    tiling, depth = op.tiling, op.a.shape[-1]
 
     def factor(name: str, k: Value) -> Value:
         tile, part = tiles[name], tiling.layout(name, whole=False)
         row = SharedTile(e.add(tile.address, e.apply("mul", k, tile.layout.bytes // depth)), tile.layout, tile.dtype)
         return e.arrange(e.cast(row.read(e, part), op.acc.dtype), part.registers, tiling.bits(name, tiling.repeats))
 
-    def add_outer_product(k: Value, total: Value) -> list[Value]:
-        left, right = factor("a", k), factor("b", k)
-        if total.dtype.is_float:
-            return [e.apply("fma", left, right, total)]
-        return [e.add(total, e.apply("mul", left, right))]
+    def iteration(k: Value, total: Value) -> list[Value]:
+        return [_multiply_add(e, factor("a", k), factor("b", k), total)]
 
-    return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], add_outer_product)[0]
+    return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], iteration)[0]
+
+
+def _unrolled_products(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
+    """Loads a run of K at a time, so that the loads are wide whichever way an operand lies."""
+    tiling, total = op.tiling, e[op.acc]
+    run, runs = tiling.steps[:FMA_RUN_BITS], tiling.steps[FMA_RUN_BITS:]
+
+    def factors(name: str, number: int) -> list[Value]:
+        step = tiling.layout(name, whole=False)
+        part = Layout(tiling.bits(name, run) + step.registers, step.threads)
+        loaded = e.cast(tiles[name].read(e, part, tiling.index(name, runs, number)), op.acc.dtype)
+        wanted = tiling.bits(name, tiling.repeats)
+        return [e.arrange(loaded, part.registers, wanted, at) for at in linear.span(tiling.bits(name, run))]
+
+    for number in range(1 << len(runs)):
+        for left, right in zip(factors("a", number), factors("b", number)):
+            total = _multiply_add(e, left, right, total)
+    return total
+
+
+def _multiply_add(e: Emitter, left: Value, right: Value, total: Value) -> Value:
+    return e.apply("fma", left, right, total) if total.dtype.is_float else e.add(total, e.apply("mul", left, right))

@@ -165,7 +165,7 @@ class GpuVerifier(TileVerifier):
             self.expect_layout(tile, tiling.layout("acc"))
         for name, tile in (("a", op.a), ("b", op.b)):
             if isinstance(tile.type, Shared):
-                is_readable = tiling.unit is Unit.MMA or tiling.descriptor(name, tile.type.layout)
+                is_readable = tiling.unit is not Unit.WGMMA or tiling.descriptor(name, tile.type.layout)
                 require(is_readable, f"its instruction cannot read `{name}` as that lies")
             elif tiling.unit is not Unit.FMA:
                 require(name == "a" or tiling.unit is Unit.MMA, "wgmma reads `b` from shared memory")
