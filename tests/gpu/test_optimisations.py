@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu import test_atomics as atomics
 from gpu import test_resources as resources
+from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
 from gpu.running import HOPPER, empty, normal
@@ -82,6 +83,11 @@ def narrow_weights():
     return matmul_of_narrow_weights, (1,), (a, weights, out), out, a.astype(f64) @ weights.astype(f64), 1e-5
 
 
+def queued_matmul():
+    a, b, out, *_ = args = work_queues.arguments()
+    return work_queues.queue, (2,), args, out, a.astype(f64) @ b.astype(f64), 1e-5
+
+
 @ct.kernel
 def sum_columns(x, out):
     total = ct.zeros((64,), ct.float32)
@@ -137,6 +143,7 @@ CASES = {
     "tma": small_matmul,
     "pipelined_rows": scaled_columns,
     "pipelined_tiles": biased_steps,
+    "early_atomics": queued_matmul,
     "swapped_operands": narrow_weights,
     "deferred_reductions": column_sums,
     "tma_stores": small_matmul,
@@ -151,6 +158,14 @@ CASES = {
     "multicast": partial(matmul, 64, 64, k=72),
     "longest_first": causal_attention,
 }
+NOT_IN_THE_WORKLOADS = [
+    "cluster_tiles",
+    "split_k_tile",
+    "pipelined_rows",
+    "pipelined_tiles",
+    "swapped_operands",
+    "deferred_reductions",
+]
 ONLY_WITHOUT = {"own_stages": {"in_flight"}}
 """What must be off too for an optimisation to make a difference."""
 
@@ -181,12 +196,8 @@ def test_the_result_is_right_without_it(name, place, monkeypatch):
 
 
 @pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize(
-    "name",
-    ["cluster_tiles", "split_k_tile", "pipelined_rows", "pipelined_tiles", "swapped_operands", "deferred_reductions"],
-)
+@pytest.mark.parametrize("name", NOT_IN_THE_WORKLOADS)
 def test_the_result_is_right_with_it(name, place):
-    """The others are on in the tests of the workloads."""
     check(place, CASES[name], start=0 if CASES[name] in (split_matmul, added_rows) else np.nan)
 
 

@@ -33,6 +33,7 @@ OPTIMISATIONS = {
         "a row that a matmul loop loads, such as of scales, loaded ahead too", alias="row_streams"
     ),
     "pipelined_tiles": Optimisation("a tile that a matmul loop loads besides its operands, loaded ahead too"),
+    "early_atomics": Optimisation("an atomic that says which tile to load, made by the producer"),
     "swapped_operands": Optimisation("a matmul transposed, so that its operands suit wgmma", Feature.WGMMA),
     "deferred_reductions": Optimisation("a loop's reduction across threads, made once after the loop"),
     "tma_stores": Optimisation("stores by TMA", Feature.TMA),

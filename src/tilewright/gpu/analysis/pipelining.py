@@ -7,6 +7,7 @@ from tilewright.core.modes import MemoryOrder, RoundingMode
 from tilewright.gpu.analysis import tma
 from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
 from tilewright.gpu.analysis.program import Program, acquires, origin, releases
+from tilewright.gpu.analysis.work_queues import early_atomics
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
 from tilewright.gpu.ir.types import is_tile
@@ -30,9 +31,9 @@ LARGEST_INDEX_TILE = 1024
 
 @dataclass(frozen=True, eq=False)
 class AsyncLoad:
-    """A load whose tile arrives in shared memory."""
+    """A load whose tile arrives in shared memory, or an atomic whose old value does."""
 
-    op: g.Load
+    op: g.Load | g.Atomic
     route: Route
     layout: SharedLayout
     rounding: Cast | None = None  # to tfloat32, which TMA does on the way
@@ -84,9 +85,10 @@ def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[S
             context.explain(op, f"not pipelined: {reason}")
         return []
 
-    unrepeatable = (op for op in program.ops if op in candidates or not _producer_can_repeat(program, op))
-    overtaken = _overtaken_by_releases(program, last=max(candidates, key=program.ops.index))
-    unknown = program.downstream(result for op in (*unrepeatable, *overtaken) for result in op.results)
+    atomics = early_atomics(program, context, candidates)
+    unknown = _unknown_to_producer(program, candidates, atomics)
+    if any(not unknown.isdisjoint([*op.operands(), *program.controls(op)]) for op in atomics):
+        atomics, unknown = [], _unknown_to_producer(program, candidates, [])
     groups: list[StageGroup] = []
     for op in candidates:
         if reason := _load_obstacle(program, op, unknown):
@@ -95,6 +97,8 @@ def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[S
             _join(program, groups, load, is_row=op in rows)
     for group in groups:
         group.loads.sort(key=lambda load: program.ops.index(load.op))
+    if groups:
+        groups += [StageGroup(program.blocks[op], op, op, [_as_number(op)]) for op in atomics]
     return sorted(groups, key=lambda group: program.ops.index(group.first))
 
 
@@ -239,6 +243,13 @@ def _why_it_may_change(program: Program, op: g.Load) -> str | None:
     return None
 
 
+def _unknown_to_producer(program: Program, candidates: list[g.Load], atomics: list[g.Atomic]) -> set[Value]:
+    """The values that only the consumer has, if the producer makes these `atomics`."""
+    unrepeatable = [op for op in program.ops if op in candidates or not _producer_can_repeat(program, op)]
+    unrepeatable += _overtaken_by_releases(program, last=max(candidates, key=program.ops.index))
+    return program.downstream(result for op in unrepeatable if op not in atomics for result in op.results)
+
+
 def _producer_can_repeat(program: Program, op: Op) -> bool:
     """Whether the producer can compute an operation's results too, given its operands."""
     if isinstance(op, g.Load):
@@ -271,6 +282,10 @@ def _as_row(op: g.Load) -> AsyncLoad:
     return AsyncLoad(op, Route.TMA, SharedLayout.ordered(linear.index_bits(op.result.shape), op.result.dtype.bytes))
 
 
+def _as_number(op: g.Atomic) -> AsyncLoad:
+    return AsyncLoad(op, Route.THREADS, SharedLayout.ordered((), op.result.dtype.bytes))
+
+
 def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | None:
     reason = tma.obstacle(program, context, op) or (op.fill and "it pads only with zeros")
     if not reason:
@@ -289,7 +304,7 @@ def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | N
     return AsyncLoad(op, Route.ASYNC_COPY if can_copy else Route.THREADS, layout)
 
 
-def copied_bits(op: g.Load) -> linear.Bases:
+def copied_bits(op: g.Access) -> linear.Bases:
     """The index bits that one cp.async would cover: they lie in one row, and are all in bounds or all out."""
     footprint = op.where.footprint
     columns = next(bits for bits in linear.axis_bits(op.result.shape) if footprint.order[0] in bits)

@@ -379,6 +379,14 @@ class Slot(Op):
         return self.stage.op
 
 
+@operation("g.forward")
+class Forward(Op):
+    """A number that the producer `sent` through a stage, and the consumer `received`. Each partition keeps its own."""
+
+    sent: Value
+    received: Value
+
+
 @operation("g.tma_load", Effect.READ | Effect.OTHER)
 class TmaLoad(Access):
     """With `multicast`, where both blocks of a pair want the same tile, each fetches half of it for both."""

@@ -139,7 +139,7 @@ def _splits_lines(program: Program, load: pipelining.AsyncLoad) -> bool:
     return length > BANK_ROW and length % BANK_ROW != 0
 
 
-def _splits_sectors(op: g.Load) -> bool:
+def _splits_sectors(op: g.Access) -> bool:
     """Rows that start in the middle of a sector triple the requests to L2, which multicast then halves."""
     rows = op.where.footprint.rows
     return rows is not None and rows.pitch < SECTOR

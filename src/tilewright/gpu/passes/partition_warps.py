@@ -4,6 +4,8 @@ Both partitions start as copies of the whole program. The producer keeps what it
 control flow around them and the arithmetic of their addresses. The consumer keeps everything else.
 """
 
+from collections.abc import Callable
+
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.pipelining import PRODUCER_WARPS
 from tilewright.gpu.ir import ops as g
@@ -14,7 +16,7 @@ from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import Yield
-from tilewright.ir.nodes import Block, Op
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.passes.dead import has_effect
 from tilewright.tile import ops
@@ -32,7 +34,9 @@ def partition_warps(module: Module, context: Context) -> None:
 
     if pipelines:
         partitions.append(_producer(module, work.clone({})))
-        remove_dead(work, lambda op: has_effect(op) and not isinstance(op, ProducersHalf))
+        early = {op.sent.op for op in work.walk() if isinstance(op, g.Forward)}
+        _resolve_forwards(work, lambda op: op.received)
+        remove_dead(work, lambda op: has_effect(op) and not isinstance(op, ProducersHalf) and op not in early)
         for pipeline in pipelines:
             # TMA's leader arrives once. For the other routes, each of the producer's threads does.
             pipeline.commits = sum(
@@ -52,6 +56,7 @@ def _producer(module: Module, body: Block) -> g.Partition:
     def is_wanted(op: Op) -> bool:
         return isinstance(op, ProducersHalf | ops.AwaitGrid)
 
+    _resolve_forwards(body, lambda op: op.sent)
     remove_dead(body, is_wanted)
     producer = g.Partition("producer", PRODUCER_WARPS, body)
     routes = {route for pipeline in module.pipelines for route in pipeline.routes}
@@ -65,3 +70,9 @@ def _producer(module: Module, body: Block) -> g.Partition:
         with before(body, body.ops[-1]) as b:
             b.emit(g.DrainCopies())
     return producer
+
+
+def _resolve_forwards(body: Block, own: Callable[[g.Forward], Value]) -> None:
+    if values := {op.result: own(op) for op in body.walk() if isinstance(op, g.Forward)}:
+        for op in body.walk():
+            op.substitute(values)

@@ -19,7 +19,7 @@ from tilewright.gpu.analysis.pipelining import AsyncLoad, StageGroup
 from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
-from tilewright.gpu.ir.editing import before, instead_of
+from tilewright.gpu.ir.editing import after, before, instead_of
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import PIPE, STAGE, Shared
 from tilewright.gpu.options import Context
@@ -57,6 +57,8 @@ class Stager:
     def run(self) -> None:
         """Loads move down to where the stage is first needed, with their reshapes. A row may come later than that."""
         group, block = self.group, self.group.block
+        if isinstance(group.loads[0].op, g.Atomic):
+            return self._forward(group.loads[0])
         for load in group.loads:
             self._round_on_the_way(load)
         early = [load for load in group.loads if block.ops.index(load.op) < block.ops.index(group.first)]
@@ -78,12 +80,26 @@ class Stager:
                 self._fill(b, load, empty)
                 self._read(b, load, full)
 
+    def _forward(self, load: AsyncLoad) -> None:
+        """The producer makes an atomic, and sends its old value through a stage."""
+        atomic = load.op
+        with after(self.group.block, atomic) as b:
+            (empty,) = b.emit(g.Acquire(self.pipe), STAGE)
+            sent = Value(atomic.result.type, atomic)
+            b.emit(g.SharedStore(sent, self._slot(b, load, empty)))
+            b.emit(g.Commit(self.pipe, empty))
+            (full,) = b.emit(g.Wait(self.pipe), STAGE)
+            (received,) = b.emit(g.SharedLoad(self._slot(b, load, full)), sent.type)
+            b.block.ops.append(g.in_place_of(atomic, g.Forward(sent, received)))
+        atomic.results, empty.name, full.name = (sent,), "empty", "full"
+
     def _slot(self, b: Builder, load: AsyncLoad, stage: Value) -> Value:
         b.loc, tile = load.op.loc, load.op.result
         return b.emit(g.Slot(stage, self.offsets[load]), Shared(tile.dtype, tile.shape, layout=load.layout))[0]
 
     def _fill(self, b: Builder, load: AsyncLoad, stage: Value) -> None:
         op, slot = load.op, self._slot(b, load, stage)
+        assert isinstance(op, g.Load)
         if load.route is Route.TMA:
             box = tma.load_box(self.program, op.where, load.layout, slot.dtype, self.paired)
             b.emit(g.TmaLoad(op.at, slot, box, multicast=self.paired and 1 << len(box.bits) < slot.size))
@@ -113,7 +129,7 @@ class Stager:
                 b.block.ops.append(g.in_place_of(cast, ops.Reshape(cast.source)))
 
 
-def _take_out(block: Block, loads: list[g.Load], until: Op) -> list[Op]:
+def _take_out(block: Block, loads: list[Op], until: Op) -> list[Op]:
     """Removes the loads, and what uses them before `until`. Gives those users in order."""
     end = block.ops.index(until)
     moving, users, staying = {op.result for op in loads}, [], []

@@ -42,9 +42,18 @@ def check_in_step(module: Module) -> None:
 def _number_values(body: Block) -> dict[Value, int]:
     """The same number for values that are computed in the same way. What control flow hands on is not told apart."""
     numbers: dict[Value, int] = {arg: hash(("slot", i)) for i, arg in enumerate(body.args)}
+    in_stages = {op.tile: op.slot for op in body.walk() if isinstance(op, g.SharedStore)}
+    in_stages |= {op.result: op.source for op in body.walk() if isinstance(op, g.SharedLoad)}
+    forwarded = {
+        value: hash(slot.op.holder.pipe)
+        for value, slot in in_stages.items()
+        if value.size == 1 and isinstance(slot.op, g.Slot)
+    }
     for op in body.walk():
         operands = tuple(numbers.get(each, 0) for each in op.operands() if not isinstance(each.type, Memory))
-        if isinstance(op, g.ConvertLayout):
+        if op.results and op.results[0] in forwarded:
+            numbers[op.results[0]] = forwarded[op.results[0]]
+        elif isinstance(op, g.ConvertLayout):
             numbers[op.result] = operands[0]
         elif not isinstance(op, If | For | Loop | g.WgmmaWait):
             detail = (
