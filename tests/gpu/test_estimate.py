@@ -229,3 +229,10 @@ def test_the_lines_that_spill(monkeypatch):
     explanation = ct.explain(crowded, arrays((1 << 16,), (1 << 16,), dtype=ct.float32), "sm_80", grid=(999,))
     assert explanation.spill_bytes and "STL" in explanation.sass
     assert " spills, in " in str(explanation) and "so it spills" in advice(explanation.estimate)
+
+
+@pytest.mark.parametrize(("tile", "gives_up_staging"), [((16, 64, 128), True), ((128, 256, 64), False)])
+def test_the_compiler_gives_up_tma_stores_only_for_a_loop_that_would_starve(tile, gives_up_staging):
+    text = str(ct.explain(matmul_kernel, (*arrays(*[(4096, 4096)] * 3), *tile)))
+    assert ("the loop gets the stages that keep it fed" in text) == gives_up_staging
+    assert ("stored by TMA" in text) != gives_up_staging

@@ -8,6 +8,7 @@ a tile only the elements that are asked for. What a loop carries is taken to cha
 from collections.abc import Callable
 from copy import copy
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -32,7 +33,7 @@ GUESSED_ITERATIONS = 16
 LONGEST_CHAIN = 100
 """Of values that wait for each other, which are followed by recursion."""
 
-Known = Array | None
+Known: TypeAlias = Array | None
 
 
 class Sample:

@@ -1,11 +1,13 @@
 """How the times of things that run side by side add up."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from tilewright.gpu.estimate.cards import Card
 from tilewright.ir.numerics import Array
 
-Cycles = Array | float
+Cycles: TypeAlias = Array | float
 
 SHARPNESS = 4
 """Overlap is never perfect: times combine as this norm, so two equal ones take 19% longer than either alone."""

@@ -137,7 +137,8 @@ class Timing:
     def _stalls(self, costs: Costs, block: Block) -> dict[Op, float]:
         """How long each load keeps its warp waiting. ptxas issues independent loads together, up to a wait."""
         ready: dict[Value, float] = {}
-        stalls, earliest, latest = {}, 0.0, 0.0
+        stalls: dict[Op, float] = {}
+        earliest = latest = 0.0
         for op in block.ops:
             start = max([earliest, *(ready.get(operand, 0) for operand in op.operands())])
             if isinstance(op, g.Access) and op.results and Effect.READ in op.effect:
