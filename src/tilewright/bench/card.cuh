@@ -1,10 +1,12 @@
-// The microbenchmarks of card.py. Each repeats one thing `n` times. `data` is 2 GiB of zeros.
+// The microbenchmarks of card.py. Each repeats one thing `n` times. `data` is 2 GiB of zeros, but for
+// 8 MiB of normally distributed bfloat16 at OPERANDS.
 
 typedef unsigned u32;
 typedef unsigned long long u64;
 
 extern __shared__ __align__(1024) char shared[];
 
+#define OPERANDS (7 << 28)
 #define REPEAT(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 #define LOOP _Pragma("unroll 1") for (int i = 0; i < n; i++)
 #define KEEP(value) if ((value) == 12345) *data = 1  // so that the work is not optimised away
@@ -78,10 +80,13 @@ __device__ void shared_loads(char* data, int n) {
     KEEP(sum); }
 
 // 4 steps along K an iteration, over tiles of 128-byte rows. `step` issues one on `sums`, `a` and `b`.
+// A ninth warp, if there is one, loads 48 KiB of operands for each iteration, as a matmul does.
 #define WGMMA(columns, pending, step) { \
     for (int i = threadIdx.x; i < 32768; i += blockDim.x) ((u32*)shared)[i] = noise(i); \
     asm volatile("fence.proxy.async;" ::: "memory"); \
     __syncthreads(); \
+    if (threadIdx.x == 256) bulk_loads(data + OPERANDS, 3 * n, 8, 16384, 4, 1 << 23); \
+    if (threadIdx.x >= 256) return; \
     float sums[columns / 2] = {}, sum = 0; \
     u64 swizzled = 1ull << 62 | 64ull << 32 | 1 << 16; \
     u32 warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0); \
@@ -103,6 +108,11 @@ __device__ void stream(char* data, bool writes) {
     uint4 *source = (uint4*)data + blockIdx.x * 512 + threadIdx.x, words[4];
     REPEAT(j, 4) words[j] = source[j * 128];
     REPEAT(j, 4) if (writes || words[j].x + words[j].y + words[j].z + words[j].w) source[(1 << 26) + j * 128] = words[j];
+}
+
+// A block writes 16 bytes of each of 512 sectors, and the next block the rest.
+__device__ void partial_stores(char* data) {
+    REPEAT(j, 4) ((uint4*)data)[(blockIdx.x / 2 * 512 + j * 128 + threadIdx.x) * 2 + blockIdx.x % 2] = uint4{};
 }
 
 // One thread's loads, each of which depends on the last, 4 KiB apart within `span` bytes.

@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib import resources
 
-from tilewright.backends.cuda import driver, nvrtc
+import numpy as np
+
+from tilewright.backends.cuda import driver, memory, nvrtc
 from tilewright.backends.cuda.driver import call
 from tilewright.core.target import Target
 from tilewright.tune.timing import Stopwatch, gpu_stopwatch
 
 DATA_BYTES = 2 << 30
+OPERANDS = 7 << 28  # as in card.cuh
 LARGE_SHARED = 200 << 10  # so that a block has its multiprocessor to itself
 IN_L2, IN_MEMORY = 8 << 20, 1 << 30
 
@@ -100,6 +103,8 @@ def _tensor_cores(everywhere: int) -> Iterator[Probe]:
     for columns, depth, types in kinds:
         name, flops = f"wgmma {types} of {columns} columns: flops", 2 * 128 * columns * 4 * depth
         yield Probe(name, wgmma(columns, depth, types), 128000 // columns, everywhere, 256, flops, 1, LARGE_SHARED)
+    statement, flops = wgmma(256, 16, "bf16.bf16"), 2 * 128 * 256 * 64
+    yield Probe("the first of bf16, fed from L2: flops", statement, 500, everywhere, 288, flops, 1, LARGE_SHARED)
     statement = wgmma(64, 16, "bf16.bf16", pending=0)
     yield Probe("four wgmmas of 32 cycles, and their wait: cycles", statement, 500, 1, 128, shared_bytes=LARGE_SHARED)
 
@@ -114,6 +119,7 @@ def _tensor_cores(everywhere: int) -> Iterator[Probe]:
 def _memory(everywhere: int) -> Iterator[Probe]:
     yield Probe("memory, read: bytes", "stream(data, false)", 32768, None, 128, 8192)
     yield Probe("memory, copied: bytes", "stream(data, true)", 32768, None, 128, 2 * 8192)
+    yield Probe("stores to halves of sectors: sectors", "partial_stores(data)", 16384, None, 128, 512)
     yield Probe("a load from L2: cycles", "chase(data, n, 1 << 15)", 1000, 1, 1)
     yield Probe("a load from memory: cycles", f"chase(data, n, {IN_MEMORY})", 1000, 1, 1)
 
@@ -169,6 +175,8 @@ def main() -> None:
         megahertz = call("cuDeviceGetAttribute", clock, call("cuCtxGetDevice")) / 1e3
         data = int(call("cuMemAlloc", DATA_BYTES))
         call("cuMemsetD8", data, 0, DATA_BYTES)
+        normal = np.random.default_rng(0).standard_normal(IN_L2 // 2, np.float32)
+        memory.copy_to_device(data + OPERANDS, (normal.view(np.uint32) >> 16).astype(np.uint16).tobytes(), IN_L2)
         print(f"{device.name}: {device.multiprocessors} multiprocessors. Cycles are those of {megahertz:.0f} MHz.")
         nothing = Probe("", "", 1, 1, 32)
         empty = _launcher(nothing, nothing.compile(device.target), data, 1)

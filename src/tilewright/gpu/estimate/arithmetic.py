@@ -12,23 +12,24 @@ LOGIC = Cost.of(arithmetic=1, logic=2)  # 64 lanes
 SPECIAL = Cost.of(arithmetic=1, special=8)  # 16 lanes
 LANES = 128
 
+# The figures below are those of `python -m tilewright.bench.card`, or of a function's nearest kin there.
 # The slots that the exact functions of float32 take, of which one or two go to the special function unit.
 FLOAT32_SLOTS = {
-    **dict.fromkeys(("div", "floordiv"), 10),
-    "sqrt": 9,
+    **dict.fromkeys(("div", "floordiv"), 17),
+    "sqrt": 11,
     "rsqrt": 4,
     **dict.fromkeys(("exp", "expm1"), 9),
-    **dict.fromkeys(("log", "log2", "log1p"), 26),
+    **dict.fromkeys(("log", "log2", "log1p"), 27),
     **dict.fromkeys(("tanh", "sinh", "cosh"), 18),
-    "erf": 28,
+    "erf": 27,
     **dict.fromkeys(("sin", "cos", "tan"), 28),
-    **dict.fromkeys(("pow", "atan2", "rem", "mod"), 70),
+    **dict.fromkeys(("pow", "atan2", "rem", "mod"), 46),
 }
-FLOAT64_FACTOR = 1.5
+FLOAT64_FACTOR = 1.4
 """The float64 instructions of such a function, for each slot that it takes in float32."""
 
 DIVISIONS = frozenset({"div", "rem", "floordiv", "cdiv", "mod"})
-DIVISION_SLOTS = {False: 20, True: 8}
+DIVISION_SLOTS = {False: 18, True: 8}
 """For 32-bit integers, by whether the divisor is a constant."""
 
 

@@ -17,9 +17,9 @@ class Card:
     name: str
     multiprocessors: int
     megahertz: float
-    is_measured: bool
+    throttled_megahertz: float  # to which the limit on power brings the clock while wgmmas run
 
-    # For one multiprocessor and cycle. Tensor cores are rated on 16-bit operands, under the limit on power.
+    # For one multiprocessor and cycle. Tensor cores are rated on 16-bit operands.
     wgmma_flops: float
     mma_flops: float
     float64_mma_flops: float
@@ -28,25 +28,27 @@ class Card:
 
     # For the whole card and one cycle.
     memory_bytes: float
+    memory_store_bytes: float  # in a copy, beyond the time of its reads
     l2_bytes: float  # if all multiprocessors read different lines
-    l2_common_bytes: float  # if many read the same
+    l2_common_bytes: float  # if neighbours read the same
     l2_store_bytes: float
+    l2_partial_stores: float  # sectors of which only a part is written, so that the rest has to be fetched
     l2_atomic_bytes: float  # counted in whole sectors
 
     l2_capacity: int  # the bytes that stay in L2 when all multiprocessors read them
 
     # In cycles.
-    memory_latency: float = 700
-    l2_latency: float = 280
-    bulk_latency: float = 350  # what TMA and its mbarrier add to either
-    wgmma_latency: float = 80
-    shuffle_latency: float = 28
-    exchange_latency: float = 60  # a store to shared memory, a barrier and a load
-    same_address_atomic: float = 3
-    block_start: float = 150  # the least time between the starts of two blocks on a multiprocessor
-    block_turnover: float = 1000  # from the end of one block to the start of the next in its place
+    memory_latency: float = 715
+    l2_latency: float = 315
+    queueing: float = 355  # what a load from memory takes besides, while all multiprocessors load
+    wgmma_latency: float = 97
+    shuffle_latency: float = 29
+    exchange_latency: float = 62  # a store to shared memory, a barrier and a load
+    same_address_atomic: float = 3.5
+    block_start: float = 159  # the least time between the starts of two blocks on a multiprocessor
+    block_turnover: float = 323  # from the end of one block to the start of the next in its place
 
-    launch_microseconds: float = 4.0
+    launch_microseconds: float = 3.1
 
     def usable(self, cluster: int) -> int:
         """The multiprocessors that clusters of this size can fill. Larger ones than pairs leave a tenth idle."""
@@ -58,43 +60,55 @@ H100 = Card(
     name="H100",
     multiprocessors=132,
     megahertz=1980,
-    is_measured=True,
-    wgmma_flops=3300,
-    mma_flops=2400,
-    float64_mma_flops=250,
+    throttled_megahertz=1745,
+    wgmma_flops=4096,
+    mma_flops=2415,
+    float64_mma_flops=256,
     float64_lanes=64,
-    port_bytes=64,
-    memory_bytes=1560,
-    l2_bytes=3000,
-    l2_common_bytes=7000,
-    l2_store_bytes=1800,
-    l2_atomic_bytes=1200,
-    l2_capacity=24 << 20,
+    port_bytes=106,
+    memory_bytes=1640,
+    memory_store_bytes=1430,
+    l2_bytes=3900,
+    l2_common_bytes=9900,
+    l2_store_bytes=2060,
+    l2_partial_stores=16,
+    l2_atomic_bytes=1670,
+    l2_capacity=32 << 20,
 )
-H200 = replace(H100, name="H200", memory_bytes=2180)
+H100_GIGABYTES = 3350  # a second, on its data sheet
+
+
+def _with_memory(card: Card, gigabytes: int) -> Card:
+    """Memory reaches the same share of its rating as the H100's does."""
+    scale = gigabytes / H100_GIGABYTES * H100.megahertz / card.megahertz
+    return replace(card, memory_bytes=H100.memory_bytes * scale, memory_store_bytes=H100.memory_store_bytes * scale)
+
+
+H200 = _with_memory(replace(H100, name="H200"), 4800)
 
 
 def _from_data_sheet(
     name: str, multiprocessors: int, megahertz: int, mma_flops: int, float64_lanes: int, gigabytes: int, l2_mib: int
 ) -> Card:
-    """Memory reaches the same share of its rating as the H100's does, and L2 the same rate a multiprocessor."""
+    """L2 has the H100's rate for each multiprocessor."""
     scale = multiprocessors / H100.multiprocessors
-    return replace(
+    card = replace(
         H100,
         name=name,
         multiprocessors=multiprocessors,
         megahertz=megahertz,
-        is_measured=False,
+        throttled_megahertz=megahertz,
         mma_flops=mma_flops,
         float64_mma_flops=4 * float64_lanes,
         float64_lanes=float64_lanes,
-        memory_bytes=0.92 * gigabytes * 1e3 / megahertz,
         l2_bytes=H100.l2_bytes * scale,
         l2_common_bytes=H100.l2_bytes * scale,
         l2_store_bytes=H100.l2_store_bytes * scale,
+        l2_partial_stores=H100.l2_partial_stores * scale,
         l2_atomic_bytes=H100.l2_atomic_bytes * scale,
         l2_capacity=(l2_mib << 20) // 2,
     )
+    return _with_memory(card, gigabytes)
 
 
 TYPICAL = {
@@ -114,4 +128,4 @@ def card_for(target: Target, name: str = "", multiprocessors: int | None = None)
     card = H200 if "H200" in name else TYPICAL[max(known for known in TYPICAL if known <= target.capability)]
     if multiprocessors in (None, card.multiprocessors):
         return card
-    return replace(card, name=name, multiprocessors=multiprocessors or 1, is_measured=False)
+    return replace(card, name=name, multiprocessors=multiprocessors or 1)

@@ -24,6 +24,8 @@ from tilewright.tile import ops
 
 DEPENDENT_ISSUE = 4
 """Cycles from one instruction to the next that needs its result. With fewer elements than that, a warp waits."""
+FMA_SLOTS = 1.15
+"""In a long run of fused multiply-adds, as measured."""
 CONTROL_SLOTS = 4
 """Of a branch or of a step in a pipeline, with the counters that go with it."""
 
@@ -206,12 +208,12 @@ class Costs:
         return self.card.float64_mma_flops if tiling.element == 8 else of_16_bits * 2 / tiling.element
 
     def _matmul_by_threads(self, op: g.Wgmma | g.Mma, fmas: int) -> Cost:
-        """A warp's lanes read few different words of an operand, so each load is about one wavefront for 8 bytes."""
+        """Each word that a warp's lanes load takes a wavefront, even if they all load the same."""
         tiling = op.tiling
-        slots = fmas * (LANES / self.card.float64_lanes if op.result.dtype is float64 else 1)
+        slots = fmas * (LANES / self.card.float64_lanes if op.result.dtype is float64 else FMA_SLOTS)
         words = sum(tiling.layout(name).count for name in "ab") * tiling.element / WORD
         staged = sum(tile.size * tile.dtype.bytes for tile in (op.a, op.b) if not isinstance(tile.type, Shared))
-        moving = Cost.of(shared=words / 2 * self.warps + staged / (WARP_THREADS * WORD))
+        moving = Cost.of(shared=words * self.warps + staged / (WARP_THREADS * WORD))
         return self.issued(SIMPLE * (slots + words / 4)) + moving + self._barrier() * bool(staged)
 
 

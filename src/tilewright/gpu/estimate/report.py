@@ -102,6 +102,7 @@ def estimate(module: Module, launch: Launch) -> Estimate:
     def busy(demand: Demand | Mapping[Resource, float]) -> dict[str, float]:
         """Latency is waited out by all the resident blocks at once."""
         times = {str(resource): float(np.mean(demand.get(resource, 0))) * scale for resource in Resource}
+        times = {name: time if name == Resource.MEMORY else time * timing.slowdown for name, time in times.items()}
         return times | {str(Resource.LATENCY): times[Resource.LATENCY] / timing.resident}
 
     def bound(times: dict[str, float], alone: Cycles) -> str:

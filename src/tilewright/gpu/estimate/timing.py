@@ -20,7 +20,7 @@ from tilewright.gpu.estimate.cards import BANK_BYTES, SCHEDULERS
 from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.evaluation import Sample
 from tilewright.gpu.estimate.launch import Launch
-from tilewright.gpu.estimate.overlap import Cycles, interleaved, stage_interval, together
+from tilewright.gpu.estimate.overlap import BUFFERED, CONTENDING, Cycles, interleaved, stage_interval, together
 from tilewright.gpu.estimate.resources import FREE, Cost, Resource
 from tilewright.gpu.estimate.traffic import L1_CAPACITY, Traffic, vector_of
 from tilewright.gpu.ir import ops as g
@@ -52,6 +52,17 @@ def _demand() -> Demand:
 
 def _busiest(demand: Demand, *resources: Resource) -> Cycles:
     return np.max(np.broadcast_arrays(*(demand[resource] for resource in resources)), axis=0)
+
+
+def _arithmetic(demand: Demand) -> Cycles:
+    issuing = _busiest(demand, Resource.ARITHMETIC, Resource.LOGIC)
+    return together(issuing, demand[Resource.SPECIAL], sharpness=CONTENDING)
+
+
+def _least(demand: Demand) -> Cycles:
+    """The time that a multiprocessor takes however many warps it has to choose from."""
+    contending = together(demand[Resource.TENSOR], _arithmetic(demand), sharpness=CONTENDING)
+    return np.maximum(_busiest(demand, *PIPES), contending * (demand[Resource.TENSOR] > 0))
 
 
 @dataclass
@@ -102,9 +113,10 @@ class Timing:
             self._gather(costs, costs.partition.body, self.phases[()])
         self.demand: Demand = {each: sum(phase.demand[each] for phase in self.phases.values()) for each in Resource}
         self.alone = self._alone()
-        self.on_multiprocessors = self._makespan()
         self.in_memory = float(np.mean(self.demand[Resource.MEMORY])) * self.blocks / self.busy
-        self.cycles = float(together(self.on_multiprocessors, self.in_memory))
+        self.slowdown = self.card.megahertz / self.card.throttled_megahertz if config.wgmma else 1
+        """Of all but memory, which has a clock of its own."""
+        self.cycles = float(together(self._makespan() * self.slowdown, self.in_memory + self.traffic.evicting))
 
     # ---- Operations
 
@@ -164,12 +176,11 @@ class Timing:
         for phase in self.phases.values():
             working = np.max(np.broadcast_arrays(*(self._partition(phase, each) for each in self.costs)), axis=0)
             phase.cycles = together(working, phase.demand[Resource.L2])
-            for pipeline, waits in phase.waits.items() if phase is not self.phases[()] else ():
-                held = working / np.maximum(waits, 1) / len(phase.waits)
-                refilling = waits * stage_interval(self.card, pipeline.stages, pipeline.stage_bytes, held)
-                if np.mean(refilling) > np.mean(phase.cycles):
-                    phase.starved = pipeline
-                phase.cycles = np.maximum(phase.cycles, refilling)
+            if phase.waits and phase is not self.phases[()]:
+                refilling = {pipeline: self._refilling(phase, pipeline, working) for pipeline in phase.waits}
+                slowest = max(refilling, key=lambda each: float(np.mean(refilling[each])))
+                phase.starved = slowest if np.mean(refilling[slowest]) > np.mean(phase.cycles) else None
+                phase.cycles = together(phase.cycles, refilling[slowest], sharpness=BUFFERED)
         cycles = sum(phase.cycles for phase in self.phases.values())
         if self.module.config.schedule is not Schedule.PERSISTENT:
             return cycles + self._start()
@@ -177,15 +188,20 @@ class Timing:
             cycles = np.maximum(cycles, waits * stage_interval(self.card, pipeline.stages, pipeline.stage_bytes, 0))
         return cycles
 
+    def _refilling(self, phase: Phase, pipeline: g.Pipeline, working: Cycles) -> Cycles:
+        """The least time in which a pipeline delivers its stages. A loop's pipelines are read in turn."""
+        waits = phase.waits[pipeline]
+        share = 1 / np.maximum(waits, 1) / len(phase.waits)
+        held, in_l2 = working * share, phase.demand[Resource.L2] * share
+        return waits * stage_interval(self.card, pipeline.stages, pipeline.stage_bytes, held, in_l2)
+
     def _partition(self, phase: Phase, costs: Costs) -> Cycles:
         """A warp waits for its matmuls and its loads, but keeps several of the other pipes busy at once."""
         path, groups = phase.paths[costs.partition], costs.warps / SCHEDULERS
         if costs.partition in phase.in_step:
             groups = min(groups, 1)
-        arithmetic = np.sqrt(_busiest(path, Resource.ARITHMETIC, Resource.LOGIC) ** 2 + path[Resource.SPECIAL] ** 2)
-        own = (path[Resource.TENSOR] + together(arithmetic, path[Resource.SHARED])) / groups
-        busiest = _busiest(phase.demand, Resource.TENSOR, *PIPES)
-        return interleaved(max(groups, 1), own + path[Resource.LATENCY], busiest / max(groups, 1))
+        own = (path[Resource.TENSOR] + together(_arithmetic(path), path[Resource.SHARED])) / groups
+        return interleaved(max(groups, 1), own + path[Resource.LATENCY], _least(phase.demand) / max(groups, 1))
 
     def _start(self) -> float:
         """From the end of the block before, until this one has work."""
@@ -196,7 +212,7 @@ class Timing:
 
     def _among(self, count: int) -> Array:
         """The cycles of each sampled block, as one of `count` on its multiprocessor."""
-        busiest = _busiest(self.demand, Resource.TENSOR, Resource.L2, *PIPES)
+        busiest = np.maximum(_least(self.demand), self.demand[Resource.L2])
         if self.module.config.schedule is not Schedule.PERSISTENT:
             busiest = np.maximum(busiest, self.card.block_start)
         return np.broadcast_to(interleaved(count, self.alone, busiest), self.sample.numbers.shape)

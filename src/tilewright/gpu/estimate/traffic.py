@@ -29,6 +29,8 @@ FAR = 1 << 30
 """The distance, in bytes, between elements of which nothing is known."""
 L1_CAPACITY = 32 * 1024
 """An array of this many bytes stays in L1, beside the tiles that stream through it."""
+NEIGHBOURS = 4
+"""So many consecutive blocks run near enough to each other for their requests of one line to be merged."""
 SPLIT_SECTORS = 2
 """TMA's time in L2 for rows that start within a sector. On an H100 that costs a matmul a third."""
 
@@ -73,6 +75,11 @@ class Access:
     def wanted(self) -> int:
         """The bytes of the tile's own elements."""
         return self.op.at.size * self.op.where.footprint.element
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether even the whole tile covers only parts of its sectors."""
+        return self.touched(tuple(self.distances), SECTOR) * SECTOR > self.wanted
 
     @property
     def total(self) -> float:
@@ -176,6 +183,13 @@ class Traffic:
                 largest[loop] = max(largest[loop], access.distinct)
         return sum(largest.values())
 
+    @property
+    def evicting(self) -> float:
+        """The cycles of writing back what the kernel before has left in L2, less what this one leaves there."""
+        moved = {access.op: access.total * access.from_memory for access in self.accesses.values()}
+        written = sum(size for op, size in moved.items() if self.accesses[op].writes)
+        return max(min(sum(moved.values()), self.card.l2_capacity) - written, 0) / self.card.memory_store_bytes
+
     # ---- Costs
 
     def cost(self, op: g.Access, costs: Costs) -> Cost:
@@ -185,9 +199,10 @@ class Traffic:
         cost = self._in_bulk(access, costs) if access.is_bulk else self._by_threads(access, costs)
         if access.is_cached:
             return cost
-        in_memory = own * access.from_memory * self.busy / self.card.memory_bytes
-        # What streams from or to memory passes through L2 meanwhile.
-        in_l2 = max(self._in_l2(access, own) - in_memory, own / self.card.port_bytes)
+        rate = self.card.memory_store_bytes if access.writes else self.card.memory_bytes
+        in_memory = own * access.from_memory * self.busy / rate
+        passing = 0 if access.reads and access.writes else in_memory  # what streams passes through L2 meanwhile
+        in_l2 = max(self._in_l2(access, own) - passing, own / self.card.port_bytes)
         return cost + Cost.of(l2=in_l2, memory=in_memory)
 
     def latency(self, op: g.Access) -> float:
@@ -198,8 +213,9 @@ class Traffic:
             isinstance(each.at.op, g.Locate) and each.at.op.array.base is op.array.base
             for each in self.program.all(g.Prefetch)
         )
-        missing = 0 if is_prefetched else min(access.from_memory * (access.sharing or 1), 1)
-        return card.l2_latency + missing * (card.memory_latency - card.l2_latency)
+        missing = min(access.from_memory * (access.sharing or 1), 1)
+        exposed = missing / 2 if is_prefetched else missing  # a prefetch spreads the wait over two iterations
+        return card.l2_latency + exposed * (card.memory_latency + card.queueing - card.l2_latency)
 
     def _in_bulk(self, access: Access, costs: Costs) -> Cost:
         staged = [value for value in access.op.operands() if isinstance(value.type, Distributed)]
@@ -223,6 +239,8 @@ class Traffic:
         op, card = access.op, self.card
         if access.writes:
             moved = own if access.is_bulk else own * self.overfetch(access)
+            if not access.reads and access.is_partial:
+                return moved / SECTOR * self.busy / card.l2_partial_stores
             if not access.reads:
                 return moved * self.busy / card.l2_store_bytes
             # Updates of one address take turns.
@@ -233,9 +251,15 @@ class Traffic:
         requested = own * self._after_multicast(op)
         if access.is_bulk and rows and rows.pitch < SECTOR:
             requested *= SPLIT_SECTORS
-        sharing = access.sharing or max(1 / max(access.from_memory, 1e-9), 1)
-        rate = min(card.l2_common_bytes, card.l2_bytes * sharing)
-        return requested * self.busy / rate
+        return requested * self.busy / min(card.l2_common_bytes, card.l2_bytes * self._among_neighbours(op))
+
+    def _among_neighbours(self, op: g.Access) -> float:
+        """How many neighbouring blocks want each tile."""
+        addresses, whole = self.wave.address(op.where), self.wave.numbers.size // NEIGHBOURS * NEIGHBOURS
+        if addresses is None or not whole:
+            return 1
+        runs = np.broadcast_arrays(addresses, self.wave.numbers)[0][..., :whole].reshape(-1, NEIGHBOURS)
+        return NEIGHBOURS / (1 + float(np.mean(np.count_nonzero(np.diff(np.sort(runs)), axis=1))))
 
     def overfetch(self, access: Access) -> float:
         """The sectors that a tile's instructions touch, each counted anew, over those of the tile."""
