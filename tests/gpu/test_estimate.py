@@ -20,7 +20,11 @@ from tilewright.runtime.buffers import HOST, Buffer, row_major
 
 Int = ct.Constant[int]
 WITH_NVRTC = nvrtc.version
-MEMORY_RATE = H100.memory_bytes * H100.megahertz  # bytes a microsecond
+
+
+def in_memory(read, written):
+    """Microseconds."""
+    return (read / H100.memory_bytes + written / H100.memory_store_bytes) / H100.megahertz
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +61,7 @@ def copy(x, out, TILE: Int):
 def test_a_copy_takes_what_memory_does():
     found = estimate(copy, (*arrays((1 << 27,), (1 << 27,)), 2048), (1 << 16,))
     assert found.bound == "memory" and not found.advice and not found.assumptions
-    assert found.busy["memory"] == pytest.approx((4 << 27) / MEMORY_RATE)
+    assert found.busy["memory"] == pytest.approx(in_memory(2 << 27, 2 << 27))
     assert found.busy["memory"] < found.microseconds < 1.1 * found.busy["memory"]
 
 
@@ -70,10 +74,10 @@ def test_short_blocks_and_short_launches():
 
 def test_a_large_matmul_keeps_the_tensor_cores_busy_and_reads_little_twice():
     found = matmul(4224, 4096, 4096, (128, 256, 64))
-    peak = H100.wgmma_flops * H100.multiprocessors * H100.megahertz
+    peak = H100.wgmma_flops * H100.multiprocessors * H100.throttled_megahertz
     assert found.bound == "tensor cores" and found.waves == 4 and not found.advice
     assert found.busy["tensor cores"] == pytest.approx(2 * 4224 * 4096**2 / peak)
-    assert 1 <= found.busy["memory"] * MEMORY_RATE / (3 * 2 * 4096**2) < 3
+    assert 1 <= found.busy["memory"] / in_memory(4 * 4096**2, 2 * 4096**2) < 3
     assert [loop.iterations for loop in found.loops if loop.loc] == [64]
 
 
@@ -158,8 +162,8 @@ def test_a_stride_that_only_the_launch_knows():
         ct.store(out, ct.bid(0), ct.gather(x, at * step))
 
     dense, sparse = (estimate(every, (*arrays((1 << 30,), (1 << 24,)), step), (1 << 14,)) for step in (1, 64))
-    assert dense.busy["memory"] == pytest.approx((4 << 24) / MEMORY_RATE)
-    assert sparse.busy["memory"] == pytest.approx((34 << 24) / MEMORY_RATE)  # a sector for each element
+    assert dense.busy["memory"] == pytest.approx(in_memory(2 << 24, 2 << 24))
+    assert sparse.busy["memory"] == pytest.approx(in_memory(32 << 24, 2 << 24))  # a sector for each element
     assert "touches 32 lines of `x`" in sparse.advice[0].text
 
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from tilewright.core.dtypes import float64
+from tilewright.core.dtypes import float32, float64
 from tilewright.core.target import WARP_THREADS, Feature
 from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.analysis.scratch import combined_bits
@@ -26,6 +26,8 @@ DEPENDENT_ISSUE = 4
 """Cycles from one instruction to the next that needs its result. With fewer elements than that, a warp waits."""
 FMA_SLOTS = 1.15
 """In a long run of fused multiply-adds, as measured."""
+QUOTIENT_SLOTS = 8
+"""What is left of an exact division once the reciprocal is known: three multiply-adds, a check and a branch."""
 CONTROL_SLOTS = 4
 """Of a branch or of a step in a pipeline, with the counters that go with it."""
 
@@ -44,6 +46,10 @@ class Costs:
 
     def of(self, op: Op) -> Cost:
         match op:
+            case Elementwise("div", (_, divisor), None) if op.result.dtype is float32:
+                count = self.computed(op.result)
+                sharing = count - min(self.computed(divisor), count)  # these take another element's reciprocal
+                return self._elementwise(op, count - sharing) + self.issued(SIMPLE * QUOTIENT_SLOTS * sharing)
             case Elementwise() | Cast() | Select():
                 return FREE if self._is_fused(op) else self._elementwise(op, self.computed(op.result))
             case g.Wgmma() | g.Mma():

@@ -92,6 +92,9 @@ class Timing:
         self.pressure = residency.pressure(module)
         self.spilled = residency.spilled_registers(module, self.pressure)
 
+        self.slowdown = self.card.megahertz / self.card.throttled_megahertz if config.wgmma else 1
+        """Of the multiprocessors' clock, whose cycles count for all but memory."""
+
         parts = launch.blocks * config.parts
         self.blocks = parts * config.tile_blocks
         self.multiprocessors = self.card.usable(config.cluster)
@@ -104,7 +107,7 @@ class Timing:
         chosen = np.arange(parts) if parts <= SAMPLED_BLOCKS else np.random.default_rng(0).choice(parts, SAMPLED_BLOCKS)
         self.sample = Sample(module, launch, chosen)
         first = np.arange(min(parts, max(self.multiprocessors * self.resident // config.tile_blocks, 1)))
-        self.traffic = Traffic(self.sample, Sample(module, launch, first, leading=True), self.busy)
+        self.traffic = Traffic(self.sample, Sample(module, launch, first, leading=True), self.busy, self.slowdown)
 
         self.phases: dict[tuple, Phase] = {(): Phase(None)}
         self.spent: dict[Op, Cost] = {}
@@ -114,8 +117,6 @@ class Timing:
         self.demand: Demand = {each: sum(phase.demand[each] for phase in self.phases.values()) for each in Resource}
         self.alone = self._alone()
         self.in_memory = float(np.mean(self.demand[Resource.MEMORY])) * self.blocks / self.busy
-        self.slowdown = self.card.megahertz / self.card.throttled_megahertz if config.wgmma else 1
-        """Of all but memory, which has a clock of its own."""
         self.cycles = float(together(self._makespan() * self.slowdown, self.in_memory + self.traffic.evicting))
 
     # ---- Operations

@@ -94,7 +94,8 @@ class Access:
 class Traffic:
     """`everywhere` samples the whole launch, and `wave` has the blocks that start it."""
 
-    def __init__(self, everywhere: Sample, wave: Sample, busy_multiprocessors: int) -> None:
+    def __init__(self, everywhere: Sample, wave: Sample, busy_multiprocessors: int, slowdown: float) -> None:
+        self.slowdown = slowdown  # of the multiprocessors, which L2 does not share
         self.everywhere, self.wave, self.busy = everywhere, wave, busy_multiprocessors
         self.card, self.program = wave.launch.card, wave.program
         self.blocks = wave.launch.blocks * wave.parts
@@ -202,7 +203,7 @@ class Traffic:
         rate = self.card.memory_store_bytes if access.writes else self.card.memory_bytes
         in_memory = own * access.from_memory * self.busy / rate
         passing = 0 if access.reads and access.writes else in_memory  # what streams passes through L2 meanwhile
-        in_l2 = max(self._in_l2(access, own) - passing, own / self.card.port_bytes)
+        in_l2 = max((self._in_l2(access, own) - passing) / self.slowdown, own / self.card.port_bytes)
         return cost + Cost.of(l2=in_l2, memory=in_memory)
 
     def latency(self, op: g.Access) -> float:
