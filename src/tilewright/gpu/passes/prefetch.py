@@ -23,6 +23,8 @@ SMALLEST_TILE = 16 * LINE
 """Bytes. Fewer lines do not fill half a warp's prefetch instruction."""
 BLOCKS_AHEAD = 128
 """About one for each multiprocessor, so that the block that is served is the next to start."""
+CLUSTERS_AHEAD = 32
+"""The same for tiles that are spread over eight blocks, two of which share a multiprocessor."""
 LONGEST_FORECAST = 100
 """Operations in a chain, which are followed by recursion."""
 
@@ -44,8 +46,9 @@ def prefetch(module: Module, context: Context) -> None:
             later = b.apply("add", loop.index, loop.step)
             future, exists = {loop.index: later}, b.apply("lt", later, loop.stop)
             changing = program.downstream(loop.body.args)
-        elif module.config.tile_blocks == 1 and overflows(program):
-            later = b.apply("add", b.value(ops.BlockId(0), int32), BLOCKS_AHEAD)
+        elif overflows(program):
+            ahead = BLOCKS_AHEAD if module.config.tile_blocks == 1 else CLUSTERS_AHEAD
+            later = b.apply("add", b.value(ops.BlockId(0), int32), ahead)
             future = {each.result: later for each in program.all(ops.BlockId) if each.axis == 0}
             exists, changing = b.apply("lt", later, b.value(ops.NumBlocks(0), int32)), program.downstream(future)
         else:
