@@ -106,6 +106,8 @@ def pick(table): return table["size"]
 
 SHIFT, RECORD, PLAIN, PARTIAL, WRAPPED = 0, Record(), Plain(), functools.partial(scale, 1), wrapper(scale)
 TABLE, SIZES, MODES = {"f": scale, "size": 2, "steps": 0}, [2, 0], {2}
+QUEUE, CHAIN, OWN = collections.deque([2, 0]), collections.ChainMap(TABLE), collections.UserDict(size=2)
+READ_ONLY = type(vars(Plain))(TABLE)
 """
 ROUTES = [
     *((route, "SCALE = 3") for route in (
@@ -133,6 +135,13 @@ ROUTES = [
     ("len(SIZES)", "SIZES.append(0)"),
     ("sum(size for size in SIZES)", "SIZES[1] = 1"),
     ("2 + (3 in MODES)", "MODES.add(3)"),
+    ("QUEUE[0]", "QUEUE[0] = 3"),
+    ("len(QUEUE)", "QUEUE.append(0)"),
+    ("CHAIN['size']", "TABLE['size'] = 3"),
+    ("OWN['size']", "OWN['size'] = 3"),
+    ("READ_ONLY['size']", "TABLE['size'] = 3"),
+    ("2 + (SIZES == [2, 1])", "SIZES[1] = 1"),
+    ("2 + ([2, 0] != SIZES)", "SIZES[1] = 1"),
     ("abs(2)", "abs = three"),
 ]  # fmt: skip
 
@@ -145,6 +154,15 @@ def program_with(body):
 @pytest.mark.parametrize(("route", "change"), ROUTES)
 def test_a_change_is_seen_by_whatever_route_it_was_read(route, change, form):
     program = program_with(f"ct.store(out, (), {form.format(route)})")
+    assert result_of(program.fill) == 2
+    exec(change, vars(program))
+    assert result_of(program.fill) == 3
+
+
+@pytest.mark.parametrize("change", ["SCALE = 3", "generic.register(int, three)"])
+def test_a_generic_function_is_watched(change):
+    program = program_with("ct.store(out, (), ct.static_eval(generic(1)))")
+    exec("generic = functools.singledispatch(scale)", vars(program))
     assert result_of(program.fill) == 2
     exec(change, vars(program))
     assert result_of(program.fill) == 3

@@ -55,6 +55,8 @@ def method(value: Any, name: str) -> FunctionType | None:
 
 def binary(name: str, left: Any, right: Any) -> Any:
     strict.binary(name, left, right)
+    if name in ("eq", "ne"):  # A list display is a tuple, and must still equal a list from outside.
+        left, right = (tuple(unpacked(each)) if type(each) is list else each for each in (left, right))
     if (
         not (is_numeric(left) and is_numeric(right))
         and (result := _on_objects(name, left, right)) is not NotImplemented

@@ -8,17 +8,21 @@ that the code could reach is recorded instead.
 
 import dataclasses
 import functools
+import gc
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from tilewright.frontend import bytecode
 from tilewright.frontend.places import ABSENT, Access, Capture, member
 
 _ATOMS = (int, float, str, bytes, type(None))
-_CONTAINERS = (dict, list, set)
+_CONTAINERS = (dict, list, set, deque)
+_WRAPPERS = (ChainMap, MappingProxyType, UserDict, UserList)
+"""The standard library's containers that keep their items in others."""
 _METHODS = (FunctionType, staticmethod, classmethod)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -120,7 +124,9 @@ class Reads:
         if isinstance(value, tuple):
             for item in value:
                 self.contents(item)
-        is_mutable = isinstance(value, list | set) or id(value) in self._host_dicts
+        if isinstance(value, _WRAPPERS):
+            self.anything_in(value)
+        is_mutable = isinstance(value, list | set | deque) or id(value) in self._host_dicts
         if is_mutable and (id(value), None, Access.CONTENTS) not in self._captures:
             self.contents(self.watch(Access.CONTENTS, value))
 
@@ -188,6 +194,8 @@ class Reads:
         self._pending += _fixed_parts(value)
         if isinstance(value, _CONTAINERS):
             self._pending += self.watch(Access.CONTENTS, value)
+        if isinstance(value, _WRAPPERS):
+            self._mentioned.update(("data", "maps"))
         if isinstance(value, FunctionType):
             self._visit_function(value)
         elif not is_ours(value) and type(value) not in (tuple, *_CONTAINERS):
@@ -199,9 +207,9 @@ class Reads:
                 self._pending += [self.member(cls, name) for name in _CONSTRUCTORS]
 
     def _visit_function(self, function: FunctionType) -> None:
+        if vars(function):  # such as what a decorator wraps, or the overloads of `singledispatch`
+            self._pending.append(vars(function).get("__wrapped__") if is_ours(function) else vars(function))
         if not self._is_users(function):
-            if "__wrapped__" in vars(function):
-                self._pending.append(function.__wrapped__)  # type: ignore[attr-defined]
             return
         self.function(function)
         self._pending += (function.__defaults__, function.__kwdefaults__)
@@ -272,6 +280,8 @@ def _fixed_parts(value: Any) -> Iterable[Any]:
             return value
         case MethodType():
             return value.__func__, value.__self__
+        case MappingProxyType():
+            return gc.get_referents(value)  # the only way to the mapping behind it
         case functools.partial():
             return value.func, value.args, value.keywords
         case staticmethod() | classmethod():
