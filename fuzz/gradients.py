@@ -163,7 +163,9 @@ class Writer:
     def condition(self) -> str:
         first, second = self.rng.choices(self.indices, k=2)
         by_data = [f"ct.sum({self.tile()}) > 0.1234", f"ct.load(ids, {first} % 8, ()) > 1"]
-        return self.rng.choice([f"{first} % 2 == 0", f"{first} >= {second}", f"{first} + {second} < 2", *by_data])
+        return self.rng.choice(
+            [f"{first} % 2 == 0", f"{first} >= {second}", f"{first} + {second} < 2", f"{first} != 1", *by_data]
+        )
 
     # ---- Statements
 

@@ -178,6 +178,8 @@ class _Printer:
         if isinstance(op, Load) and isinstance(user, Reshape | Cast):  # nothing can be stored in between
             return ops.index(user) == ops.index(op) + 1 and bool(user.result.name or len(self.uses[user.result]) > 1)
         is_overtaken = any(isinstance(each, Mma | If) for each in ops[ops.index(op) + 1 : ops.index(user)])
+        if isinstance(op, Reshape) and isinstance(user, Broadcast) and any(isinstance(each, Mma) for each in ops):
+            return False  # it would land in the middle of the arithmetic between two matmuls, and cut that in two
         if isinstance(op, Mma):
             return ops.index(user) == ops.index(op) + 1 and len(expression.text) <= _LONGEST_INLINED
         if is_overtaken and not isinstance(op, Permute | Reshape):  # its operands would hold registers meanwhile

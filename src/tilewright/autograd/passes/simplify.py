@@ -69,6 +69,11 @@ class _Simplifier(ShapeSimplifier):
             return self.apply("sub", first, negated[0])
         if not first.dtype.is_float and (undone := self.undivided(op)):
             return undone
+        if op.function == "mul" and constant_of(second) is not None and (factors := applies(first, "mul")):
+            for tile, scale in (factors, factors[::-1]):
+                # As after a soft cap. A tile that could be huge keeps the roundings that its saved maximum had.
+                if applies(tile, "tanh") and isinstance(scale.op, Broadcast):
+                    return self.apply("mul", tile, self.apply("mul", scale, second))
         for product, row in (op.args, op.args[::-1]) if op.function == "add" else ():
             if isinstance(row.op, Broadcast) and isinstance(product.op, Mma):
                 # As a sum, the row would become the matmul's accumulator, and the matmul would have to wait for it.

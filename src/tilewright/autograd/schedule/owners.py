@@ -17,9 +17,10 @@ from tilewright.autograd.analysis.inspector import Instances
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import AddElements, AddTile, Array, Contribution, array_of, view_of
 from tilewright.autograd.passes.accumulators import from_matmul, optimize_sums
+from tilewright.autograd.passes.peeling import peel_ends
 from tilewright.autograd.schedule.guards import branch_on_guards
 from tilewright.autograd.schedule.tiling import merge_tiles, sites_in, split_depth
-from tilewright.autograd.schedule.worklists import Columns, Cursor, ListReader, Lists, Switch
+from tilewright.autograd.schedule.worklists import Columns, Cursor, ListReader, Lists, Switch, locate
 from tilewright.autograd.schedule.workspace import Workspace
 from tilewright.autograd.structure import Path, free_in, substitute
 from tilewright.core.dtypes import int32
@@ -90,7 +91,8 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
     switches = _extract_switches(work.body, conditions, lists)
     used = set(free_in(work.body))
     emitter = Emitter(Block())
-    reader = ListReader(emitter, lists, names, workspace)
+    grid, point = locate(emitter, lists.space, names, workspace)
+    reader = ListReader(emitter, lists, point, workspace)
     cursor = Cursor(reader, {root: column for root, column in columns.items() if root in used}, switches)
     sites = sites_in(work.body)
 
@@ -106,12 +108,13 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
     totals = emitter.for_(cursor.start, cursor.stop, emitter.constant(1, int32), zeros, visit)
     for position, (site, total) in enumerate(zip(_instantiate(emitter, work.body, cursor.at_first()), totals)):
         site.tile = total
-        write(emitter, position, site, reader.point[0])
+        write(emitter, position, site, point[0])
     emitter.emit(Yield())
     optimize_sums(emitter.block)
+    peel_ends(emitter.block, cursor.tests)
     branch_on_guards(emitter.block)
     remove_dead(emitter.block)
-    return emitter.block, reader.grid
+    return emitter.block, grid
 
 
 def store_share(emitter: Emitter, site: Contribution, stack: Array, share: Value) -> None:
@@ -174,7 +177,7 @@ def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, 
 
 
 def _extract_switches(body: Block, conditions: dict[If, np.ndarray], lists: Lists) -> dict[Value, Switch]:
-    """A condition that changes only once along each list becomes a test of the step, at which the loop can be split."""
+    """A condition that changes at most twice along each list becomes a test of the step, at which the loop can be split."""
     switches = {}
     for branch, column in conditions.items() if any(isinstance(op, Mma) for op in body.ops) else ():
         if switch := lists.switch(column):

@@ -16,6 +16,7 @@ from tilewright.autograd.ops import Array, ArrayView, Contribution, Read, array_
 from tilewright.autograd.passes.accumulators import optimize_sums
 from tilewright.autograd.plan import Allocation, Launch
 from tilewright.autograd.schedule import atomics, owners
+from tilewright.autograd.schedule.branches import split_at_branches
 from tilewright.autograd.schedule.buffers import Buffers
 from tilewright.autograd.schedule.sites import Chooser, Group, Method, Site
 from tilewright.autograd.schedule.slicing import Slicer
@@ -110,6 +111,7 @@ class Scheduler:
             tapes = []
         self.stash.record(tapes)
         optimize_sums(self.adjoint)
+        split_at_branches(self.adjoint, workspace)
         if any(map(has_side_effect, self.adjoint.walk())):
             role = "_".join(dict.fromkeys(f"d_{site.array.name}" for site in own)) or "prologue"
             jobs = [f"the gradient of {_listed(own)}"] if own else []

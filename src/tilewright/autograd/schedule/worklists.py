@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.autograd.emitter import Emitter
+from tilewright.autograd.passes.peeling import at_ends
 from tilewright.autograd.schedule.workspace import Workspace
 from tilewright.core.dtypes import int32
 from tilewright.ir.nodes import Value
@@ -27,10 +28,17 @@ Columns = dict[Value, np.ndarray]
 
 
 class Switch(NamedTuple):
-    """A condition that is `early` for the first `steps` of each list, and the opposite from there on."""
+    """A condition that is `early` at the start of each list, and changes sides at one or two steps of each."""
 
     early: bool
-    steps: np.ndarray
+    turns: tuple[np.ndarray, ...]
+
+    def test(self, emitter: Emitter, index: Value, turns: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """The condition, from the indices at which it turns; and the test for `peel_ends`, if it has one."""
+        if len(turns) == 1:
+            return emitter.apply("lt", index, turns[0]) if self.early else emitter.apply("le", turns[0], index), []
+        ends = at_ends(emitter, index, *turns)
+        return ends if self.early else emitter.apply("not", ends), [ends]
 
 
 @dataclass(frozen=True)
@@ -75,38 +83,44 @@ class Lists:
         return common if np.array_equal(offsets, common[self.steps]) else None
 
     def switch(self, condition: np.ndarray) -> Switch | None:
+        """The simplest that describes a condition."""
+        lists, found = np.repeat(np.arange(len(self.counts)), self.counts), []
         for early in (True, False):
-            matches = condition[self.members] == early
-            steps = np.add.reduceat(matches.astype(np.int64), self.starts)
-            if np.array_equal(matches, self.steps < np.repeat(steps, self.counts)):
-                return Switch(early, steps)
-        return None
+            is_turned = condition[self.members] != early
+            first = self.counts.copy()
+            np.minimum.at(first, lists[is_turned], self.steps[is_turned])
+            second = first + np.bincount(lists[is_turned], minlength=len(first))
+            if np.array_equal(is_turned, (first[lists] <= self.steps) & (self.steps < second[lists])):
+                found.append(Switch(early, (first,) if np.array_equal(second, self.counts) else (first, second)))
+        return min(found, key=lambda each: len(each.turns), default=None)
+
+
+def locate(
+    emitter: Emitter, space: tuple[int, ...], names: Sequence[str], workspace: Workspace
+) -> tuple[tuple[int, ...], list[Value]]:
+    """A grid for a space, and this block's point in it. The fastest axes get an axis of the grid each, and the rest share the last."""
+    sides = space[::-1]
+    own = min(len(sides), _GRID_AXES) - 1
+    if max((*sides[1:own], math.prod(sides[own:]))) > _MOST_BLOCKS_ON_LATER_AXES:
+        own = 0
+    point = [emitter.value(BlockId(axis), int32) for axis in range(own)]
+    rest = emitter.value(BlockId(own), int32)
+    for side, name in zip(sides[own:-1], names[::-1][own:]):
+        extent = emitter.scalar(workspace.constant(f"{name}_count", side))
+        point.append(emitter.apply("mod", rest, extent))
+        rest = emitter.apply("floordiv", rest, extent)
+    point = [rest, *point[::-1]]
+    for coordinate, name in zip(point, names):
+        coordinate.name = name
+    return (*sides[:own], math.prod(sides[own:])), point
 
 
 class ListReader:
     """Emits the code by which a block finds its list."""
 
-    def __init__(self, emitter: Emitter, lists: Lists, names: Sequence[str], workspace: Workspace) -> None:
-        self.emitter, self.lists, self.workspace = emitter, lists, workspace
-        self.grid, self.point = self._locate(names)
+    def __init__(self, emitter: Emitter, lists: Lists, point: Sequence[Value], workspace: Workspace) -> None:
+        self.emitter, self.lists, self.point, self.workspace = emitter, lists, point, workspace
         self._per_list: dict[bytes, Value] = {}
-
-    def _locate(self, names: Sequence[str]) -> tuple[tuple[int, ...], list[Value]]:
-        """The fastest axes of the space get an axis of the grid each, and the rest share the last."""
-        emitter, sides = self.emitter, self.lists.space[::-1]
-        own = min(len(sides), _GRID_AXES) - 1
-        if max((*sides[1:own], math.prod(sides[own:]))) > _MOST_BLOCKS_ON_LATER_AXES:
-            own = 0
-        point = [emitter.value(BlockId(axis), int32) for axis in range(own)]
-        rest = emitter.value(BlockId(own), int32)
-        for side, name in zip(sides[own:-1], names[::-1][own:]):
-            extent = emitter.scalar(self.workspace.constant(f"{name}_count", side))
-            point.append(emitter.apply("mod", rest, extent))
-            rest = emitter.apply("floordiv", rest, extent)
-        point = [rest, *point[::-1]]
-        for coordinate, name in zip(point, names):
-            coordinate.name = name
-        return (*sides[:own], math.prod(sides[own:])), point
 
     def per_list(self, numbers: np.ndarray, name: str) -> Value:
         """This block's entry of an array with one for each list."""
@@ -186,7 +200,12 @@ class Cursor:
         starts = lists.firsts(columns[self.counter]) if self.counter else np.zeros_like(lists.counts)
         self.start = reader.per_list(starts, f"first_{self.name}")
         self.stop = reader.per_list(starts + lists.counts, f"stop_{self.name}")
-        self.turns = {key: reader.per_list(starts + each.steps, f"turn_{self.name}") for key, each in switches.items()}
+        self.turns = {
+            key: [reader.per_list(starts + steps, f"turn_{self.name}") for steps in each.turns]
+            for key, each in switches.items()
+        }
+        self.tests: list[Value] = []
+        """For `peel_ends`."""
 
     def at_first(self) -> dict[Value, Value]:
         return self.firsts | self._conditions(self.start)
@@ -203,11 +222,11 @@ class Cursor:
         return values | self._conditions(index)
 
     def _conditions(self, index: Value) -> dict[Value, Value]:
-        apply = self.reader.emitter.apply
-        return {
-            key: apply("lt", index, turn) if self.switches[key].early else apply("le", turn, index)
-            for key, turn in self.turns.items()
-        }
+        conditions = {}
+        for key, switch in self.switches.items():
+            conditions[key], tests = switch.test(self.reader.emitter, index, self.turns[key])
+            self.tests += tests
+        return conditions
 
 
 def _equal(first: np.ndarray | None, second: np.ndarray) -> bool:
