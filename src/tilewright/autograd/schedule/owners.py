@@ -177,7 +177,7 @@ def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, 
 
 
 def _extract_switches(body: Block, conditions: dict[If, np.ndarray], lists: Lists) -> dict[Value, Switch]:
-    """A condition that changes at most twice along each list becomes a test of the step, at which the loop can be split."""
+    """A condition that changes at most twice along each list becomes a test of the step, which can split the loop."""
     switches = {}
     for branch, column in conditions.items() if any(isinstance(op, Mma) for op in body.ops) else ():
         if switch := lists.switch(column):

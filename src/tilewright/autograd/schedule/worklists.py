@@ -98,7 +98,7 @@ class Lists:
 def locate(
     emitter: Emitter, space: tuple[int, ...], names: Sequence[str], workspace: Workspace
 ) -> tuple[tuple[int, ...], list[Value]]:
-    """A grid for a space, and this block's point in it. The fastest axes get an axis of the grid each, and the rest share the last."""
+    """A grid for a space, and this block's point in it. The slowest axes share the grid's last one."""
     sides = space[::-1]
     own = min(len(sides), _GRID_AXES) - 1
     if max((*sides[1:own], math.prod(sides[own:]))) > _MOST_BLOCKS_ON_LATER_AXES:
