@@ -240,3 +240,20 @@ def test_the_compiler_gives_up_tma_stores_only_for_a_loop_that_would_starve(tile
     text = str(ct.explain(matmul_kernel, (*arrays(*[(4096, 4096)] * 3), *tile)))
     assert ("the loop gets the stages that keep it fed" in text) == gives_up_staging
     assert ("stored by TMA" in text) != gives_up_staging
+
+
+def test_a_tile_number_that_the_producer_draws_and_hands_on():
+    @ct.kernel
+    def queued(a, b, out, counter):
+        i = ct.atomic_add(counter, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+        while i < out.shape[0] // 128:
+            total = ct.zeros((128, 128), ct.float32)
+            for k in range(a.shape[1] // 64):
+                total = ct.mma(ct.load(a, (i, k), (128, 64)), ct.load(b, (k, 0), (64, 128)), total)
+            ct.store(out, (i, 0), total.astype(out.dtype))
+            i = ct.atomic_add(counter, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+
+    rows = 128 * 132 * 3
+    args = *arrays((rows, 640), (640, 128), (rows, 128)), np.zeros(1, np.int32)
+    counts, found = iterations(queued, args, (132,))
+    assert counts == [4, 30] and not found.assumptions

@@ -10,6 +10,8 @@ LARGEST_SCRATCH = 32 * 1024
 """Bytes. With it, four stages of a 128 x 256 x 64 matmul still fit in Hopper's shared memory."""
 STAGING_BYTES = 4096
 """Two of the largest boxes: a warp fills one while TMA reads the other."""
+NEIGHBOURS = 8
+"""Rows of the grid that run side by side when the longest blocks go first. Eight heads' keys and values fit L2."""
 
 
 class Schedule(enum.Enum):

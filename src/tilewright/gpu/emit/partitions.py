@@ -5,7 +5,7 @@ from functools import partial
 from tilewright.core.dtypes import int32, uint32, uint64
 from tilewright.core.modes import MemoryScope
 from tilewright.core.target import REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
-from tilewright.gpu.config import Schedule
+from tilewright.gpu.config import NEIGHBOURS, Schedule
 from tilewright.gpu.emit.emitter import Cursor, Emitter, rules
 from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
@@ -15,8 +15,6 @@ from tilewright.tile import ops
 
 FIRST_TURN_BARRIER = 4
 """Each warpgroup waits for its turn at a named barrier of its own. Lower ones are for `g.barrier`."""
-NEIGHBOURS = 8
-"""Rows of the grid that run side by side when the longest blocks go first. Eight heads' keys and values fit L2."""
 
 
 @rules(g.Partition)

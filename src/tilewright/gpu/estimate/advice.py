@@ -188,6 +188,8 @@ def _waiting(timing: Timing) -> Iterator[Finding]:
         if isinstance(op, ops.Reduce) and program.loop_around(op):
             text = "threads combine their elements in every iteration. If you can, carry a tile and reduce it once"
             yield max(waited, moving if timing.spent[op][Resource.SHARED] else 0), op.loc, text
+        elif isinstance(op, g.Load) and op not in timing.costs[0].program.blocks:
+            continue  # the producer's, about which `_accesses` knows more
         elif isinstance(op, g.Load) and program.loop_around(op):
             yield waited, op.loc, "each iteration waits for this load. Load larger tiles, or launch more blocks"
         elif isinstance(op, g.Load):

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.config import NEIGHBOURS, Config, Schedule
 from tilewright.gpu.estimate.launch import Launch, Region
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
@@ -45,6 +46,7 @@ class Sample:
     def __init__(self, module: Module, launch: Launch, numbers: Array, leading: bool = False) -> None:
         self.program, self.launch, self.numbers, self.leading = Program(module), launch, numbers, leading
         self.parts = module.config.parts
+        self._block_id = _block_ids(module.config, launch.grid, numbers // self.parts)
         self.guesses: dict[Op, str] = {}
         """What had to be assumed, and where."""
         self._owners = {arg: op for op in self.program.ops for region in op.regions() for arg in region.args}
@@ -256,7 +258,7 @@ class Sample:
         """What comes from the grid or from memory."""
         match op:
             case ops.BlockId(axis):
-                return np.unravel_index(self.numbers // self.parts, self.launch.grid, order="F")[axis].astype(np.int32)
+                return self._block_id[axis].astype(np.int32)
             case ops.NumBlocks(axis):
                 return np.array(self.launch.grid[axis], np.int32)
             case g.Part():
@@ -266,6 +268,8 @@ class Sample:
             case g.Load(order=MemoryOrder.WEAK):
                 region, addresses = self.region(op.array.base), self.address(op.where, index)
                 return None if region is None or addresses is None else region.read(addresses, value.dtype)
+            case g.SharedLoad(source) if isinstance(source.op, g.Slot):
+                return self._received(op, source.op, index)
             case g.Atomic("add") if value.size == 1:
                 return self._ticket(op)
             case ops.ListItem(table, _, item):
@@ -274,6 +278,21 @@ class Sample:
                     slot = row * len(op.results) + op.results.index(value)
                     return region.read(region.start + slot * table.dtype.pointee.bytes, table.dtype.pointee)
         return None
+
+    def _received(self, load: g.SharedLoad, slot: g.Slot, index: int) -> Known:
+        """What the producer's threads have written to a slot, in the same iteration of their own loops."""
+        place = slot.holder.pipeline, slot.offset
+        stores = [
+            op
+            for op in self.program.all(g.SharedStore)
+            if isinstance(op.slot.op, g.Slot) and (op.slot.op.holder.pipeline, op.slot.op.offset) == place
+        ]
+        if len(stores) != 1 or not self._is_level_with(stores[0], load):
+            return None
+        producer = self
+        for own, theirs in zip(*(reversed(self.program.loops_around(op)) for op in (load, stores[0]))):
+            producer = producer._at(theirs, self.iteration(own))
+        return producer.value(stores[0].tile, index)
 
     def _ticket(self, op: g.Atomic) -> Known:
         """A counter that starts at zero, and from which the blocks draw in turn."""
@@ -326,6 +345,19 @@ class Sample:
         offsets = np.unravel_index(index, where.result.shape) if where.index else ()
         terms = zip(map(self.integer, where.index), where.steps, offsets)
         return [None if start is None else start * step + offset for start, step, offset in terms]
+
+
+def _block_ids(config: Config, grid: tuple[int, int, int], numbers: Array) -> list[Array]:
+    """Of the blocks that start in these places."""
+    if config.schedule is not Schedule.LONGEST_FIRST:
+        return list(np.unravel_index(numbers, grid, order="F"))
+    axis = config.growing_axis
+    others = [side for each, side in enumerate(grid) if each != axis]
+    group, within = np.divmod(numbers, grid[axis] * NEIGHBOURS)
+    rank, offset = np.divmod(within, np.minimum(others[0] * others[1] - group * NEIGHBOURS, NEIGHBOURS))
+    ids = list(np.unravel_index(group * NEIGHBOURS + offset, others, order="F"))
+    ids.insert(axis, grid[axis] - 1 - rank)
+    return ids
 
 
 def _guards_a_loop(branch: If) -> bool:

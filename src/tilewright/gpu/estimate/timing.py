@@ -228,7 +228,7 @@ class Timing:
         if schedule is Schedule.PERSISTENT:
             return once + float(np.bincount(np.arange(lengths.size) % places, lengths).max())
         ends = [0.0] * places
-        for length in np.sort(lengths)[::-1] if schedule is Schedule.LONGEST_FIRST else lengths:
+        for length in lengths:
             heapq.heapreplace(ends, ends[0] + float(length))
         return max(ends)
 

@@ -29,7 +29,7 @@ FAR = 1 << 30
 """The distance, in bytes, between elements of which nothing is known."""
 L1_CAPACITY = 32 * 1024
 """An array of this many bytes stays in L1, beside the tiles that stream through it."""
-NEIGHBOURS = 4
+MERGING_BLOCKS = 4
 """So many consecutive blocks run near enough to each other for their requests of one line to be merged."""
 SPLIT_SECTORS = 2
 """TMA's time in L2 for rows that start within a sector. On an H100 that costs a matmul a third."""
@@ -256,11 +256,11 @@ class Traffic:
 
     def _among_neighbours(self, op: g.Access) -> float:
         """How many neighbouring blocks want each tile."""
-        addresses, whole = self.wave.address(op.where), self.wave.numbers.size // NEIGHBOURS * NEIGHBOURS
+        addresses, whole = self.wave.address(op.where), self.wave.numbers.size // MERGING_BLOCKS * MERGING_BLOCKS
         if addresses is None or not whole:
             return 1
-        runs = np.broadcast_arrays(addresses, self.wave.numbers)[0][..., :whole].reshape(-1, NEIGHBOURS)
-        return NEIGHBOURS / (1 + float(np.mean(np.count_nonzero(np.diff(np.sort(runs)), axis=1))))
+        runs = np.broadcast_arrays(addresses, self.wave.numbers)[0][..., :whole].reshape(-1, MERGING_BLOCKS)
+        return MERGING_BLOCKS / (1 + float(np.mean(np.count_nonzero(np.diff(np.sort(runs)), axis=1))))
 
     def overfetch(self, access: Access) -> float:
         """The sectors that a tile's instructions touch, each counted anew, over those of the tile."""
