@@ -50,3 +50,20 @@ def test_no_warpgroup_keeps_the_turn_while_it_needs_another_to_release_a_stage(p
     run(place, chain_of_summed_operands, (1,), (q, k, v, out))
     total = q[:128] + q.reshape(4, 128, 512).sum(0, dtype=np.float32)
     assert (out == total[:, :256] @ k[:256] @ v[:64] + total[:, 256:] @ k[256:] @ v[64:]).all()
+
+
+@ct.kernel
+def row_after_ticket(a, b, bias, c, counter):
+    acc, ticket = ct.zeros((64, 64), ct.float32), 0
+    for j in range(bias.shape[0]):
+        acc = ct.mma(ct.load(a, (0, ticket), (64, 64)), ct.load(b, (ticket, 0), (64, 64)), acc)
+        ticket = ct.atomic_add(counter, 0, 1, memory_order=ct.MemoryOrder.RELAXED)
+        acc += ct.load(bias, (j, 0), (1, 64))
+    ct.store(c, (0, 0), acc)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_row_does_not_hold_up_a_stage_across_an_atomic_of_the_producers(place):
+    a, b, bias, c = signs(64, 640), signs(640, 64), signs(10, 64, dtype=np.float32), empty(64, 64, dtype=np.float32)
+    run(place, row_after_ticket, (1,), (a, b, bias, c, np.ones(1, np.int32)))
+    assert (c == a @ b + bias.sum(0)).all()

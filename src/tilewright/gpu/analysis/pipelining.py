@@ -156,7 +156,7 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
     neighbours = [group for group in groups if group.block is block]
     earlier = [group for group in neighbours if position(group.first) <= position(first)]
     earlier.sort(key=lambda group: position(group.first))
-    if is_row and earlier and not _has_groups_between(program, groups, earlier[-1], load.op):
+    if is_row and earlier and not _has_stages_between(groups, earlier[-1], load.op):
         group: StageGroup | None = earlier[-1]
     else:
         group = next((each for each in neighbours if each.first is first), None)
@@ -166,11 +166,12 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
     group.loads.append(load)
 
 
-def _has_groups_between(program: Program, groups: list[StageGroup], group: StageGroup, row: g.Load) -> bool:
+def _has_stages_between(groups: list[StageGroup], group: StageGroup, row: g.Load) -> bool:
     """Whether the producer must fill other stages on its way to the row, while the consumer already waits for that."""
     block = group.block.ops
-    between = set(block[block.index(group.first) : block.index(row)])
-    return any(not between.isdisjoint(program.enclosing(other.first)) for other in groups)
+    between = {inner for op in block[block.index(group.first) : block.index(row)] for inner in op.walk()}
+    may_be_forwarded = any(isinstance(op, g.Atomic) and op.results for op in between)
+    return may_be_forwarded or any(other.first in between for other in groups if other is not group)
 
 
 # ---- Which loads are worth it
