@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
+from gpu import test_workloads as workloads
 from sim.threads import reported
 
 import tilewright as ct
+from tilewright.backends.cuda import compiler
+from tilewright.gpu import compile as lowering
+from tilewright.runtime.launch import prepare
 
 
 def launch(kernel, *args, blocks=1):
@@ -92,3 +96,18 @@ def test_a_pipelined_matmul_runs_clean_on_several_schedules(arch, rows, monkeypa
         monkeypatch.setenv("TILEWRIGHT_SIM_SEED", seed)
         launch(matmul, a, b, out := np.zeros((304, 64), np.float32), blocks=5)
         assert (out == a.astype(np.float32) @ b.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_it_runs_the_lowering_that_is_chosen_after_a_spill(spills, monkeypatch):
+    def is_halved(kernel):
+        return any("runs in 2 parts" in decision.text for decision in kernel.decisions)
+
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90")
+    monkeypatch.setattr(lowering, "NEAR_THE_LIMIT", 0)
+    monkeypatch.setattr(compiler, "_spilled", lambda stages: 1000 * (spills and not is_halved(stages.kernel)))
+    kernel, grid, args, *_ = workloads.matmul(128, 128, k=64)
+    with ct.backend("sim"):
+        prepared = prepare(None, grid, kernel.replace_hints(), args)
+    assert is_halved(prepared.compiled.executable.simulation.kernel) == spills
