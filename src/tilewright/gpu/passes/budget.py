@@ -220,6 +220,8 @@ class Budget:
             while chosen and stages[chosen[0]] < most and fits(longer := stages | {p: stages[p] + 1 for p in chosen}):
                 stages.update(longer)
 
+        if self.overlapping and not fits(stages):
+            stages.update(dict.fromkeys(self._copied_out(), 1))
         lengthen(innermost, FED_STAGES)
         for pipeline in sorted(innermost, key=lambda each: each.stage_bytes):
             lengthen([pipeline], 2)
@@ -228,6 +230,12 @@ class Budget:
         hints = [pipeline.latency or 0 for pipeline in innermost]
         lengthen(innermost, max([HINTED_STAGES, *hints]) if all(hints) else MOST_STAGES)
         return stages if fits(stages) else None
+
+    def _copied_out(self) -> set[g.Pipeline]:
+        """The pipelines that no wgmma reads. Threads give their stages back at once, so those can best do with one."""
+        waits = self.program.all(g.Wait)
+        held = [op for op in waits if any(map(matmuls.is_wgmma, matmuls.readers_in_memory(self.program, op.result)))]
+        return {op.pipeline for op in waits} - {op.pipeline for op in held}
 
     # ---- Registers
 
