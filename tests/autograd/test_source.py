@@ -11,7 +11,10 @@ from autograd.test_workloads import CASES
 import tilewright as ct
 from tilewright import cli
 from tilewright.autograd.planning import H100, Request, new_plan
+from tilewright.bench import gradient_rows
+from tilewright.bench.inputs import miniature
 from tilewright.bench.kernels import classic, field_attention, field_memory
+from tilewright.bench.kernels.windowed import windowed_attention
 from tilewright.runtime import arrays
 from tilewright.runtime.arguments import bind
 
@@ -72,7 +75,7 @@ def full_size(name, length=4096):
     return {
         "causal": (classic.attention, (tiles, 2), (*(each[None] for each in heads), 0.1, 128, 128, 128, True)),
         "plain": (field_attention.attention, (tiles, 2), (*heads, 0.1, 128, 128, 128)),
-        "windowed": (variants.windowed_attention, (tiles, 2), (*heads, 0.1, 30.0, 1024, 128, 128, 128)),
+        "windowed": (windowed_attention, (tiles, 2), (*heads, 0.1, 30.0, 1024, 128, 128, 128)),
         "padded": (
             variants.padded_attention,
             (tiles, 2),
@@ -114,6 +117,14 @@ def test_memory_grows_as_the_arguments_do(name):
     length = 512 if name in ("matmul", "gated") else 4096
     small, large = (extra_memory(*full_size(name, each)) for each in (length, 10 * length))
     assert large <= min(1.01 * small, 1.8)
+
+
+@pytest.mark.parametrize("name", gradient_rows.ROWS)
+def test_the_benchmarks_rows_in_miniature(name):
+    with miniature():
+        row = gradient_rows.ROWS[name]()
+    for got, want in zip(row.operation(), row.reference()):
+        assert (got - want).norm() < row.tolerance * want.norm()
 
 
 def test_other_shapes_share_the_kernels():

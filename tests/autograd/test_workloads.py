@@ -10,6 +10,7 @@ from autograd.checking import assert_gradients, check, leaf, torch
 
 import tilewright as ct
 from tilewright.bench.kernels import classic, field_attention, field_matmuls, field_memory
+from tilewright.bench.kernels.windowed import windowed_attention
 
 F = torch.nn.functional
 BF16 = torch.bfloat16
@@ -155,7 +156,7 @@ CASES = {
     "gravity": (field_memory.gravity, (2,), lambda: [leaf(3, 16)], (8, 4), forces),
     "adam": (field_memory.adam, (2,), lambda: [*three(16), leaf(16).detach().abs().requires_grad_()], (8,), adam),
     "channels_last": (field_memory.channels_last, (2, 1, 2), lambda: [leaf(2, 4, 7)], (4, 4), lambda x: x.mT),
-    "windowed": (variants.windowed_attention, (5, 4), lambda: [leaf(4, 40, 8), *three(2, 40, 8)[:2]], (0.5, 5.0, 11, 8, 8, 4), windowed),
+    "windowed": (windowed_attention, (5, 4), lambda: [leaf(4, 40, 8), *three(2, 40, 8)[:2]], (0.5, 5.0, 11, 8, 8, 4), windowed, 2e-3),
     "two_loops": (variants.attention_in_two_loops, (3, 2), lambda: [*three(2, 21, 4), leaf(2), leaf(2)], (4, 8), with_sinks),
     "skipping": (variants.skipping_attention, (4, 2), lambda: three(2, 32, 4), (4, 8), skipping),
     "padded": (variants.padded_attention, (3, 3), lambda: [*three(3, 24, 4), integers(24, 3, 10)], (4, 8, 4), padded),

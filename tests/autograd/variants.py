@@ -12,22 +12,6 @@ LOG2_E = math.log2(math.e)
 
 
 @ct.kernel
-def windowed_attention(q, k, v, out, scale: float, cap: float, WINDOW: Int, D: Int, TM: Int, TN: Int):
-    """With a soft cap, and fewer heads of keys than of queries."""
-    m, head = ct.bid(0), ct.bid(1)
-    group = head // (q.shape[0] // k.shape[0])
-    query, row = rows_of(q, head, m, TM, D), m * TM + iota(TM)[:, None]
-    peak, total, acc = no_keys_yet(TM, D)
-    for n in range(max(m * TM - WINDOW + 1, 0) // TN, ct.cdiv((m + 1) * TM, TN)):
-        score = cap * ct.tanh(scores(query, rows_of(k, group, n, TN, D)) * (scale / cap))
-        if (n + 1) * TN > m * TM or n * TN < (m + 1) * TM - WINDOW:
-            column = n * TN + iota(TN)[None, :]
-            score = ct.where((row >= column) & (row - column < WINDOW), score, -math.inf)
-        peak, total, acc = absorb(peak, total, acc, score, rows_of(v, group, n, TN, D), LOG2_E)
-    store_rows(out, head, m, acc * (1.0 / total))
-
-
-@ct.kernel
 def attention_in_two_loops(q, k, v, sinks, slopes, out, D: Int, T: Int):
     """Causal, with guards against empty rows, a learned sink and learned distance penalties. It also gives the log."""
     m, head = ct.bid(0), ct.bid(1)

@@ -25,6 +25,7 @@ SUITES = {
     "pairs": Suite("pair_rows", flushes_by_reading=True),
     "exact": Suite("exact_rows"),
     "ops": Suite("ops_rows", in_tfloat32=True),
+    "gradients": Suite("gradient_rows"),
     "simt": Suite("simt_rows"),
     "cpu": Suite("cpu_rows", on_gpu=False),
 }

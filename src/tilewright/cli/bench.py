@@ -7,6 +7,7 @@ Every result is checked before it is timed, and only ratios from one run mean an
   pairs   kernels in spellings that are easy to lose a fast path on, each beside its fast twin
   exact   matmuls of whole numbers in many shapes of tile, which must be right to the bit
   ops     tilewright.ops beside eager PyTorch
+  gradients  backward kernels that are derived, beside cuDNN, cuBLAS and the library's hand-written ones
   simt    the SIMT examples of a checkout
   cpu     five of the first suite's kernels in float32, beside NumPy and PyTorch
 
