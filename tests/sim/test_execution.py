@@ -225,7 +225,8 @@ def test_printf_wraps_integers_as_c_does():
     [
         (75, ops.AsyncCommit()),
         (80, ops.WgmmaCommit()),
-        (120, ops.ClusterSync()),
+        (89, ops.ClusterSync()),
+        (120, ops.WgmmaCommit()),
         (90, ops.Fence("proxy.sync")),
     ],
 )
