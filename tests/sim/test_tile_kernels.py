@@ -109,5 +109,5 @@ def test_it_runs_the_lowering_that_is_chosen_after_a_spill(spills, monkeypatch):
     monkeypatch.setattr(compiler, "_spilled", lambda stages: 1000 * (spills and not is_halved(stages.kernel)))
     kernel, grid, args, *_ = workloads.matmul(128, 128, k=64)
     with ct.backend("sim"):
-        prepared = prepare(None, grid, kernel.replace_hints(), args)
+        prepared = prepare(None, grid, ct.kernel(kernel._pyfunc), args)  # a new kernel has no code yet
     assert is_halved(prepared.compiled.executable.simulation.kernel) == spills

@@ -166,7 +166,7 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
     group.loads.append(load)
 
 
-def _has_stages_between(groups: list[StageGroup], group: StageGroup, row: g.Load) -> bool:
+def _has_stages_between(groups: list[StageGroup], group: StageGroup, row: Op) -> bool:
     """Whether the producer must fill other stages on its way to the row, while the consumer already waits for that."""
     block = group.block.ops
     between = {inner for op in block[block.index(group.first) : block.index(row)] for inner in op.walk()}
