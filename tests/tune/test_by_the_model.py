@@ -94,6 +94,7 @@ def test_a_full_search_answers_a_short_one_but_not_the_reverse(searched, tmp_pat
 def test_a_winner_that_is_pruned_for_other_arguments_of_its_class_is_not_used(tmp_path):
     configs = ct.tune.space(TILE=[1024, 768])
     tuned = ct.tune.autotune(configs, grid=by_tiles, prune=lambda x, TILE: len(x) % TILE, directory=tmp_path)(double)
+    assert "TILE=768" in str(ct.explain(tuned, arrays(1536)))
     assert [tuned.best(None, arrays(size))["TILE"] for size in (2048, 1536, 2048)] == [1024, 768, 1024]
     with pytest.raises(ValueError, match="`prune` leaves none of the 2 configurations of double"):
         tuned.best(None, arrays(2000))

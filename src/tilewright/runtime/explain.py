@@ -141,7 +141,8 @@ def _explain_tuned(tuned: Tuned, args: Arguments, gpu_code: str | None, grid: Se
     calls, winner = tuned._calls(args), tuned._known_winner(args)
     standing = "the first that compiles, as none has won yet" if winner is None else "which won the search"
     errors = []
-    for call in calls if winner is None else [calls[winner]]:
+    for number in tuned._remaining(args) if winner is None else [winner]:
+        call = calls[number]
         try:
             report = explain(call.function, call.args, gpu_code, grid=tuned._grid_of(call) if grid is None else grid)
         except TileError as error:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.backends.cuda import driver
 from tilewright.core import settings
-from tilewright.core.errors import TileError
+from tilewright.core.errors import TileError, TileValueError
 from tilewright.core.signature import ArraySpec, ConstantSpec, ListSpec, Spec, TupleSpec, field_names
 from tilewright.core.target import Target
 from tilewright.runtime import pipeline, recipes
@@ -134,8 +134,13 @@ class Trace:
 
     def _likeliest(self) -> _Candidate:
         """The configuration to carry: the one that is known to win, or else the first that compiles."""
-        winner = self.function._known_winner(self._examples(self.args)) if self.grid is None else None
-        return self._candidates[winner if winner in self._candidates else min(self._candidates)]
+        if self.grid is not None:
+            return self._candidates[0]
+        examples = self._examples(self.args)
+        for number in self.function._known_winner(examples), *self.function._remaining(examples):
+            if number in self._candidates:
+                return self._candidates[number]
+        raise TileValueError("none of the configurations that `prune` leaves can be compiled")
 
 
 def _target(binding: Binding) -> Target:

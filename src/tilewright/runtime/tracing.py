@@ -46,6 +46,9 @@ class Tuned(Protocol):
     def _known_winner(self, args: Any) -> int | None:
         """The number of the best configuration for arguments like these, if that needs no search."""
 
+    def _remaining(self, args: Any) -> tuple[int, ...]:
+        """The numbers of the configurations that are not pruned for these arguments."""
+
     def _grid_of(self, call: Call) -> Sequence[int]:
         """The grid for one of `_calls`."""
 

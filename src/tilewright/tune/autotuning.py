@@ -227,8 +227,9 @@ class Autotuned:
     def _is_pruned(self, number: int, args: Sequence[Any]) -> bool:
         return self._policy.prune is not None and bool(self._policy.prune(self._values(self._call(number, args))))
 
-    def _remaining(self, args: Sequence[Any]) -> tuple[int, ...]:
+    def _remaining(self, args: Arguments) -> tuple[int, ...]:
         """The numbers of the configurations that are not pruned."""
+        args = self._in_order(args)
         numbers = tuple(number for number in range(len(self.configs)) if not self._is_pruned(number, args))
         if not numbers:
             raise ValueError(f"`prune` leaves none of the {len(self.configs)} configurations of {self.kernel.__name__}")
