@@ -35,7 +35,7 @@ NEEDS = {
     "running": ["cuda.bindings"],
     "sizes": [],
     "tuning": [],
-    "tutorial": [],
+    "tutorial": ["torch"],
 }
 
 
@@ -59,6 +59,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 def test_the_tutorials_command(tmp_path, monkeypatch, capsys):
     pytest.importorskip("cuda.bindings")
+    pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     saved("tutorial", tmp_path)
     (command,) = blocks("tutorial", "sh")
