@@ -1,16 +1,20 @@
-"""Running one pass over the GPU IR's text, and checking what it leaves."""
+"""Running one pass over the text of the GPU IR or the tile IR, and checking what it leaves."""
 
 import re
 import textwrap
 
 from tilewright.core import settings
 from tilewright.core.target import Target
-from tilewright.gpu.compile import GPU_PASSES, texts_after_each_pass
+from tilewright.gpu.compile import GPU_PASSES, TILE_PASSES, texts_after_each_pass
+from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.text import format_module, parse_module
 from tilewright.gpu.options import Context, Options
+from tilewright.gpu.passes.from_tile_ir import from_tile_ir
 from tilewright.gpu.verify import verify
 from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import bind
+from tilewright.tile.text import format_function, parse_function
+from tilewright.tile.verifier import verify as verify_tile_ir
 
 HOPPER = Target(90)
 
@@ -21,17 +25,18 @@ def tile_ir(kernel, args, target=HOPPER):
 
 
 def text_before(a_pass, kernel, args, target=HOPPER):
-    """The GPU IR of a Python kernel, as the passes before `a_pass` leave it."""
-    texts = texts_after_each_pass(tile_ir(kernel, args, target), target)
-    position = GPU_PASSES.index(a_pass)
-    return texts[GPU_PASSES[position - 1].__name__ if position else "from_tile_ir"]
+    """The IR of a Python kernel, as the passes before `a_pass` leave it. The pass must be in the compiler's lists."""
+    function = tile_ir(kernel, args, target)
+    texts = [format_function(function), *texts_after_each_pass(function, target).values()]
+    return texts[[*TILE_PASSES, from_tile_ir, *GPU_PASSES].index(a_pass)]
 
 
 class Result:
-    """The module that a pass has left, its text, and what the pass reported."""
+    """The module or function that a pass has left, its text, and what the pass reported."""
 
     def __init__(self, module, context):
-        self.module, self.text = module, format_module(module)
+        self.module = module
+        self.text = format_module(module) if isinstance(module, Module) else format_function(module)
         self.report = "\n".join(decision.text for decision in context.decisions)
 
     def has_in_order(self, expected):
@@ -54,3 +59,14 @@ def run_pass(a_pass, text, disabled=()):
     a_pass(module, context)
     verify(module)
     return Result(module, context)
+
+
+def run_tile_pass(a_pass, text, target=HOPPER):
+    """The same for a pass of `gpu/tiling`, or for `from_tile_ir`."""
+    function, context = parse_function(textwrap.dedent(text)), Context(target)
+    verify_tile_ir(function)
+    if module := a_pass(function, context):
+        verify(module)
+    else:
+        verify_tile_ir(function)
+    return Result(module or function, context)

@@ -1,7 +1,10 @@
 """The passes that say who does what and where each tile lies, each alone on the text that the ones before it leave."""
 
+import re
+
 import numpy as np
 import pytest
+from gpu import test_optimisations as cases
 from gpu import test_workloads as workloads
 from gpu.ir_text import run_pass, text_before
 from gpu.running import empty
@@ -11,8 +14,10 @@ from tilewright.core.target import Target
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.passes.assign_layouts import assign_layouts
 from tilewright.gpu.passes.budget import budget
+from tilewright.gpu.passes.check_absent_warps import NeedsFourthWarpgroup, check_absent_warps
 from tilewright.gpu.passes.choose_schedule import choose_schedule
 from tilewright.gpu.passes.configure import configure
+from tilewright.gpu.passes.defer_reductions import defer_reductions
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pipeline_loads import pipeline_loads
 from tilewright.gpu.passes.prefetch import prefetch
@@ -21,6 +26,7 @@ from tilewright.gpu.passes.report_hints import report_hints
 from tilewright.gpu.passes.schedule_blocks import schedule_blocks
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
+from tilewright.gpu.passes.widen_atomics import widen_atomics
 
 f32, f64 = np.float32, np.float64
 
@@ -164,3 +170,27 @@ def test_a_hint_that_is_not_followed_is_reported(hints, reason):
 
 def test_hints_that_are_followed_are_not_reported():
     assert alone(report_hints, matmul(occupancy=1, num_ctas=2, num_worker_warps=8)).report == ""
+
+
+def test_widen_atomics():
+    tiled = alone(widen_atomics, cases.split_matmul())
+    assert tiled.count("g.elements_at") == 0 and tiled.count("g.atomic") == 1
+    assert alone(widen_atomics, cases.added_rows()).has_in_order("g.atomic…vector=[1, 2]")
+
+
+def test_defer_reductions():
+    assert alone(defer_reductions, cases.column_sums()).has_in_order("""
+        f32[8x64] … = for
+        f32[8x64] … = map add [%partial
+        yield
+        f32[1x64] … = g.reduce
+        g.store
+    """)
+
+
+def test_check_absent_warps():
+    kernel, _, args, *_ = matmul(192, 64)
+    text = text_before(check_absent_warps, kernel, args)
+    assert run_pass(check_absent_warps, text).text == text
+    with pytest.raises(NeedsFourthWarpgroup):
+        run_pass(check_absent_warps, re.sub(r" sides=\[192, 64\]", "", text))
