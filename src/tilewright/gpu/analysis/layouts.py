@@ -28,6 +28,8 @@ Link = tuple[Value, Value, Bases | None]
 
 DEFAULT_VECTOR_BITS = 2
 """Four neighbours in a thread make a 16-byte access to shared memory for the commonest element, of four bytes."""
+SHORTEST_RUN = 2 * SECTOR
+"""Bytes of a row that neighbouring lanes must cover: four lanes of 16 bytes each."""
 FEW_ELEMENTS = 2
 """If each thread has no more, a conversion's barrier costs more than any order of accesses can."""
 SHORTEST_EVEN_RUN = SECTOR
@@ -131,7 +133,7 @@ class Layouts:
         narrow = Layout.blocked(order + linear.without(footprint.order, order), _widest(op), self.thread_bits)
         if self.block_bits:
             return choices[0]
-        if footprint.coalesced(narrow) >= 2 * SECTOR:
+        if footprint.coalesced(narrow) >= SHORTEST_RUN:
             choices.append(self.launched(narrow))
         return min(choices, key=lambda choice: shared.between(held, choice, footprint.element, stmatrix)[0])
 

@@ -27,6 +27,8 @@ SMALLEST_ROW = 32
 """Bytes: a sector. A row joins the stage of an operand, so it costs no barrier."""
 LARGEST_INDEX_TILE = 1024
 """Elements that the producer loads for its own addresses: eight for each thread, in its few registers."""
+LIKE_SIZE = 2
+"""The largest ratio of two tiles that take turns in the same stages. The smaller then fills at least half a stage."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ def pipelines(program: Program, groups: list[StageGroup], shared_stages: bool) -
         if group.block is earlier.block:
             small, large = sorted((group.bytes, earlier.bytes))
             position = group.block.ops.index
-            return shared_stages and large <= 2 * small and position(earlier.last) < position(group.first)
+            return shared_stages and large <= LIKE_SIZE * small and position(earlier.last) < position(group.first)
         is_nested = group.first in earlier.block.walk() or earlier.first in group.block.walk()
         return not is_nested and program.loop_depth(group.first) == program.loop_depth(earlier.first)
 

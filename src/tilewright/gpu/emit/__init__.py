@@ -1,4 +1,7 @@
-"""From the allocated GPU IR to the thread IR: a rule for each operation, which decides nothing."""
+"""From the allocated GPU IR to the thread IR: a rule for each operation.
+
+The rules see no options. Their instructions follow from the operation, its types, the Config and the target.
+"""
 
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.config import Schedule

@@ -59,10 +59,10 @@ def _by_threads(e: Emitter, op: g.Mma) -> Value:
     if op.scratch:
         e.barrier()
     is_in_place = isinstance(op.a.type, Shared) or isinstance(op.b.type, Shared)
-    return _unrolled_products(e, op, tiles) if is_in_place else _looped_products(e, op, tiles)
+    return _unrolled_steps(e, op, tiles) if is_in_place else _looped_steps(e, op, tiles)
 
 
-def _looped_products(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
+def _looped_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
     tiling, depth = op.tiling, op.a.shape[-1]
 
     def factor(name: str, k: Value) -> Value:
@@ -76,7 +76,7 @@ def _looped_products(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Val
     return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], iteration)[0]
 
 
-def _unrolled_products(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
+def _unrolled_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
     """Loads a run of K at a time, so that the loads are wide whichever way an operand lies."""
     tiling, total = op.tiling, e[op.acc]
     run, runs = tiling.steps[:FMA_RUN_BITS], tiling.steps[FMA_RUN_BITS:]

@@ -10,6 +10,7 @@ from tilewright.core.location import Location
 from tilewright.core.modes import RoundingMode
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.config import FED_STAGES
 from tilewright.gpu.estimate import residency
 from tilewright.gpu.estimate.arithmetic import FLOAT32_SLOTS, is_division
 from tilewright.gpu.estimate.resources import Resource
@@ -24,6 +25,11 @@ from tilewright.tile import ops
 
 WORTH_SAYING = 0.1
 """The least share of the time that a piece of advice is about."""
+
+# The shares of the time from which a resource is blamed. They only choose what is said.
+BOUND_BY_MEMORY = 0.8
+BOUND_BY_L2 = 0.75
+BOUND_BY_STARTS = 0.6
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ def _stages(timing: Timing) -> Iterator[Finding]:
                 f"{pipeline.stage_bytes // 1024} KiB fit in shared memory. Use tiles that are shallower along K"
             )
             waiting = np.mean(phase.cycles - phase.demand[Resource.TENSOR]) / np.mean(timing.alone)
-            if pipeline.stages < 3:
+            if pipeline.stages < FED_STAGES:
                 yield min(float(waiting), _unhidden(timing)) / timing.resident, phase.loc, text
 
 
@@ -141,13 +147,14 @@ def _rereading(timing: Timing) -> Iterator[Finding]:
         if access.writes or access.is_cached or not access.region or op not in timing.spent:
             continue
         name, size = access.region.name, access.region.size
-        if (times := access.total * access.from_memory / size) >= 2 and timing.in_memory > 0.8 * timing.cycles:
+        is_bound_by_memory = timing.in_memory > BOUND_BY_MEMORY * timing.cycles
+        if (times := access.total * access.from_memory / size) >= 2 and is_bound_by_memory:
             text = (
                 f"`{name}` comes from memory {times:.0f} times. Number the blocks so that neighbours share tiles, "
                 "or use larger tiles"
             )
             yield timing.spent[op][Resource.MEMORY] * timing.blocks / timing.busy / timing.cycles, op.loc, text
-        elif (times := min(access.total, access.executions * access.wanted) / size) >= 2 and in_l2 > 0.75:
+        elif (times := min(access.total, access.executions * access.wanted) / size) >= 2 and in_l2 > BOUND_BY_L2:
             text = f"`{name}` comes from L2 {times:.0f} times. Larger tiles would use each element more often"
             yield _share(timing, op, Resource.L2) / 2, op.loc, text
 
@@ -158,7 +165,7 @@ def _arithmetic(timing: Timing) -> Iterator[Finding]:
         if is_division(op):
             text = "integers are divided by a number that is not known in advance. Make it a `ct.Constant`"
             yield share, op.loc, text
-        elif isinstance(op, Elementwise) and op.result.dtype is float64 and timing.card.float64_lanes < 32:
+        elif isinstance(op, Elementwise) and op.result.dtype is float64 and timing.card.float64_lanes < WARP_THREADS:
             yield share, op.loc, f"the {timing.card.name} is slow at float64. Use float32 if it will do"
         elif isinstance(op, Elementwise) and op.result.dtype is float32 and op.rounding is not RoundingMode.APPROX:
             if op.function in CHEAPER:
@@ -194,7 +201,7 @@ def _waiting(timing: Timing) -> Iterator[Finding]:
             yield waited, op.loc, "each iteration waits for this load. Load larger tiles, or launch more blocks"
         elif isinstance(op, g.Load):
             yield waited, op.loc, "a block has too few bytes under way to keep memory busy. Use larger tiles"
-    if timing.card.block_start * timing.each > max(busiest * timing.each, 0.6 * timing.cycles):
+    if timing.card.block_start * timing.each > max(busiest * timing.each, BOUND_BY_STARTS * timing.cycles):
         yield idle, None, "blocks are so short that starting them takes most of the time. Use larger tiles"
 
 

@@ -10,6 +10,7 @@ from tilewright.core.target import Target
 
 SCHEDULERS = 4  # on a multiprocessor. Each issues one warp's instruction a cycle.
 BANK_BYTES = 128  # that shared memory and L1, together, move in a cycle
+IN_LARGE_CLUSTERS = 120 / 132  # the share of an H100's multiprocessors that clusters larger than pairs can fill
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Card:
 
     def usable(self, cluster: int) -> int:
         """The multiprocessors that clusters of this size can fill. Larger ones than pairs leave a tenth idle."""
-        share = 1 if cluster <= 2 else 120 / 132
+        share = 1 if cluster <= 2 else IN_LARGE_CLUSTERS
         return max(int(self.multiprocessors * share + 0.5) // cluster, 1) * cluster
 
 

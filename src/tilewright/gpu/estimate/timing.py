@@ -32,6 +32,8 @@ from tilewright.tile import ops
 
 SAMPLED_BLOCKS = 4096
 """A grid of more blocks is sampled at random."""
+EVEN_LENGTHS = 1.05
+"""Blocks count as equally long, and run in whole waves, if the longest is below this multiple of the mean."""
 
 LOADS_UNDER_WAY = 16
 """Of one thread. Each needs registers for its address and its result."""
@@ -222,7 +224,7 @@ class Timing:
         schedule, lengths = self.module.config.schedule, self._among(self.resident)
         once = self._start() if schedule is Schedule.PERSISTENT else 0
         places = self.multiprocessors * self.resident
-        if lengths.max() < 1.05 * lengths.mean() or lengths.size != self.blocks:
+        if lengths.max() < EVEN_LENGTHS * lengths.mean() or lengths.size != self.blocks:
             waves, rest = divmod(self.each, self.resident)
             return once + float(waves * lengths.mean() + (self._among(rest).mean() if rest else 0))
         if schedule is Schedule.PERSISTENT:

@@ -20,7 +20,7 @@ from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
-from tilewright.gpu.config import Config, Schedule
+from tilewright.gpu.config import FED_STAGES, Config, Schedule
 from tilewright.gpu.estimate.cards import card_for
 from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.overlap import stage_interval
@@ -32,12 +32,15 @@ from tilewright.gpu.ir.types import is_tile, memory_layout_of
 from tilewright.gpu.options import Context
 from tilewright.layout.shared import WORD, aligned
 
-# Stages, as measured on an H100 for a 128 x 256 x 64 matmul: a third gains 45%, and a fourth under 1%.
-FED_STAGES = 3
+# Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
 DEEP_STAGES = 5  # for iterations of half that length
 MOST_STAGES = 8
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
+
+# Blocks with a pipeline, on one multiprocessor.
+LONE_WARPGROUP_BLOCKS = 3  # three lone warpgroups take turns at the tensor cores as well as two of one block do
+MOST_HINTED_BLOCKS = 2  # of two warpgroups and a producer: a third block would leave each thread 56 registers
 
 # What setmaxnreg leaves a producer's thread. FlashAttention-3 and CUTLASS use the first two as well.
 LEAST_REGISTERS = 24
@@ -91,9 +94,8 @@ class Budget:
         for op in Program(module).all(g.TmaLoad, g.AsyncCopy, g.SharedStore):
             assert isinstance(op, g.TmaLoad | g.AsyncCopy | g.SharedStore) and isinstance(op.slot.op, g.Slot)
             count = op.slot.op.holder.pipeline.stages
-            self.context.explain(
-                op, f"loaded ahead by {ROUTES[type(op)]}, into a pipeline of {count} stage{'s'[: count - 1]}"
-            )
+            length = "1 stage" if count == 1 else f"{count} stages"
+            self.context.explain(op, f"loaded ahead by {ROUTES[type(op)]}, into a pipeline of {length}")
         if module.pipelines:
             registers = self._registers(share.blocks)
             for partition, count in zip(module.partitions, (registers.consumer, registers.producer)):
@@ -125,7 +127,7 @@ class Budget:
         shares = (self._share(*way) for way in ways if not (way[1] and self.config.shared_stages))
         share, reason = next(filter(None, shares)), "shared memory is too small"
 
-        if share.in_flight and self._idles(share):
+        if share.in_flight and self._leaves_tensor_cores_waiting(share):
             leaner = self._share(share.tma_stores, in_flight=False)
             if leaner and leaner.blocks > share.blocks:
                 share, reason = leaner, "without it, a second block fits and works in this one's pauses"
@@ -161,7 +163,7 @@ class Budget:
         refills = (stage_interval(card, share.stages[each], each.stage_bytes, held) for each in pipelines)
         return max(busy, float(max(refills)) / share.blocks)
 
-    def _idles(self, share: Share) -> bool:
+    def _leaves_tensor_cores_waiting(self, share: Share) -> bool:
         """Whether one warpgroup is alone with tensor cores that wait for its arithmetic between matmuls."""
         is_alone = self.config.wgmma and self.config.threads == WARPGROUP_THREADS and share.blocks == 1
         return is_alone and any(matmuls.is_chained(self.program, op) for op in self.program.all(g.Mma))
@@ -177,8 +179,7 @@ class Budget:
             fits = fixed <= self.context.shared_bytes
             return Share(tma_stores, in_flight, min(hinted or 0, affordable), {}) if fits else None
 
-        # Three lone warpgroups take turns at the tensor cores as well as two of one block do.
-        wanted = 3 if config.threads == WARPGROUP_THREADS else min(hinted or 1, 2)
+        wanted = LONE_WARPGROUP_BLOCKS if config.threads == WARPGROUP_THREADS else min(hinted or 1, MOST_HINTED_BLOCKS)
         reserved = self.module.target.architecture.reserved_bytes
         for blocks in range(wanted, 0, -1):
             room = min((self.module.target.shared_bytes + reserved) // blocks - reserved, self.context.shared_bytes)

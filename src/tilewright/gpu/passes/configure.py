@@ -27,7 +27,7 @@ from tilewright.tile import foreign, ops
 BOOKKEEPING_REGISTERS = 32  # addresses, counters and temporaries
 FRAGMENT_REGISTERS = 48  # for mma.sync, the operands of two steps
 
-SPILLING_WORDS = 2 * WARPGROUP_THREADS * 240  # no number of threads holds more
+SPILLING_WORDS = 2 * WARPGROUP_THREADS * 240  # two warpgroups with setmaxnreg. No number of threads holds more.
 
 PIPELINED_SCRATCH_SHARE = 4
 """Beside a pipeline, conversions get at most a quarter of shared memory. Of 99 KiB, that leaves three stages of 24."""
@@ -131,7 +131,7 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
     else:
         config = replace(config, tile_blocks=_tile_blocks(program, context, live))
         live //= config.tile_blocks
-        threads = _streaming_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
+        threads = _memory_bound_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
     threads = foreign.required_threads(program.function) or threads
 
     wgmma = wgmma and threads in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS, 3 * WARPGROUP_THREADS)
@@ -148,7 +148,7 @@ def _is_indivisible(major: list[matmuls.Matmul]) -> bool:
     return columns < widest.result.shape[-1] and columns % (2 * WGMMA_ROWS) != 0
 
 
-def _streaming_threads(program: Program, live: int, largest: int) -> int:
+def _memory_bound_threads(program: Program, live: int, largest: int) -> int:
     """Enough elements in each thread to keep many bytes in flight, and few enough to leave room for more blocks."""
     resident = registers.resident_blocks(program)
     if hinted := (program.function.hints.num_worker_warps or 0) * WARP_THREADS:

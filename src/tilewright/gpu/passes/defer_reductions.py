@@ -33,7 +33,7 @@ def defer_reductions(module: Module, context: Context) -> None:
         bits = linear.axis_bits(op.sources[0].shape)[op.axis]
         if not isinstance(loop, For) or set(bits) <= set(layout.registers):
             continue
-        if (way := _way_into_a_total(program, loop, op)) and context.allows("deferred_reductions", op):
+        if (way := _way_into_a_total(program, context, loop, op)) and context.allows("deferred_reductions", op):
             _defer(program, loop, op, way, own=tuple(bit for bit in bits if bit in layout.registers))
             context.explain(op, "each thread accumulates its own part, and the parts are combined after the loop")
             program, deferred = Program(module, partition), True
@@ -41,7 +41,7 @@ def defer_reductions(module: Module, context: Context) -> None:
         remove_dead(partition.body)
 
 
-def _way_into_a_total(program: Program, loop: For, op: g.Reduce) -> list[Op] | None:
+def _way_into_a_total(program: Program, context: Context, loop: For, op: g.Reduce) -> list[Op] | None:
     """The reshapes and conversions that the result goes through, and then the step that adds it to a carried value."""
     if len(op.sources) > 1 or not commutes(op):
         return None
@@ -58,6 +58,8 @@ def _way_into_a_total(program: Program, loop: For, op: g.Reduce) -> list[Op] | N
     is_carried = (total, step.result) in zip(loop.carried, loop.updated)
     is_private = len(program.users[total]) == len(program.users[step.result]) == 1
     is_same_function = step.attributes() == combiner.attributes() and step.rounding is None
+    if is_carried and is_same_function and not is_private:
+        context.explain(op, "reduced across threads in every iteration: the loop also reads the running total")
     return [*way, step] if is_carried and is_private and is_same_function else None
 
 

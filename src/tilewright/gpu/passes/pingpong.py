@@ -25,6 +25,9 @@ def pingpong(module: Module, context: Context) -> None:
     chained = [op for op in program.all(g.Wgmma) if is_chained(program, op)]
     around = dict.fromkeys(program.parents.get(op) for op in chained)
     loops = [op for op in around if isinstance(op, For) and context.allows("pingpong", op)]
+    for op in chained:
+        if program.loop_around(op) and not isinstance(program.parents[op], For):
+            context.explain(op, "no turns at the tensor cores for it: it is under a branch, or in a `while` loop")
     for loop in loops:
         with before(program.blocks[loop], loop) as b:
             b.emit(g.TakeTurn())

@@ -42,7 +42,7 @@ def order_matmuls(function: Function, context: Context) -> None:
         if any(wgmma_obstacle(op) or op.sides for op in matmuls) or not any(is_chained(program, op) for op in matmuls):
             continue
         written = loop.body.ops
-        ordered = _accumulate_late(program, matmuls, _start_early(program, matmuls, written))
+        ordered = _accumulate_late(program, matmuls, _start_early(program, context, matmuls, written))
         if ordered == written or not context.allows("matmul_order", loop):
             continue
         limit = LONE_WARPGROUP_WORDS if peak_words(Program(function)) <= LONE_WARPGROUP_WORDS else MOST_WORDS
@@ -54,7 +54,7 @@ def order_matmuls(function: Function, context: Context) -> None:
             context.explain(loop, "its matmuls are reordered, to overlap the arithmetic between them")
 
 
-def _start_early(program: Program, matmuls: list[ops.Mma], body: list[Op]) -> list[Op]:
+def _start_early(program: Program, context: Context, matmuls: list[ops.Mma], body: list[Op]) -> list[Op]:
     """The second matmul of loaded tiles into zeros follows the first at once. A third would wait for the first."""
     independent = [op for op in matmuls if _is_independent(op)]
     if len(independent) < 2:
@@ -65,6 +65,7 @@ def _start_early(program: Program, matmuls: list[ops.Mma], body: list[Op]) -> li
     for op in reversed(body[start:stop]):
         if any(operand in op.results for user in moving for operand in user.operands()):
             if not _may_move_up(program, op):
+                context.explain(second, "not started early: what makes its operands cannot move up with it")
                 return body
             moving.insert(0, op)
     return [*body[:start], *moving, *(op for op in body[start:] if op not in moving)]
