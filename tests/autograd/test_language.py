@@ -286,3 +286,22 @@ def test_foreign_code_is_refused():
 
     with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)per-thread code.*per_element"):
         gradients(lambda x, y: ct.simt.per_element(thread_code, x), leaf(8), leaf(8))
+
+
+def merged_moments(mean, squares, count, other_mean, other_squares, other_count):
+    total, distance = count + other_count, other_mean - mean
+    share = ct.where(total == 0, 0.0, other_count / total)
+    return mean + distance * share, squares + other_squares + distance * distance * count * share, total
+
+
+@ct.kernel
+def welford(x, out, T: Int):
+    row = ct.load(x, (ct.bid(0), 0), (1, T), padding_mode=ZERO)
+    counts = (ct.arange(T, dtype=ct.int32) < x.shape[1]).astype(F32)[None, :]
+    moments = row, ct.zeros((1, T), F32), counts
+    mean, squares, count = ct.reduce(moments, 1, merged_moments, (0.0, 0.0, 0.0), keepdims=True)
+    ct.store(out, (ct.bid(0), 0), (row - mean) * ct.rsqrt(squares / count))
+
+
+def test_a_combining_function_with_constants_and_a_guarded_division():
+    check(welford, (3,), [leaf(3, 5)], (16,), lambda x: F.layer_norm(x, (5,), eps=0))

@@ -35,9 +35,9 @@ def attention(d: int, causal: bool) -> Row:
     batch, heads, length = shape = size(4, 1), size(2048 // d, 1), size(4096, 256)
     exact = partial(F.scaled_dot_product_attention, is_causal=causal)
 
-    def cudnn(*inputs: Tensor) -> Tensor:
+    def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH if is_miniature() else SDPBackend.CUDNN_ATTENTION):
-            return exact(*inputs)
+            return exact(q, k, v)
 
     ours = derived(classic.attention, (length // _TILE, heads, batch), (*shape, d), d**-0.5, d, _TILE, _TILE, causal)
     library = {"cuDNN": cudnn, "by hand": partial(ops.scaled_dot_product_attention, is_causal=causal)}

@@ -82,6 +82,13 @@ class _Graph:
         return closure(seeds, self.earlier.__getitem__)
 
 
+def varied_values(body: Block, seeds: Iterable[Value]) -> set[Value]:
+    """The floats that vary with one of the `seeds`."""
+    edges = (edge for op in body.walk() for edge in _edges(op))
+    graph = _Graph(edge for edge in edges if edge[0].dtype.is_float and edge[1].dtype.is_float)
+    return graph.downstream(seed for seed in seeds if seed.dtype.is_float)
+
+
 class Activity:
     """A value is *varied* if it depends on one of the `inputs`, and *active* if an output also depends on it."""
 

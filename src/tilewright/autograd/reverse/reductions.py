@@ -10,7 +10,7 @@ Linear recurrences compose associatively, so that is a scan too. A reduction is 
 from collections.abc import Sequence
 from itertools import product
 
-from tilewright.autograd.analysis.activity import combining_function, wild_values
+from tilewright.autograd.analysis.activity import combining_function, varied_values, wild_values
 from tilewright.autograd.emitter import Emitter
 from tilewright.autograd.ops import cotangent_dtype
 from tilewright.autograd.reverse.sweep import Context, Sweep, rule
@@ -74,8 +74,8 @@ def _through_scan(
     combine, spread = _on_tiles(op.body, shape)
     earlier, later = combine.args[: len(running)], combine.args[len(running) :]
     arguments = [*(neighbours(tile, -forwards) for tile in running), *map(sweep.__getitem__, op.sources)]
-    floats = {value for value in defined_in(combine) if value.dtype.is_float}
-    context = Context(active=floats, wild=wild_values(combine), masked=floats)
+    varied = varied_values(combine, [*combine.args, *spread.values()])
+    context = Context(active=varied, wild=wild_values(combine), masked=varied)
 
     def pulled_back(seeds: dict[int, Value]) -> dict[Value, Value]:
         inner = Sweep(emitter, context, sweep.twins | dict(zip(combine.args, arguments)))
