@@ -1,7 +1,7 @@
 """An open compiler for cuTile Python: `import tilewright as ct`."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright import lang
 from tilewright.core import VERSION
@@ -64,6 +64,11 @@ from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch
 from tilewright.runtime.trace_page import trace
 
+if TYPE_CHECKING:
+    # What `__getattr__` gives is `Any`, as a kernel under `ct.tune.autotune` would then be.
+    # `ops` and `distributed` are built on this module, so they cannot be named here.
+    from tilewright import autograd, compilation, jax, simt, tune  # noqa: F401
+
 __version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
@@ -81,7 +86,7 @@ __all__ = [  # noqa: RUF022 (in groups)
 ]  # fmt: skip
 __all__ += lang.__all__
 
-_ON_DEMAND = ("autograd", "compilation", "distributed", "distributed", "jax", "ops", "simt", "tune")
+_ON_DEMAND = ("autograd", "compilation", "distributed", "jax", "ops", "simt", "tune")
 
 
 def __getattr__(name: str) -> Any:

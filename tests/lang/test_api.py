@@ -80,3 +80,10 @@ def test_docstring_example(name):
     vector = np.arange(8, dtype=np.int32)
     arrays = vector, ct.MulticastArray((vector.copy(), vector)), np.arange(16, dtype=np.int32).reshape(4, 4)
     assert printed(kernel_of("".join(lines), "vector, vectors, matrix"), *arrays) == "".join(it.want for it in examples)
+
+
+def test_type_checkers_see_the_modules_that_load_on_demand():
+    statements = ast.parse(inspect.getsource(ct)).body
+    (guard,) = (each for each in statements if isinstance(each, ast.If) and ast.unparse(each.test) == "TYPE_CHECKING")
+    named = {alias.name for each in guard.body for alias in each.names}
+    assert named == set(ct._ON_DEMAND) - {"ops", "distributed"}

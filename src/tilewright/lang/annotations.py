@@ -1,12 +1,20 @@
 """What a kernel's author can say about its parameters, and about values that depend on the GPU."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 from tilewright.core.dtypes import DType, float64, int32, int64
 from tilewright.core.target import Target
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:  # A scalar's annotation mostly stands bare, and `typing` has no defaults before Python 3.13.
+    import typing_extensions
+
+    Integer = typing_extensions.TypeVar("Integer", default=int)
+    Float = typing_extensions.TypeVar("Float", default=float)
+else:
+    Integer = Float = T
 
 
 @dataclass(frozen=True)
@@ -65,8 +73,8 @@ class ListAnnotation:
 
 Constant = Annotated[T, ConstantAnnotation()]
 IndexedWithInt64 = Annotated[T, ArrayAnnotation(index_dtype=int64)]
-ScalarInt64 = Annotated[T, ScalarAnnotation(int64)]
-ScalarFloat64 = Annotated[T, ScalarAnnotation(float64)]
+ScalarInt64 = Annotated[Integer, ScalarAnnotation(int64)]
+ScalarFloat64 = Annotated[Float, ScalarAnnotation(float64)]
 
 
 class ByTarget(Generic[T]):
