@@ -58,6 +58,18 @@ def test_round_breaks_ties_to_even(run, dtype):
     assert_same_bits(y, np.rint(x.astype(np.float64)))
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("round(ct.load(x, 0, 4), 1)", "For a tile, `ndigits` must be None, not 1"),
+        ("ct.round(x)", "must be a tile or a number, not <array"),
+    ],
+)
+def test_round_says_what_it_takes(call, message):
+    with pytest.raises(ct.TileTypeError, match=message):
+        ct.launch(None, (1,), kernel_of(call, "x"), (np.zeros(4),))
+
+
 def test_a_conversion_to_integers_takes_a_rounding_mode(run):
     x = np.array([*HALVES[:13], 100.7, -100.7, 1e9], np.float32)
     body = """

@@ -76,6 +76,7 @@ def paged(pages, length):
         (lambda: ops.gated_mlp(ones(3), *ones(3, 3, 3), residual=ones(4)), ValueError, "`residual` is [4]"),
         (lambda: ops.linear_cross_entropy(ones(4, 3), ones(5, 2), CLASSES), ValueError, "`weight` is [5, 2]"),
         (lambda: ops.linear_cross_entropy(*ones(2, 4, 3), CLASSES + 4), ct.TileAssertionError, "one of the classes"),
+        (lambda: ops.linear_cross_entropy(*ones(2, 4, 3), CLASSES, chunk_size=2.5), ValueError, "integer, not 2.5"),
         (lambda: ops.quantize_4bit(ones(2, 48), 32), ValueError, "whole groups of 32, but `weight` is [2, 48]"),
         (lambda: ops.linear_4bit(ones(32), ones(2, 32)), TypeError, "must be a Weight4bit"),
         (lambda: ops.linear_4bit(ones(64), ops.quantize_4bit(ones(2, 32), 32)), ValueError, "`input` is [64]"),

@@ -222,6 +222,8 @@ def round(x: Any, /, ndigits: int | None = None) -> Tile:
     >>> ct.round(ct.astile((0.5, 1.5, -2.5, 2.6), dtype=ct.float32))
     [0.000000, 2.000000, -2.000000, 3.000000]
     """
+    if not hasattr(x, "__round__"):
+        raise expected("The operand of round()", "a tile or a number", x)
     if not isinstance(x, Tile):
         return builtins.round(x, ndigits)
     if ndigits is not None:

@@ -170,8 +170,8 @@ class Tile(Symbol):
     def __abs__(self) -> "Tile":
         return lang.abs(self)
 
-    def __round__(self) -> "Tile":
-        return lang.round(self)
+    def __round__(self, ndigits: int | None = None) -> "Tile":
+        return lang.round(self, ndigits)
 
     def __invert__(self) -> "Tile":
         return lang.bitwise_not(self)

@@ -261,8 +261,8 @@ def linear_cross_entropy(
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
         rule = "the shapes must be [..., H], [C, H], [...] and [C], with at least one class"
         raise wrong_shapes(_NAME, rule, input=input, weight=weight, target=target, bias=bias)
-    if chunk_size is not None and chunk_size < 1:
-        raise ValueError(f"{_NAME}: `chunk_size` must be positive, not {chunk_size}")
+    if chunk_size is not None and (not isinstance(chunk_size, int | torch.SymInt) or chunk_size < 1):
+        raise ValueError(f"{_NAME}: `chunk_size` must be None or a positive integer, not {chunk_size!r}")
 
     x, targets = as_rows(input), target.reshape(-1)
     chunk = chunk_size or _chunk_size(x.shape[0], weight)
