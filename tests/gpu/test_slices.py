@@ -1,13 +1,22 @@
 """TMA on views that the host does not know: it must pad and clip at the view's ends, and not at the array's."""
 
+import math
+
 import numpy as np
 import pytest
 from gpu.running import HOPPER, bf16, distance, normal, run
 
 import tilewright as ct
+from tilewright.gpu.passes import budget
 
 Int, ZERO = ct.Constant[int], ct.PaddingMode.ZERO
 PLACES = [*HOPPER, "sim sm_120", pytest.param("cuda sm_120", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def always_stage_stores(monkeypatch):
+    """Tiles this small would rather have the staging's memory for another stage."""
+    monkeypatch.setattr(budget, "TMA_STORE_GAIN", math.inf)
 
 
 def decisions(kernel, args):

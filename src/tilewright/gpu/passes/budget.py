@@ -147,6 +147,8 @@ class Budget:
         looping = [pipeline for pipeline, depth in self.loop_depths.items() if depth]
         if not self.config.wgmma and any(share.stages[p] < min(leaner.stages[p], FED_STAGES) for p in looping):
             return leaner.blocks >= share.blocks
+        if any(self.program.loop_depth(op) >= max(self.loop_depths.values(), default=0) > 0 for op in self.by_tma):
+            return False  # every iteration stores, which the estimate does not count
         return self._iteration_cycles(leaner) * TMA_STORE_GAIN < self._iteration_cycles(share)
 
     def _iteration_cycles(self, share: Share) -> float:
