@@ -175,13 +175,18 @@ def attention(q, k, v, out, D: Int, TM: Int, TN: Int):
 
 
 @pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize(("d", "tm", "tn"), [(96, 192, 48), (80, 128, 176)])
+@pytest.mark.parametrize(("d", "tm", "tn"), [(96, 192, 48), (80, 128, 176), (128, 128, 176)])
 def test_attention(d, tm, tn, place):
     q, k, v, out = normal(tm, d), normal(2 * tn, d), normal(2 * tn, d, seed=1), empty(tm, d)
     run(place, attention, (1,), (q, k, v, out, d, tm, tn))
     weights = np.exp2(q.astype(f32) @ k.astype(f32).T / 8)
     assert distance(out, weights / weights.sum(1, keepdims=True) @ v.astype(f32)) < 8e-3
     assert lowered(attention, q, k, v, out, d, tm, tn).module.config.warps == tm // 16
+
+
+def test_half_the_staging_keeps_a_wgmma_in_flight():
+    config = lowered(attention, *(empty(352, 128) for _ in "qkvo"), 128, 128, 176).module.config
+    assert config.in_flight and config.tma_stores
 
 
 @ct.kernel

@@ -20,7 +20,7 @@ from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
-from tilewright.gpu.config import FED_STAGES, Config, Schedule
+from tilewright.gpu.config import FED_STAGES, Schedule
 from tilewright.gpu.estimate.cards import card_for
 from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.overlap import stage_interval
@@ -34,7 +34,6 @@ from tilewright.layout.shared import WORD, aligned
 
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
-DEEP_STAGES = 5  # for iterations of half that length
 MOST_STAGES = 8
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
@@ -102,22 +101,15 @@ class Budget:
                 partition.registers = None if count == registers.launch else count
 
     def _share_staging(self) -> None:
-        """Stages of odd sizes leave odd room. Half the staging will do, if that keeps a wgmma in flight or a loop fed.
+        """Stages of odd sizes leave odd room. Half the staging will do, if only that lets a wgmma stay in flight.
 
-        With 128 x 176 tiles of attention, it makes room for two stages of both keys and values.
+        With 128 x 176 tiles of attention it makes room for two stages of both keys and values, which gains 16%.
         """
-        boxes = (self.stores[op].by_tma for op in self.by_tma)
-        largest = max(box.map.dtype.bytes << len(box.bits) for box in boxes if isinstance(box, Box))
-        whole, half = self.config, replace(self.config, staging_bytes=self.config.staging_bytes // 2)
-        useful = DEEP_STAGES if 2 * largest <= half.staging_bytes else 2
-
-        def fewest_stages(config: Config) -> int:
-            self.config = config
-            share = self._share(tma_stores=True, in_flight=True)
-            looping = [count for each, count in share.stages.items() if self.loop_depths[each]] if share else [0]
-            return min([useful, *looping])
-
-        self.config = max(whole, half, key=fewest_stages)
+        whole = self.config
+        if not self._share(tma_stores=True, in_flight=True):
+            self.config = replace(whole, staging_bytes=whole.staging_bytes // 2)
+            if not self._share(tma_stores=True, in_flight=True):
+                self.config = whole
 
     def _choose(self) -> Share:
         context = self.context

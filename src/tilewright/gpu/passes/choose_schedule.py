@@ -15,7 +15,6 @@ from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import deciders
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout.mma import Unit
-from tilewright.layout.shared import BANK_ROW
 from tilewright.tile import ops
 
 
@@ -40,8 +39,6 @@ def choose_schedule(module: Module, context: Context) -> None:
         axis = _growing_axis(program, loops)
         schedule, config = _schedule(program, context, loops, axis), replace(config, growing_axis=axis or 0)
         pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) for op in loads)
-        if not any(matmuls.is_chained(program, op) for op in program.all(ops.Mma)):
-            pairs |= any(_splits_lines(program, load) for group in groups for load in group.loads)
     else:
         return
 
@@ -128,15 +125,6 @@ def _grows(program: Program, value: Value, axis: int) -> bool:
                 flips = function == "mul" and any((constant_of(arg) or 0) < 0 for arg in args)
                 pending += [arg for arg in args if arg in program.varying and not flips]
     return False
-
-
-def _splits_lines(program: Program, load: pipelining.AsyncLoad) -> bool:
-    """Whether a loop loads rows of an odd size that are not whole lines. Their requests then set its pace."""
-    where, rows = load.op.where, load.op.where.footprint.rows
-    if not (load.layout.trim and rows and isinstance(where, g.TileAt) and program.loop_around(load.op)):
-        return False
-    length = where.accessed[rows.axis] * load.layout.element
-    return length > BANK_ROW and length % BANK_ROW != 0
 
 
 def _splits_sectors(op: g.Access) -> bool:
