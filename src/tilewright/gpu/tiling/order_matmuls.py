@@ -11,7 +11,7 @@ usually written as on the left, and gets the order of FlashAttention-3:
     dq = ds k;  store dq                dq = ds k;  dk += ds q
                                         store dq                    # while dk is computed
 
-On an H100 that takes it from 530 to 612 TFLOP/s.
+On an H100 that takes it from 521 to 605 TFLOP/s.
 """
 
 from tilewright.core.modes import MemoryOrder
