@@ -136,7 +136,7 @@ def test_a_transposition_is_one_conversion_and_weights_stay_in_registers():
 
 @pytest.mark.parametrize(
     ("workload", "stages", "occupancy", "registers"),
-    [(matmul, [4], 1, [232, 40]), (lambda: matmul(64, 64), [4], 3, [136, 24]), (attention, [2, 2, 2], 1, [232, 40])],
+    [(matmul, [4], 1, [232, 40]), (lambda: matmul(64, 64), [3], 3, [136, 24]), (attention, [2, 2, 2], 1, [232, 40])],
 )
 def test_budget(workload, stages, occupancy, registers):
     module = alone(budget, workload()).module

@@ -135,8 +135,11 @@ class Budget:
         return share
 
     def _is_better_fed(self, leaner: Share, share: Share) -> bool:
-        """mma.sync's warps do not take turns, so one that is early needs a stage that the last has not yet left."""
+        """Whether a loop that is short of stages gains more from those of `leaner` than it loses in its stores."""
         looping = [pipeline for pipeline, depth in self.loop_depths.items() if depth]
+        if all(share.stages[each] >= FED_STAGES for each in looping):
+            return False
+        # mma.sync's warps do not take turns, so one that is early needs a stage that the last has not yet left.
         if not self.config.wgmma and any(share.stages[p] < min(leaner.stages[p], FED_STAGES) for p in looping):
             return leaner.blocks >= share.blocks
         if any(self.program.loop_depth(op) >= max(self.loop_depths.values(), default=0) > 0 for op in self.by_tma):
