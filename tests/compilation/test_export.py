@@ -109,6 +109,7 @@ def test_c_launchers_against_the_mock_driver(nvrtc, tmp_path):
     subprocess.run(["cc", *flags, TESTS / "driver/mock_libcuda.c", "-o", tmp_path / "libcuda.so.1"], check=True)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TILEWRIGHT_")}
     environment |= {"LD_LIBRARY_PATH": str(tmp_path), "TILEWRIGHT_CACHE_DIR": str(tmp_path)}
+    environment["MOCK_DRIVER"] = str(tmp_path / "libcuda.so.1")
     environment["PYTHONPATH"] = os.pathsep.join([str(TESTS / "driver"), *sys.path])
     tests = Path(__file__).with_name("mocked_launchers.py")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--noconftest", "-p", "mock_driver", tests]
