@@ -86,6 +86,19 @@ def test_explain_a_program_or_one_kernel():
     assert ".entry" in done.stdout, done.stderr
 
 
+def test_explain_a_kernel_in_a_package(tmp_path):
+    (package := tmp_path / "layers").mkdir()
+    (package / "sizes.py").write_text("TILE = 64")
+    (package / "fill.py").write_text(
+        "import tilewright as ct\nfrom .sizes import TILE\n"
+        "@ct.kernel\ndef fill(x):\n    ct.store(x, 0, ct.ones(TILE, x.dtype))\n"
+    )
+    command = "-m", "tilewright", "explain", "--stage", "gpu_ir", f"{package}/fill.py:fill", "f32[64]"
+    assert "its folder has no __init__.py" in python(*command).stderr
+    (package / "__init__.py").touch()
+    assert "f32[64]" in python(*command).stdout
+
+
 def test_usage_errors_have_no_traceback(capsys):
     assert main(["run", "absent.py"]) == 2
     assert capsys.readouterr().err == "tilewright: there is no file absent.py\n"

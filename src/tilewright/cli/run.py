@@ -10,6 +10,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from tilewright.cli import UsageError
@@ -64,8 +65,25 @@ def import_file(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} is not a Python file")
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(name, module)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        if "no known parent package" not in str(error):
+            raise
+        return vars(_import_from_package(path))
     return vars(module)
+
+
+def _import_from_package(path: str) -> ModuleType:
+    """Imports a file by its dotted name, which its relative imports need."""
+    folder, name = os.path.split(os.path.splitext(os.path.realpath(path))[0])
+    while os.path.exists(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
+        folder, package = os.path.split(folder)
+        name = f"{package}.{name}"
+    if "." not in name:
+        raise UsageError(f"{path} has a relative import, but its folder has no __init__.py")
+    sys.path.insert(0, folder)
+    return importlib.import_module(name)
 
 
 def _find(path: str) -> None:
