@@ -1,6 +1,6 @@
 """What a card can do in a cycle, and how long it keeps a thread waiting.
 
-The H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of their data sheets,
+Unless noted, the H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of their data sheets,
 and the H100's latencies.
 """
 
@@ -61,7 +61,7 @@ H100 = Card(
     name="H100",
     multiprocessors=132,
     megahertz=1980,
-    throttled_megahertz=1745,
+    throttled_megahertz=1745,  # at which wgmma's 4,096 flops a cycle make the measured rate
     wgmma_flops=4096,
     mma_flops=2415,
     float64_mma_flops=256,
@@ -72,7 +72,7 @@ H100 = Card(
     l2_bytes=3900,
     l2_common_bytes=9900,
     l2_store_bytes=2060,
-    l2_partial_stores=16,
+    l2_partial_stores=16,  # timed in a transposition and an elementwise kernel, with rows of 16 and 8 bytes
     l2_atomic_bytes=1670,
     l2_capacity=32 << 20,
 )
