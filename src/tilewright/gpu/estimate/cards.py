@@ -1,7 +1,7 @@
 """What a card can do in a cycle, and how long it keeps a thread waiting.
 
-Unless noted, the H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of their data sheets,
-and the H100's latencies.
+Unless noted, the H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of
+their data sheets, and the H100's latencies.
 """
 
 from dataclasses import dataclass, replace
