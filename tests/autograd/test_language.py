@@ -239,6 +239,15 @@ def bits(x, out, flag):
     ct.store(out, ct.bid(0), ct.bitcast(0x5F3759DF - (word >> 1), F32))
 
 
+def stored_bits(x, out, flag):
+    ct.store(flag, ct.bid(0), ct.bitcast(ct.load(x, 0, 1), ct.int32))  # here
+    ct.store(out, ct.bid(0), ct.bitcast(ct.load(flag, ct.bid(0), 1), F32))
+
+
+def greatest(x, out, flag):
+    ct.atomic_max(out, ct.arange(4, dtype=ct.int32), ct.load(x, ct.bid(0), 4))  # here
+
+
 def pointer(x, out, flag):
     again = ct.Array.from_foreign(x.foreign_pointer, (4,), (2,))
     ct.store(out, ct.bid(0), ct.load(again, 0, 4))  # here
@@ -266,6 +275,8 @@ def with_load(tile, array):
         (message, "passes data between blocks; make it two launches"),
         (neighbour, "elements of `out` that another block writes; write to another array"),
         (bits, "another's bits; use ct.autograd.stop_gradient"),
+        (stored_bits, "another's bits; use ct.autograd.stop_gradient"),
+        (greatest, "an atomic max of values that need a gradient; store each block's result"),
         (pointer, "through a pointer.*; pass the array as an argument"),
         (chosen, "a branch or a loop chooses; .*inside the branch"),
         (captured, "loads or captures a value which needs one; pass that tile"),
@@ -274,8 +285,21 @@ def with_load(tile, array):
 def test_refusals_name_the_line_and_the_way_out(function, words):
     out = torch.zeros(8)
     with pytest.raises(ct.autograd.NotDifferentiableError, match=f"(?s){words}.*# here"):
-        ct.autograd.launch(None, (2,), ct.kernel(function), (leaf(8), out, torch.zeros(1, dtype=torch.int32)))
+        ct.autograd.launch(None, (2,), ct.kernel(function), (leaf(8), out, torch.zeros(2, dtype=torch.int32)))
     assert not out.any()
+
+
+def test_an_atomic_maximum_may_keep_a_statistic():
+    @ct.kernel
+    def measured(x, out, peak):
+        tile = ct.load(x, ct.bid(0), 4)
+        ct.store(out, ct.bid(0), tile * tile)
+        ct.atomic_max(peak, 0, ct.autograd.stop_gradient(ct.max(ct.abs(tile))))
+
+    check(measured, (2,), [x := leaf(8)], (peak := torch.zeros(1),), torch.square)
+    assert peak == x.abs().max() and not peak.requires_grad
+    with pytest.raises(ct.autograd.NotDifferentiableError, match="an atomic max"):
+        ct.autograd.launch(None, (1,), measured, (x, torch.empty(8), leaf(1).clone()))
 
 
 def test_foreign_code_is_refused():

@@ -155,6 +155,11 @@ def test_bad_arguments_change_nothing():
     assert torch.equal(target, before)
 
 
+def test_an_output_whose_elements_share_memory_is_refused():
+    with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)write to `out`, whose elements share.*ct\.store"):
+        ct.autograd.launch(None, (3,), scaled_rows, (leaf(3, 8), leaf(8), torch.zeros(10).unfold(0, 8, 1)))
+
+
 def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(normalised(x := leaf(4, 8), leaf(8)).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):

@@ -26,7 +26,7 @@ from tilewright.core.modes import MemoryOrder, PaddingMode
 from tilewright.ir.control import For, Loop
 from tilewright.ir.nodes import Block
 from tilewright.ir.passes import merge_common, remove_dead
-from tilewright.tile.ops import Atomic, Gather, Load
+from tilewright.tile.ops import Access, Atomic, Gather, Load
 
 
 def derive(
@@ -96,6 +96,7 @@ def _analyse(primal: Primal, wanted: Collection[Array], reread: set[Array], work
             plan.replaced.add(array.name)
         if array not in outputs:
             continue
+        _refuse_extrema(memory.writes[array])
         name = plan.upstream[array.name] = workspace.names.fresh(f"d_{array.name}")
         remaining = upstream[array] = replace(array, name=name)
         if output.writing is Writing.IN_ORDER:
@@ -120,6 +121,14 @@ def _analyse(primal: Primal, wanted: Collection[Array], reread: set[Array], work
         reread,
         cleared,
     )
+
+
+def _refuse_extrema(writes: Collection[Access]) -> None:
+    """The gradient belongs to the update that won, and no block knows whether its own did."""
+    for op in writes:
+        if isinstance(op, Atomic) and op.function in ("min", "max"):
+            remedy = "store each block's result and reduce those, or use ct.autograd.stop_gradient and a detached array"
+            raise refusal(f"an atomic {op.function} of values that need a gradient", remedy, op.loc)
 
 
 def _copy(array: Array, wish: str, dtype: Any, original: str, workspace: Workspace) -> Array:

@@ -107,12 +107,18 @@ def _derived(request: Request, is_standalone: bool) -> Plan:
     arrays = list(dict.fromkeys(each for each in wanted if isinstance(each, Array) and each.dtype.is_float))
     inspector = _inspector(program, request.binding, request.grid)
     for op in program.body.walk():
-        if not (isinstance(op, Access) and view_of(op).raw and (array_of(op) in arrays or has_side_effect(op))):
-            continue
-        if not all(map(_has_distinct_elements, inspector.layouts[array_of(op)])):
-            cause = f"offsets into `{array_of(op).name}`, whose elements share memory"
-            raise refusal(cause, "pass a contiguous copy", op.loc)
+        if isinstance(op, Access) and not all(map(_has_distinct_elements, inspector.layouts[array_of(op)])):
+            _refuse_shared_elements(op, arrays)
     return derive(program, arrays, inspector, request.machine, request.function._hints, is_standalone)
+
+
+def _refuse_shared_elements(access: Access, wanted: Collection[Array]) -> None:
+    """A gradient has an element for each index, so it would count memory that has several indices several times."""
+    array, is_write = array_of(access), has_side_effect(access)
+    if view_of(access).raw and (is_write or array in wanted):
+        raise refusal(f"offsets into `{array.name}`, whose elements share memory", "pass a contiguous copy", access.loc)
+    if is_write and array.dtype.is_float:
+        raise refusal(f"a write to `{array.name}`, whose elements share memory", "pass a contiguous copy", access.loc)
 
 
 def _program(request: Request) -> Program:

@@ -102,7 +102,7 @@ class Activity:
         self.varied = self.graph.downstream(loaded)
         useful = self.graph.upstream(map(written_tile, self.writes))
         self.active = self.varied & useful
-        self._refuse_bits(_Graph(edge for edge in edges if _has_bits(*edge)), useful)
+        self._refuse_bits(_Graph(edge for edge in (*edges, *_through_integers(accesses)) if _has_bits(*edge)), useful)
         self._refuse_captures()
 
     def _refuse_bits(self, graph: _Graph, useful: set[Value]) -> None:
@@ -117,6 +117,13 @@ class Activity:
             if isinstance(op, Custom) and self.varied.intersection(op.outputs):
                 cause = "a helper with a custom gradient that loads or captures a value which needs one"
                 raise refusal(cause, "pass that tile to the helper as an argument", op.loc)
+
+
+def _through_integers(accesses: Collection[Access]) -> Iterator[tuple[Value, Value]]:
+    """Pairs of a tile that is written to an array of integers, and one that is loaded from it."""
+    loads = [op for op in accesses if isinstance(op, Load | Gather) and array_of(op).dtype.is_integer]
+    for write in (op for op in accesses if not isinstance(op, Load | Gather)):
+        yield from ((written_tile(write), load.result) for load in loads if array_of(load) is array_of(write))
 
 
 def _has_bits(source: Value, result: Value) -> bool:

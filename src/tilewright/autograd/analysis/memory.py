@@ -42,6 +42,11 @@ class Output:
     """Whether every element is surely replaced."""
 
 
+def combines(write: Access) -> bool:
+    """Whether what a write leaves in memory depends on what was there."""
+    return isinstance(write, Atomic) and write.function != "xchg"
+
+
 class Memory:
     """The accesses of a forward program."""
 
@@ -84,7 +89,7 @@ class Memory:
             return Output(Writing.IN_ORDER, is_reread=True, is_covered=False)
         if all(additions):
             return Output(Writing.ADDED, is_reread=False, is_covered=False)
-        if not any(additions) and touch_once(footprints):
+        if not any(map(combines, writes)) and touch_once(footprints):
             return Output(Writing.ONCE, is_reread=False, is_covered=cover(footprints))
         return Output(Writing.IN_ORDER, is_reread=False, is_covered=False)
 
