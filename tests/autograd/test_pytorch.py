@@ -160,6 +160,15 @@ def test_an_output_whose_elements_share_memory_is_refused():
         ct.autograd.launch(None, (3,), scaled_rows, (leaf(3, 8), leaf(8), torch.zeros(10).unfold(0, 8, 1)))
 
 
+def test_a_tuned_kernel_is_launched_in_its_best_configuration():
+    tuned = ct.tune.autotune([{"T": 8}], grid=lambda: (1,), measure=0)(product)
+    x, y, out = args = leaf(8), leaf(8), torch.empty(8)
+    with pytest.raises(TypeError, match=r"records no gradient; take `best = tuned\.best"):
+        ct.autograd.launch(None, (1,), tuned, args)
+    ct.autograd.launch(None, (1,), tuned.kernel, (*args, tuned.best(None, args)))
+    assert_gradients(out, x * y.sin(), [x, y])
+
+
 def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(normalised(x := leaf(4, 8), leaf(8)).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):

@@ -52,6 +52,7 @@ def launch(
     >>> x.grad
     tensor([ 0.,  3., 12.])
     """
+    _refuse_tuned(kernel)
     if tracing.under_torch_compile():
         from tilewright.autograd.pytorch.dynamo import traced_launch
 
@@ -75,6 +76,7 @@ def source(kernel: Kernel, args: Arguments, *, grid: Sequence[int] | None = None
     >>> "def double_d_x(d_out, d_x):" in ct.autograd.source(double, (np.ones(8), np.ones(8)))
     True
     """
+    _refuse_tuned(kernel)
     binding = bind(kernel, arrays.with_examples(args))
     blocks = likely_grid(kernel, binding) if grid is None else checked_grid(grid)
     if not all(blocks):
@@ -88,3 +90,11 @@ def source(kernel: Kernel, args: Arguments, *, grid: Sequence[int] | None = None
     machine = H100 if binding.device in (None, HOST) else machine_of(binding.device)
     request = Request(kernel, binding, blocks, wanted or usage.read, machine)
     return listing(kernel.__name__, new_plan(request, is_standalone=True), binding, blocks)
+
+
+def _refuse_tuned(kernel: Any) -> None:
+    if hasattr(kernel, "configs"):
+        raise TypeError(
+            f"{kernel!r} is not a plain kernel, and its own launch records no gradient; "
+            "take `best = tuned.best(stream, args)`, and pass `tuned.kernel` with the arguments `(*args, best)`"
+        )
