@@ -218,6 +218,26 @@ def test_scales_of_an_integer_matmul():
     )
 
 
+def test_scales_of_an_fp8_matmul():
+    a, b = torch.randn(8, 256).to(torch.float8_e4m3fn), torch.randn(256, 8).to(torch.float8_e4m3fn)
+
+    def scaled(a, a_scale, b, b_scale):
+        return (a * a_scale.repeat_interleave(128, 1)) @ (b * b_scale.repeat_interleave(128, 0))
+
+    check(field_matmuls.matmul_fp8_blocks, (4,), (a, leaf(8, 2), b, leaf(2, 1)), (4, 4), scaled, dtype=torch.float32)
+
+
+def test_rows_added_to_a_table():
+    table, ids, rows = leaf(5, 8), integers(1, 4, 1, 1), leaf(4, 8)
+    ct.autograd.launch(None, (2, 2), field_memory.add_rows, (out := table.clone(), ids, rows, 2, 4))
+    assert_gradients(out, table.index_add(0, ids, rows), [table, rows])
+
+
+def test_a_queue_of_tiles_is_refused():
+    with pytest.raises(ct.autograd.NotDifferentiableError, match="a queue of work"):
+        check(field_matmuls.matmul_queue, (2,), three(8, 8)[:2], (integers(0), 4, 4, 4), torch.mm)
+
+
 def test_a_backward_kernel_has_a_gradient_too():
     x, gain, upstream, d_x, d_gain = leaf(5, 12), leaf(12), leaf(5, 12), torch.empty(5, 12), torch.empty(2, 12)
     ct.autograd.launch(None, (2,), field_memory.rms_norm_backward, (x, gain, upstream, d_x, d_gain, 16))
