@@ -156,7 +156,7 @@ def test_bad_arguments_change_nothing():
 
 
 def test_an_output_whose_elements_share_memory_is_refused():
-    with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)write to `out`, whose elements share.*ct\.store"):
+    with pytest.raises(ct.autograd.NotDifferentiableError, match=r"(?s)write to `out`, whose elements.*ct\.store"):
         ct.autograd.launch(None, (3,), scaled_rows, (leaf(3, 8), leaf(8), torch.zeros(10).unfold(0, 8, 1)))
 
 

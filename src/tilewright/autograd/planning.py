@@ -152,11 +152,13 @@ def _inspector(program: Program, binding: Binding, grid: Grid) -> Inspector:
 
 
 def _has_distinct_elements(layout: Layout) -> bool:
+    if 0 in layout.shape:
+        return True
     covered = 1
-    for stride, extent in sorted(zip(layout.strides, layout.shape)):
+    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape)):
         if extent > 1 and stride < covered:
             return False
-        covered += stride * max(extent - 1, 0)
+        covered += stride * (extent - 1)
     return True
 
 
