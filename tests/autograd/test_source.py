@@ -54,8 +54,8 @@ def test_it_can_be_edited_and_tuned(tmp_path):
 
 
 def test_the_command(capsys, tmp_path):
-    (tmp_path / "kernels.py").write_text("from tilewright.bench.kernels.classic import matmul")
-    subject = f"{tmp_path / 'kernels.py'}:matmul"
+    (tmp_path / "forward_matmul.py").write_text("from tilewright.bench.kernels.classic import matmul")
+    subject = f"{tmp_path / 'forward_matmul.py'}:matmul"
     assert cli.main(["backward", subject, *["bfloat16[512,512]"] * 3, "128", "128", "64"]) == 0
     assert "the grid (16, 1, 1)" in (text := capsys.readouterr().out) and "def matmul_d_b(a, d_out, d_b" in text
     assert cli.main(["backward", subject, "bfloat16[512,512]"]) == 2

@@ -17,6 +17,7 @@ from tilewright.core import dtypes
 from tilewright.core.errors import TileSyntaxError, TileTypeError
 from tilewright.core.location import Location
 from tilewright.ir.control import Yield
+from tilewright.gpu.ir import ops as _  # noqa: F401  (registers the GPU IR's operations)
 from tilewright.ir.nodes import OPERATIONS, Block, Value
 from tilewright.ir.parser import parse_block
 from tilewright.ir.printer import format_block
@@ -43,6 +44,9 @@ body (%base: u64, %size: i32) {
   t.tensor_store 0 [%0, %size] %0
 }
 """
+
+
+st.register_type_strategy(dtypes.DType, st.sampled_from(dtypes.ALL))  # also within attributes, such as a tensor map
 
 
 def held(annotation, values):

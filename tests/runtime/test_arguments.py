@@ -99,7 +99,7 @@ def test_moved_arrays_keep_their_overlaps_and_alignment():
 
 def test_scalars():
     found = [spec_of(value) for value in (True, 7, 32, 0.5, np.int64(7), np.float32(1))]
-    kinds = [(ct.bool_, 1), (ct.int32, 1), (ct.int32, 16), (ct.float32, 1), (ct.int32, 1), (ct.float32, 1)]
+    kinds = [(ct.bool_, 1), (ct.int32, 1), (ct.int32, 16, True), (ct.float32, 1), (ct.int32, 1), (ct.float32, 1)]
     assert found == [ScalarSpec(*kind) for kind in kinds]
     assert spec_of(2**40 + 1, ct.ScalarInt64) == ScalarSpec(ct.int64)
 

@@ -74,7 +74,9 @@ def test_random_kernels_survive_the_round_trip(seed, form, monkeypatch):
 
 
 def test_every_operation_is_written_or_rewritten():
-    public = {cls for cls in OPERATIONS.values() if cls.__name__ in ir.__all__} - {ir.Yield}
+    public = {cls for cls in OPERATIONS.values() if cls.__name__ in ir.__all__ and getattr(ir, cls.__name__) is cls} - {
+        ir.Yield
+    }
     assert {cls for cls in public - rules.table.keys() if not hasattr(_Legaliser, f"rewrite_{cls.__name__}")} == set()
 
 

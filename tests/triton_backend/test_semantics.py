@@ -229,12 +229,12 @@ print(out.tolist(), "tilewright" in sys.modules)
 
 
 def test_exported_source_stands_alone_and_quotes_the_kernel(tmp_path):
-    source, exported = tmp_path / "kernels.py", tmp_path / "exported.py"
+    source, exported = tmp_path / "thirds.py", tmp_path / "exported.py"
     source.write_text(KERNEL)
     subject = [f"{source}:third", "int32[4]", "int32[4]"]
     assert cli.main(["compile", "-o", str(source), *subject]) != 0 and source.read_text() == KERNEL
     assert cli.main(["compile", "-o", str(exported), "--symbol", "third", *subject]) == 0
-    assert "# kernels.py:4 ct.store(out, (0,), ct.load(x, (0,), (4,)) // 3)" in exported.read_text()
+    assert "# thirds.py:4 ct.store(out, (0,), ct.load(x, (0,), (4,)) // 3)" in exported.read_text()
     exported.write_text(exported.read_text() + USE)
     printed = subprocess.check_output([sys.executable, exported], env=os.environ | {"TRITON_INTERPRET": "1"})
     assert printed == b"[-2, -1, 1, 2] False\n"

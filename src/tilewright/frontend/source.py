@@ -12,11 +12,14 @@ from typing import Any
 from tilewright.core.errors import TileSyntaxError
 from tilewright.core.location import Location
 from tilewright.frontend.bytecode import nested
+from tilewright.jobs.forking import Lock
 
 Definition = ast.FunctionDef | ast.Lambda
 Lines = tuple[str, ...]
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _STARTED = time.time() - 2  # some file systems keep coarse times
+_PARSING = Lock(is_reentrant=True)
+"""Python 3.11 counts the parser's depth in one place for all threads, and raises SystemError if two parse at once."""
 
 
 class Source:
@@ -199,7 +202,8 @@ def _spans(node: Definition, code: CodeType) -> bool:
 @functools.lru_cache(maxsize=64)
 def _parsed(lines: Lines) -> ast.Module:
     try:
-        return ast.parse("".join(lines).removeprefix("\ufeff"))
+        with _PARSING:
+            return ast.parse("".join(lines).removeprefix("\ufeff"))
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 
