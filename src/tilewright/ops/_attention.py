@@ -48,7 +48,7 @@ class _Tiles(NamedTuple):
 # too, and a block has fewer of them, so these are the largest with which ptxas spills nothing.
 _MMA_SYNC_SIDES = {
     64: ((128, 64), (64, 64), (32, 128)),
-    128: ((128, 32), (64, 32), (16, 64)),
+    128: ((64, 64), (64, 32), (16, 64)),
     256: ((64, 16), (16, 32), (16, 32)),
 }
 _SIDES_WITHOUT_TENSOR_CORES = {
