@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from passes.programs import HEADER, function_of, random_function
 
+import tilewright.gpu.ir.ops  # noqa: F401  (registers its operations)
 from tilewright.core import dtypes
 from tilewright.core.errors import TileSyntaxError, TileTypeError
 from tilewright.core.location import Location
 from tilewright.ir.control import Yield
-from tilewright.gpu.ir import ops as _  # noqa: F401  (registers the GPU IR's operations)
 from tilewright.ir.nodes import OPERATIONS, Block, Value
 from tilewright.ir.parser import parse_block
 from tilewright.ir.printer import format_block
