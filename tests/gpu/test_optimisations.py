@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gpu import test_atomics as atomics
+from gpu import test_chains as chains
 from gpu import test_resources as resources
 from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
@@ -145,6 +146,8 @@ CASES = {
     "pipelined_tiles": biased_steps,
     "early_atomics": queued_matmul,
     "swapped_operands": narrow_weights,
+    "transposed_chains": chains.keys_as_rows,
+    "short_exponentials": chains.keys_as_rows,
     "deferred_reductions": column_sums,
     "tma_stores": small_matmul,
     "tma_reductions": split_matmul,
@@ -164,6 +167,7 @@ NOT_IN_THE_WORKLOADS = [
     "pipelined_rows",
     "pipelined_tiles",
     "swapped_operands",
+    "transposed_chains",
     "deferred_reductions",
 ]
 ONLY_WITHOUT = {"own_stages": {"in_flight"}}

@@ -34,6 +34,7 @@ from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
+from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
@@ -43,6 +44,7 @@ from tilewright.gpu.tiling.sentinels import mask_sentinels
 from tilewright.gpu.tiling.split_k_tile import split_k_tiles
 from tilewright.gpu.tiling.strip_mine import split_blocks, strip_mine
 from tilewright.gpu.tiling.swap_operands import swap_operands
+from tilewright.gpu.tiling.transpose_chains import transpose_chains
 from tilewright.gpu.tiling.unroll import unroll
 from tilewright.gpu.tiling.widen_late import widen_late
 from tilewright.gpu.verify import verify, verify_synchronisation
@@ -56,6 +58,8 @@ from tilewright.tile.verifier import verify as verify_tile_ir
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
     fit_depths,
     legalise_matmuls,
+    shorten_exponentials,
+    transpose_chains,
     swap_operands,
     fit_results,
     shorten_reindexings,

@@ -35,6 +35,8 @@ OPTIMISATIONS = {
     "pipelined_tiles": Optimisation("a tile that a matmul loop loads besides its operands, loaded ahead too"),
     "early_atomics": Optimisation("an atomic that says which tile to load, made by the producer"),
     "swapped_operands": Optimisation("a matmul transposed, so that its operands suit wgmma", Feature.WGMMA),
+    "transposed_chains": Optimisation("two matmuls and the arithmetic between them, transposed", Feature.WGMMA),
+    "short_exponentials": Optimisation("an exponential between two matmuls, to 16 bits instead of 22"),
     "deferred_reductions": Optimisation("a loop's reduction across threads, made once after the loop"),
     "tma_stores": Optimisation("stores by TMA", Feature.TMA),
     "tma_reductions": Optimisation("atomics on a whole tile, as reductions by TMA", Feature.TMA),
