@@ -155,6 +155,22 @@ def _add_under_locks(x, locks, sums):
     ct.atomic_add(locks, both, 1, memory_order=ct.MemoryOrder.RELEASE)
 
 
+@ct.kernel
+def _multiply_under_lock(state, lock, b):
+    """The producer must follow the lock, and is sent the length of its loop."""
+    while ct.atomic_cas(lock, 0, 0, 1, memory_order=ct.MemoryOrder.ACQUIRE) != 0:
+        pass
+    acc = ct.zeros((64, 32), ct.float32)
+    for k in range(ct.atomic_or(lock, 1, 0, memory_order=ct.MemoryOrder.RELAXED)):
+        acc = ct.mma(ct.load(state, (0, k), (64, 32), latency=1), ct.load(b, (k, 0), (32, 32), latency=1), acc)
+    ct.store(state, (0, 0), (acc % 3 - 1).astype(state.dtype))
+    ct.atomic_xchg(lock, 0, 0, memory_order=ct.MemoryOrder.RELEASE)
+
+
+def _handshakes() -> tuple[ct.kernel, list[Launch]]:
+    return _multiply_under_lock, [(2, (_numbers(64, 160), np.array([0, 5], np.int32), _numbers(160, 32)))]
+
+
 def _reduction() -> tuple[ct.kernel, list[Launch]]:
     x, out = _numbers(192, 64, dtype=np.float32), _numbers(64, 192, dtype=np.float32)
     return _normalise_and_transpose, [(1, (x, out))]
@@ -171,6 +187,7 @@ KERNELS: dict[str, Callable[[], tuple[ct.kernel, list[Launch]]]] = {
     "attention": _attention,
     "reduction": _reduction,
     "lock": _lock,
+    "handshakes": _handshakes,
 }
 
 

@@ -78,6 +78,15 @@ def _slots(w: Writer, count: int, side: int) -> Memory:
     return w.memory(w.layout(dtype, (count * side, side), (-_REACH, _REACH)))
 
 
+def _count(w: Writer, number: int) -> str:
+    """A number that is an argument, that the producer of a pipeline loads for itself, or that it must be sent."""
+    counts = w.input(dt.int32, (2048,), (number, number))
+    ordered = "memory_order=ct.MemoryOrder.RELAXED, memory_scope=ct.MemoryScope.DEVICE"
+    loaded = [f"ct.load({counts}, 0, (){options})" for options in ("", f", {ordered}")]
+    loaded.append(f"ct.max(ct.load({counts}, 0, 2048))")
+    return w.choice([w.argument("n", number), w.choice(loaded)])
+
+
 def _received(w: Writer, slots: Memory, slot: str) -> tuple[str, Tile]:
     """Lines that read a message, and what they make of it. Mostly other threads read an element than wrote it."""
     side, name = slots.shape[1], w.name("got")
@@ -88,7 +97,7 @@ def _received(w: Writer, slots: Memory, slot: str) -> tuple[str, Tile]:
         left = f"ct.load({slots}, ({slot}, {k}), {(side, step)}, {ZERO})"
         right = f"ct.load({weights}, ({k}, 0), {(step, side)}, {ZERO})"
         lines = f"{name} = ct.zeros({shape}, ct.{total})\n"
-        lines += f"for {k} in range({w.argument('n', side // step)}):\n    {name} = ct.mma({left}, {right}, {name})"
+        lines += f"for {k} in range({_count(w, side // step)}):\n    {name} = ct.mma({left}, {right}, {name})"
         return lines, Tile(name, total, shape, -side * _REACH, side * _REACH)
     ramp = f"ct.arange({side}, dtype=ct.int32)"
     forms = [
@@ -152,6 +161,15 @@ def overwrite_in_last_block(w: Writer) -> None:
     w.write(f"{reading}\n{overwriting}\n{w.storing(message)}")
 
 
+def to_itself(w: Writer) -> None:
+    """A block makes each message from its last one, and keeps them in a slot of its own."""
+    slots, turn = _slots(w, w.blocks, min(_side(w), 64)), w.name("turn")
+    reading, message = _received(w, slots, "b")
+    sending = _sent(slots, "b", message, turn)
+    sending = w.mostly(sending, f"if {w.mostly(f'{turn} != 1', w.condition())}:\n{_indented(sending)}")
+    w.write(f"for {turn} in range({_count(w, 3)}):\n{_indented(reading)}\n{_indented(sending)}")
+
+
 def _alternating(w: Writer, even: Memory, odd: Memory) -> Memory:
     """An argument that is one array, and in the next launch another of the same layout."""
     return replace(even, text=w.argument("a", Alternating(w.arguments[even.text], w.arguments[odd.text])))
@@ -205,5 +223,5 @@ def pass_messages(w: Writer) -> None:
         from_the_last_launch(w)
     for _ in range(w.mostly(1, 2) - (w.launches > 1)):
         w.go_on(w.mostly(0, 1, 2))
-        w.choice([relay, gather_in_last_block, overwrite_in_last_block])(w)
+        w.choice([relay, gather_in_last_block, overwrite_in_last_block, to_itself])(w)
     w.go_on(w.mostly(0, 1, 2))

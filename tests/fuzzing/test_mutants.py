@@ -28,3 +28,9 @@ def test_every_instruction_that_is_needed_is_missed(arch, name, monkeypatch):
     unexplained = [each.where for each in found if not each.report and each.change not in NOT_NEEDED[arch, name]]
     assert not unexplained, f"`python -m fuzz.mutants {name} --arch {arch}` lists them all"
     assert sum(bool(each.report) for each in found) >= 2
+
+
+def test_a_handshake_needs_its_fence_and_every_wait_but_that_for_room_for_the_first_message(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90")
+    survivors = [each.change for each in verdicts(*KERNELS["handshakes"]()) if not each.report]
+    assert [change for change in survivors if change not in (INIT_FENCE, WARP_SYNC, BARRIER)] == ["t.mbarrier_wait"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu import test_atomics as atomics
 from gpu import test_chains as chains
+from gpu import test_handshakes as handshakes
 from gpu import test_resources as resources
 from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
@@ -123,6 +124,12 @@ def backward_pass():
     return like_a_backward_pass, (1,), (k, q, grads, out), out, expected, 1e-2
 
 
+def appended_operand():
+    a, cache, new, out = normal(64, 64), normal(128, 64), normal(64, 32), empty(128, 64, dtype=f32)
+    expected = np.block([[cache[:64]], [cache[64:, :32], new]]).astype(f64) @ a.astype(f64)
+    return handshakes.append_and_multiply, (2,), (a, cache, new, out), out, expected, 1e-5
+
+
 def deep_matmul():
     kernel, grid, (*args, _), *rest = matmul(64, 128, k=264)
     return kernel, grid, (*args, 256), *rest
@@ -145,6 +152,7 @@ CASES = {
     "pipelined_rows": scaled_columns,
     "pipelined_tiles": biased_steps,
     "early_atomics": queued_matmul,
+    "handshakes": appended_operand,
     "swapped_operands": narrow_weights,
     "transposed_chains": chains.keys_as_rows,
     "short_exponentials": chains.keys_as_rows,
@@ -166,6 +174,7 @@ NOT_IN_THE_WORKLOADS = [
     "split_k_tile",
     "pipelined_rows",
     "pipelined_tiles",
+    "handshakes",
     "swapped_operands",
     "transposed_chains",
     "deferred_reductions",

@@ -121,9 +121,9 @@ def take_from_queue_and_signal_last(queue, taken, a, out):
 
 def test_the_producer_loads_no_index_after_the_release_that_follows_it():
     args = np.zeros(1, i32), np.zeros(1, i32), empty(128, 64, dtype=f16), empty(64, 64, dtype=f32)
-    ptx = ptx_of(take_from_queue, *args)
-    assert in_order(ptx, r"ld\.global\.b32", r"st\.release") and "mbarrier" not in ptx
-    assert "mbarrier" in ptx_of(take_from_queue_and_signal_last, *args)
+    for kernel in take_from_queue, take_from_queue_and_signal_last:
+        text = ct.explain(kernel, args, gpu_code="sm_90").gpu_ir
+        assert in_order(text, "g.receive", "order=release", "g.partition producer", "g.load", "g.send")
 
 
 @ct.kernel

@@ -1,4 +1,4 @@
-"""A block that takes its tiles from a counter keeps its pipeline, unless the atomic must stay in its place."""
+"""A block that takes its tiles from a counter keeps its pipeline. The producer makes the atomic, if that may move."""
 
 import numpy as np
 import pytest
@@ -53,10 +53,11 @@ def test_the_producer_alone_makes_the_atomics():
         (ct.MemoryOrder.ACQ_REL, "", "it is not RELAXED"),
         (RELAXED, "release", "the kernel acquires or releases"),
         (RELAXED, "count", "other accesses to the same memory"),
-        (RELAXED, "compute", "depends on computed tiles"),
+        (RELAXED, "compute", "the producer waits for this"),
     ],
 )
 def test_an_atomic_that_cannot_move_says_why(order, then, reason):
     lowered = lower(tile_ir(queue, arguments(order, then)), TARGET)
-    assert not lowered.module.pipelines
+    consumer, producer = ({op.mnemonic for op in each.walk()} for each in lowered.module.partitions)
+    assert {"g.atomic", "g.send"} <= consumer and "g.atomic" not in producer
     assert any(reason in decision.text for decision in lowered.kernel.decisions)

@@ -56,6 +56,16 @@ def persistent(how: str) -> Row:
     return _matmul("persistent", (a, b, out, integers(0, 1, out.numel() // 128**2)), trials, a, b, out)
 
 
+def stream_k(how: str) -> Row:
+    """On an H100's 132 multiprocessors, the larger tiles make two waves and a fifth."""
+    (a, b, out), blocks = _operands(2304, 4096, 8192), multiprocessors()
+    trials, flags = [Trial((blocks,), shape) for shape in SHAPES], integers(0, 1, blocks)
+    if how == "plain":
+        return _matmul("persistent", (a, b, out, flags), spelled(how, trials), a, b, out)
+    partials = random(blocks * SHAPES[0][0], SHAPES[0][1], dtype=F32)
+    return _matmul("stream_k", (a, b, out, partials, flags), trials, a, b, out)
+
+
 def operand(how: str) -> Row:
     a, b, out = _operands()
     given = b.view(torch.uint8) if how == "unpack" else b
@@ -194,6 +204,7 @@ def _pair(build: Callable[..., Row], spelling: object, twin: object) -> Callable
 ROWS: dict[str, Callable[[], Row]] = {
     "lock_in_epilogue": _pair(persistent, "lock", "plain"),
     "acquire_in_epilogue": _pair(persistent, "acquire", "plain"),
+    "stream_k": _pair(stream_k, "stream_k", "plain"),
     "operand_cat": _pair(operand, "cat", "plain"),
     "operand_extract": _pair(operand, "extract", "plain"),
     "operand_unpack": _pair(operand, "unpack", "plain"),

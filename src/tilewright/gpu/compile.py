@@ -11,7 +11,7 @@ from tilewright.gpu.ir.text import format_module
 from tilewright.gpu.options import Context, Options
 from tilewright.gpu.passes.allocate import allocate
 from tilewright.gpu.passes.assign_layouts import assign_layouts
-from tilewright.gpu.passes.budget import budget
+from tilewright.gpu.passes.budget import NeedsResidency, budget
 from tilewright.gpu.passes.check_absent_warps import NeedsFourthWarpgroup, check_absent_warps
 from tilewright.gpu.passes.choose_schedule import choose_schedule
 from tilewright.gpu.passes.configure import configure
@@ -135,12 +135,14 @@ def lower(
 
 
 def to_gpu_ir(function: Function, context: Context, observe: Observer) -> Module:
-    try:
-        return _run_passes(function, context, observe)
-    except NeedsFourthWarpgroup:
-        context.options = replace(context.options, needs_all_rows=True)
+    while True:
+        try:
+            return _run_passes(function, context, observe)
+        except NeedsFourthWarpgroup:
+            context.options = replace(context.options, needs_all_rows=True)
+        except NeedsResidency:
+            context.options = replace(context.options, needs_residency=True)
         context.decisions.clear()
-        return _run_passes(function, context, observe)
 
 
 def _run_passes(function: Function, context: Context, observe: Observer) -> Module:

@@ -34,6 +34,7 @@ OPTIMISATIONS = {
     ),
     "pipelined_tiles": Optimisation("a tile that a matmul loop loads besides its operands, loaded ahead too"),
     "early_atomics": Optimisation("an atomic that says which tile to load, made by the producer"),
+    "handshakes": Optimisation("loads that follow an acquire, a store or a computed number, loaded ahead from there"),
     "swapped_operands": Optimisation("a matmul transposed, so that its operands suit wgmma", Feature.WGMMA),
     "transposed_chains": Optimisation("two matmuls and the arithmetic between them, transposed", Feature.WGMMA),
     "short_exponentials": Optimisation("an exponential between two matmuls, to 16 bits instead of 22"),
@@ -74,6 +75,9 @@ class Options:
     needs_all_rows: bool = False
     """Whether the first attempt, on three warpgroups, left elements to a fourth."""
 
+    needs_residency: bool = False
+    """Whether the first attempt left room for too few blocks, which may be waiting for each other."""
+
     def obstacle(self, name: str) -> str | None:
         """Why an optimisation may not be used, whatever the kernel and the target."""
         if not self.disabled.isdisjoint((name, OPTIMISATIONS[name].alias)):
@@ -84,6 +88,8 @@ class Options:
             return "an array of this launch cannot be described by a tensor map"
         if self.needs_all_rows and name == "three_warpgroups":
             return "a tile that follows the accumulator's layout needs rows that only a fourth would hold"
+        if self.needs_residency and name == "pipeline":
+            return "blocks may wait for each other, and with a producer fewer than `occupancy` would be resident"
         if self.refused and name in ("wgmma", "pipeline"):
             return "ptxas refused the code that had it"
         return None

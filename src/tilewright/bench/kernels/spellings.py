@@ -5,7 +5,7 @@ import math
 from . import APPROX, F32, LOG2_E, ZERO, Int, ct, iota
 from .classic import grouped
 from .field_attention import absorb, no_keys_yet, rows_of, scores, store_rows
-from .field_matmuls import my_tile, whole_matmul
+from .field_matmuls import my_tile, partial_matmul, whole_matmul
 
 How = ct.Constant[str]
 ACQUIRE, RELEASE = ct.MemoryOrder.ACQUIRE, ct.MemoryOrder.RELEASE
@@ -67,6 +67,39 @@ def persistent(a, b, out, flags, HOW: How, TM: Int, TN: Int, TK: Int):
         ct.store(out, (i, j), acc.astype(out.dtype))
         if HOW == "lock":
             ct.atomic_xchg(flags, tile, 0, memory_order=RELEASE)
+
+
+@ct.kernel
+def stream_k(a, b, out, partials, flags, TM: Int, TN: Int, TK: Int):
+    """Stream-K (Osama and others, 2023): the tiles of the last, partial wave are shared out by iterations.
+
+    The block that starts a tile adds up what the others leave in `partials`. Each flag is 0 between launches.
+    """
+    rows, columns, steps = ct.cdiv(out.shape[0], TM), ct.cdiv(out.shape[1], TN), ct.cdiv(a.shape[1], TK)
+    me, blocks = ct.bid(0), ct.num_blocks(0)
+    whole = rows * columns // blocks * blocks
+    for tile in range(me, whole, blocks):
+        i, j = grouped(tile, rows, columns)
+        ct.store(out, (i, j), whole_matmul(a, b, i, j, TM, TN, TK).astype(out.dtype))
+
+    work = (rows * columns - whole) * steps
+    share = ct.cdiv(work, blocks)
+    at, end = me * share, min((me + 1) * share, work)
+    while at < end:
+        first = at % steps
+        last = min(steps, first + end - at)
+        i, j = grouped(whole + at // steps, rows, columns)
+        acc = partial_matmul(a, b, i, j, first, last, TM, TN, TK)
+        if first > 0:
+            ct.store(partials, (me, 0), acc)
+            ct.atomic_xchg(flags, me, 1, memory_order=RELEASE)
+        else:
+            for other in range(me + 1, ct.cdiv(at + steps, share)):
+                while ct.atomic_cas(flags, other, 1, 0, memory_order=ACQUIRE) == 0:
+                    pass
+                acc += ct.load(partials, (other, 0), (TM, TN))
+            ct.store(out, (i, j), acc.astype(out.dtype))
+        at += last - first
 
 
 # ---- The operands

@@ -1,12 +1,15 @@
 """Which loads a producer can run ahead of the computation, and which of them share a stage or a pipeline."""
 
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 from tilewright.core.dtypes import float32, tfloat32
 from tilewright.core.modes import MemoryOrder, RoundingMode
 from tilewright.gpu.analysis import tma
+from tilewright.gpu.analysis.handshakes import Handshakes, Producer
 from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
-from tilewright.gpu.analysis.program import Program, acquires, origin, releases
+from tilewright.gpu.analysis.program import Program, origin, releases
 from tilewright.gpu.analysis.work_queues import early_atomics
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
@@ -17,7 +20,8 @@ from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout import linear
 from tilewright.layout.shared import WORD, SharedLayout, aligned
 from tilewright.tile import ops
-from tilewright.tile.foreign import PerBlock, PerElement
+from tilewright.tile.aliasing import writes
+from tilewright.tile.foreign import PerBlock
 
 PRODUCER_WARPS = 4  # a warpgroup, since only whole ones can give up registers
 BARRIER_BYTES = 8
@@ -25,8 +29,6 @@ SMALLEST_LOAD = 256
 """Bytes. Less is two requests to L2, which a stage's two barriers would cost more than."""
 SMALLEST_ROW = 32
 """Bytes: a sector. A row joins the stage of an operand, so it costs no barrier."""
-LARGEST_INDEX_TILE = 1024
-"""Elements that the producer loads for its own addresses: eight for each thread, in its few registers."""
 LIKE_SIZE = 2
 """The largest ratio of two tiles that take turns in the same stages. The smaller then fills at least half a stage."""
 
@@ -70,7 +72,15 @@ class StageGroup:
         return tuple(route for route in Route if any(load.route is route for load in self.loads))
 
 
-def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[StageGroup]:
+@dataclass(frozen=True)
+class Plan:
+    """What the producer loads, and what it and the consumer must tell each other for that."""
+
+    groups: list[StageGroup] = field(default_factory=list)
+    handshakes: Handshakes = field(default_factory=Handshakes)
+
+
+def plan(program: Program, context: Context, side_tiles: bool) -> Plan:
     """The loads that are worth running ahead and can be, in groups. The report says why others cannot.
 
     Those are the operands of matmuls, and the side inputs of their loops, such as scales and biases: rows always, and
@@ -81,27 +91,36 @@ def stage_groups(program: Program, context: Context, side_tiles: bool) -> list[S
     tiles = [op for op in side_inputs if side_tiles and not _is_row(op) and context.allows("pipelined_tiles", op)]
     candidates = [op for op in program.all(g.Load) if op in tiles or _is_operand(program, op)] + rows
     if not candidates:
-        return []
+        return Plan()
     if reason := context.obstacle("pipeline") or _kernel_obstacle(program):
         for op in candidates:
             context.explain(op, f"not pipelined: {reason}")
-        return []
+        return Plan()
 
     atomics = early_atomics(program, context, candidates)
-    unknown = _unknown_to_producer(program, candidates, atomics)
-    if any(not unknown.isdisjoint([*op.operands(), *program.controls(op)]) for op in atomics):
-        atomics, unknown = [], _unknown_to_producer(program, candidates, [])
-    groups: list[StageGroup] = []
-    for op in candidates:
-        if reason := _load_obstacle(program, op, unknown):
+    producer = Producer(program, set(candidates), atomics)
+    if any(not producer.unknown.isdisjoint([*op.operands(), *program.controls(op)]) for op in atomics):
+        atomics, producer = [], Producer(program, set(candidates), [])
+    needs = {op: producer.handshakes(op) for op in candidates}
+    common = [producer.handshakes(op) or Handshakes() for op in (*atomics, *program.all(ops.AwaitGrid))]
+
+    loads: dict[AsyncLoad, Handshakes] = {}
+    for op, needed in needs.items():
+        if reason := _load_obstacle(producer, context, op, needs, common):
             context.explain(op, f"not pipelined: {reason}")
-        elif load := _as_row(op) if op in rows else _as_operand(program, context, op):
-            _join(program, groups, load, is_row=op in rows)
+        elif needed and (load := _as_row(op) if op in rows else _as_operand(program, context, op)):
+            loads[load] = needed
+    if not loads:
+        return Plan()
+
+    handshakes = reduce(or_, [*loads.values(), *common])
+    groups: list[StageGroup] = []
+    for load in loads:
+        _join(program, groups, load, handshakes, is_row=load.op in rows)
     for group in groups:
         group.loads.sort(key=lambda load: program.ops.index(load.op))
-    if groups:
-        groups += [StageGroup(program.blocks[op], op, op, [_as_number(op)]) for op in atomics]
-    return sorted(groups, key=lambda group: program.ops.index(group.first))
+    groups += [StageGroup(program.blocks[op], op, op, [_as_number(op)]) for op in atomics]
+    return Plan(sorted(groups, key=lambda group: program.ops.index(group.first)), handshakes)
 
 
 def pipelines(program: Program, groups: list[StageGroup], shared_stages: bool) -> list[list[StageGroup]]:
@@ -145,20 +164,19 @@ def stage_bytes(users: list[StageGroup]) -> int:
     return max(group.bytes for group in users)
 
 
-def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: bool) -> None:
+def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, handshakes: Handshakes, is_row: bool) -> None:
     """Adds a load to the group that is needed at the same point. A row joins the group before it, and adds no wait."""
     block = program.blocks[load.op]
     position = block.ops.index
     read_at = [program.position(reader, block) for reader in program.readers(load.tile)]
     waiting = block.ops[position(load.op) : min(read_at)]
-    # A release promises that the loads before it have finished, even if their tiles are not needed yet.
-    first = next((op for op in waiting if any(map(releases, op.walk()))), block.ops[min(read_at)])
+    first = next((op for op in waiting[1:] if _must_wait_for(program, op, load.op)), block.ops[min(read_at)])
     last = block.ops[max(read_at)]
 
     neighbours = [group for group in groups if group.block is block]
     earlier = [group for group in neighbours if position(group.first) <= position(first)]
     earlier.sort(key=lambda group: position(group.first))
-    if is_row and earlier and not _has_stages_between(groups, earlier[-1], load.op):
+    if is_row and earlier and not _has_stops_between(groups, handshakes, earlier[-1], load.op):
         group: StageGroup | None = earlier[-1]
     else:
         group = next((each for each in neighbours if each.first is first), None)
@@ -168,12 +186,19 @@ def _join(program: Program, groups: list[StageGroup], load: AsyncLoad, is_row: b
     group.loads.append(load)
 
 
-def _has_stages_between(groups: list[StageGroup], group: StageGroup, row: Op) -> bool:
-    """Whether the producer must fill other stages on its way to the row, while the consumer already waits for that."""
+def _must_wait_for(program: Program, op: Op, load: g.Access) -> bool:
+    """Whether `op` releases or overwrites, so that `load` must have finished even if its tile is not needed yet."""
+    accesses = (inner for inner in op.walk() if isinstance(inner, g.Access))
+    return any(releases(each) or (writes(each) and program.aliasing.may_overlap(each, load)) for each in accesses)
+
+
+def _has_stops_between(groups: list[StageGroup], handshakes: Handshakes, group: StageGroup, row: Op) -> bool:
+    """Whether the producer may need the consumer on its way to the row, while the consumer already waits for that."""
     block = group.block.ops
     between = {inner for op in block[block.index(group.first) : block.index(row)] for inner in op.walk()}
     may_be_forwarded = any(isinstance(op, g.Atomic) and op.results for op in between)
-    return may_be_forwarded or any(other.first in between for other in groups if other is not group)
+    fills_others = any(other.first in between for other in groups if other is not group)
+    return may_be_forwarded or fills_others or not between.isdisjoint(handshakes.places)
 
 
 # ---- Which loads are worth it
@@ -222,60 +247,34 @@ def _kernel_obstacle(program: Program) -> str | None:
     return None
 
 
-def _load_obstacle(program: Program, op: g.Load, unknown: set[Value]) -> str | None:
-    if reason := _why_it_may_change(program, op):
-        return reason
-    if not unknown.isdisjoint([*op.operands(), *program.controls(op)]):
-        return "where or whether it loads depends on computed tiles or changing memory"
-    if any(not unknown.isdisjoint(program.controls(wait)) for wait in program.all(ops.AwaitGrid)):
-        return "whether the kernel waits for the one before depends on computed tiles or changing memory"
-    return None
-
-
-def _why_it_may_change(program: Program, op: g.Load) -> str | None:
-    """Why a load might give something else if it ran earlier."""
+def _load_obstacle(
+    producer: Producer, context: Context, op: g.Load, needs: dict[g.Load, Handshakes | None], common: list[Handshakes]
+) -> str | None:
+    """`needs` has the handshakes of each load that is worth it, and `common` those that any producer would need."""
+    program, needed = producer.program, needs[op]
     if op.order is not MemoryOrder.WEAK:
         return "the access is ordered"
-    if not program.aliasing.is_read_only(op):
-        return "the kernel may write the same memory"
-    outermost = [op, *program.loops_around(op)][-1]
-    earlier = program.ops[: program.ops.index(outermost)] + list(outermost.walk())
-    if acquire := next(filter(acquires, earlier), None):
-        line = f" at line {acquire.loc.line}" if acquire.loc else ""
-        return f"it must follow the acquire{line}; an atomic that orders nothing can be RELAXED"
+    if needed is None:
+        return "its indices are a tile that is computed, or that comes from memory which may change"
+    if any(each.places for each in (needed, *common)) and (reason := context.obstacle("handshakes")):
+        return f"it needs a handshake with the producer, but {reason}"
+
+    loop = program.loop_around(op)
+    overwriting = (each for each in producer.must_follow(op) if writes(each) and program.aliasing.may_overlap(each, op))
+    if loop and any(program.loop_around(each) is loop for each in overwriting):
+        return "its own loop may write the same memory"
+    for stopped in _stopped_loops(program, needed):
+        inside = [other for other in needs if stopped in program.loops_around(other)]
+        is_innermost = all(program.loop_around(other) is stopped for other in inside)
+        free = (other for other in inside if (own := needs[other]) and stopped not in _stopped_loops(program, own))
+        if is_innermost and any(_is_operand(program, other) for other in free):
+            return "it depends on what each iteration computes, and waiting for that would hold up the other operands"
     return None
 
 
-def _unknown_to_producer(program: Program, candidates: list[g.Load], atomics: list[g.Atomic]) -> set[Value]:
-    """The values that only the consumer has, if the producer makes these `atomics`."""
-    unrepeatable = [op for op in program.ops if op in candidates or not _producer_can_repeat(program, op)]
-    unrepeatable += _overtaken_by_releases(program, last=max(candidates, key=program.ops.index))
-    return program.downstream(result for op in unrepeatable if op not in atomics for result in op.results)
-
-
-def _producer_can_repeat(program: Program, op: Op) -> bool:
-    """Whether the producer can compute an operation's results too, given its operands."""
-    if isinstance(op, g.Load):
-        is_index = op.result.size <= LARGEST_INDEX_TILE and not _is_operand(program, op)
-        return is_index and not _why_it_may_change(program, op)
-    if isinstance(op, PerElement):
-        return op.pure
-    return not isinstance(op, g.Atomic | ops.Mma)
-
-
-def _overtaken_by_releases(program: Program, last: g.Load) -> list[g.Load]:
-    """The loads that the producer might repeat too late: after a release has told others that they may overwrite them.
-
-    The consumer knows how far the producer has come only by waiting for a stage, and `last` fills the last of those.
-    """
-    position = program.ops.index
-
-    def is_overtaken(op: g.Load) -> bool:
-        outermost = [op, *program.loops_around(op)][-1]
-        end = position(last) if position(op) < position(last) else None
-        return any(map(releases, program.ops[position(outermost) : end]))
-
-    return list(filter(is_overtaken, program.all(g.Load)))
+def _stopped_loops(program: Program, handshakes: Handshakes) -> set[Op]:
+    """The loops in each iteration of which the producer would wait for the consumer."""
+    return {loop for op in handshakes.stops if (loop := program.loop_around(op))}
 
 
 # ---- How they travel

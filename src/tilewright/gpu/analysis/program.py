@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TypeVar
 
+from tilewright.core.modes import MemoryOrder
 from tilewright.core.signature import ArraySpec
 from tilewright.gpu.analysis.corners import Corners
 from tilewright.gpu.ir import ops as g
@@ -89,6 +90,15 @@ class Program:
     def position(self, op: Op, block: Block) -> int:
         """Where `op`, or the operation that holds it, stands in `block`."""
         return block.ops.index(next(each for each in (op, *self.enclosing(op)) if self.blocks[each] is block))
+
+    @cached_property
+    def _numbers(self) -> dict[Op, int]:
+        return {op: number for number, op in enumerate(self.ops)}
+
+    def may_precede(self, one: Op, other: Op) -> bool:
+        """Whether a block may run `one` before `other`: earlier in the program, or in an earlier iteration."""
+        share_a_loop = not set(self.loops_around(one)).isdisjoint(self.loops_around(other))
+        return share_a_loop or self._numbers[one] < self._numbers[other]
 
     def controls(self, op: Op) -> list[Value]:
         """What decides whether and how often `op` runs."""
@@ -188,6 +198,12 @@ class Program:
     def synchronises(self) -> bool:
         """Whether the function orders itself with others, who may then write memory that it only reads."""
         return any(acquires(op) or releases(op) or isinstance(op, ops.AwaitGrid) for op in self.function.body.walk())
+
+    @cached_property
+    def polls(self) -> list[ops.Access]:
+        """The atomics and ordered accesses in `while` loops, at which a block may be waiting for another."""
+        ordered = (op for op in self.all(ops.Access) if op.order is not MemoryOrder.WEAK)
+        return [op for op in ordered if any(isinstance(loop, Loop) for loop in self.loops_around(op))]
 
 
 def acquires(op: Op) -> bool:

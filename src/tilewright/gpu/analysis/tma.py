@@ -195,6 +195,8 @@ def _can_coexist(program: Program, op: g.Store | g.Atomic, other: ops.Access) ->
         return True
     if isinstance(op, g.Atomic):
         return isinstance(other, g.Atomic) and other.function == op.function
+    if isinstance(other, g.TmaLoad):  # It has landed before a later store, and follows an earlier one only by a signal.
+        return not program.has(g.Send)
     return isinstance(other, g.Load) and other.order is MemoryOrder.WEAK and other in program.blocks
 
 

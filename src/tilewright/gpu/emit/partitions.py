@@ -35,9 +35,8 @@ def _branch(e: Emitter, partitions: list[g.Partition], first_warp: int) -> None:
 def _run_partition(e: Emitter, op: g.Partition) -> None:
     def work() -> None:
         # A producer's first wait for each stage passes at once, since the parity before the first counts as complete.
-        parities = {
-            each.pipe: int(isinstance(each, g.Acquire)) for each in op.walk() if isinstance(each, g.Acquire | g.Wait)
-        }
+        waits = (each for each in op.walk() if isinstance(each, g.Acquire | g.Wait | g.Send | g.Receive))
+        parities = {each.pipe: int(isinstance(each, g.Acquire | g.Send)) for each in waits}
         e.cursors = {
             pipe: Cursor(e.variable(e.int32(0)), e.variable(e.int32(first))) for pipe, first in parities.items()
         }

@@ -5,6 +5,7 @@ A waiter names the parity of the phase that it waits out. That flips each time a
 
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
+from tilewright.gpu.emit.builder import register_type
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
@@ -23,7 +24,12 @@ def _empty_barrier(e: Emitter, pipeline: g.Pipeline, stage: Value) -> Value:
     return e.add(full_barrier(e, pipeline, stage), BARRIER_BYTES)
 
 
-def _advance(e: Emitter, op: g.Acquire | g.Wait) -> tuple[Value, Value]:
+def _stage_address(e: Emitter, pipeline: g.Pipeline, stage: Value, offset: int = 0) -> Value:
+    assert pipeline.data is not None
+    return e.add(e.shared_base, pipeline.data, e.apply("mul", stage, pipeline.stage_bytes), offset)
+
+
+def _advance(e: Emitter, op: g.OnPipe) -> tuple[Value, Value]:
     """Gives the partition's next stage and the parity to wait for, and moves its cursor on."""
     cursor = e.cursors[op.pipe]
     stage, parity = e.get(cursor.stage), e.get(cursor.parity)
@@ -34,7 +40,7 @@ def _advance(e: Emitter, op: g.Acquire | g.Wait) -> tuple[Value, Value]:
     return stage, parity
 
 
-@rules(g.Pipeline)
+@rules(g.Pipeline, g.Channel)
 def pipeline(e: Emitter, op: g.Pipeline) -> None:
     """Its users read its attributes."""
 
@@ -95,6 +101,26 @@ def release(e: Emitter, op: g.Release) -> None:
     e.emit(t.MbarrierArrive(_empty_barrier(e, op.pipeline, stage), when, rank=lane if blocks > 1 else None))
 
 
+@rules(g.Send)
+def send(e: Emitter, op: g.Send) -> None:
+    """Every thread arrives for itself, and so publishes what it has done."""
+    stage, parity = _advance(e, op)
+    e.emit(t.MbarrierWait(_empty_barrier(e, op.pipeline, stage), parity))
+    if op.number:
+        e.emit(t.Store(t.Space.SHARED, _stage_address(e, op.pipeline, stage), e[op.number], 1, e.is_leader()))
+    e.emit(t.MbarrierArrive(full_barrier(e, op.pipeline, stage)))
+
+
+@rules(g.Receive)
+def receive(e: Emitter, op: g.Receive) -> list[Value]:
+    stage, parity = _advance(e, op)
+    e.emit(t.MbarrierWait(full_barrier(e, op.pipeline, stage), parity))
+    address = _stage_address(e, op.pipeline, stage)
+    numbers = [e.value(t.Load(t.Space.SHARED, address), register_type(result.dtype)) for result in op.results]
+    e.emit(t.MbarrierArrive(_empty_barrier(e, op.pipeline, stage)))
+    return numbers
+
+
 @rules(g.NoStage)
 def no_stage(e: Emitter, op: g.NoStage) -> Value:
     return e.int32(NO_STAGE)
@@ -102,6 +128,4 @@ def no_stage(e: Emitter, op: g.NoStage) -> Value:
 
 @rules(g.Slot)
 def slot(e: Emitter, op: g.Slot) -> Value:
-    pipeline = op.holder.pipeline
-    assert pipeline.data is not None
-    return e.add(e.shared_base, pipeline.data, e.apply("mul", e[op.stage], pipeline.stage_bytes), op.offset)
+    return _stage_address(e, op.holder.pipeline, e[op.stage], op.offset)

@@ -270,6 +270,10 @@ class Sample:
                 return None if region is None or addresses is None else region.read(addresses, value.dtype)
             case g.SharedLoad(source) if isinstance(source.op, g.Slot):
                 return self._received(op, source.op, index)
+            case g.Receive(pipe):
+                sends = [each for each in self.program.all(g.Send) if each.pipe is pipe]
+                send = sends[[each for each in self.program.all(g.Receive) if each.pipe is pipe].index(op)]
+                return self._in_step_with(op, send).value(send.number) if send.number else None
             case g.Atomic("add") if value.size == 1:
                 return self._ticket(op)
             case ops.ListItem(table, _, item):
@@ -289,10 +293,14 @@ class Sample:
         ]
         if len(stores) != 1 or not self._is_level_with(stores[0], load):
             return None
-        producer = self
-        for own, theirs in zip(*(reversed(self.program.loops_around(op)) for op in (load, stores[0]))):
-            producer = producer._at(theirs, self.iteration(own))
-        return producer.value(stores[0].tile, index)
+        return self._in_step_with(load, stores[0]).value(stores[0].tile, index)
+
+    def _in_step_with(self, op: Op, counterpart: Op) -> "Sample":
+        """The sample in which the loops around `counterpart`, of another partition, are where those around `op` are."""
+        other = self
+        for own, theirs in zip(*(reversed(self.program.loops_around(each)) for each in (op, counterpart))):
+            other = other._at(theirs, self.iteration(own))
+        return other
 
     def _ticket(self, op: g.Atomic) -> Known:
         """A counter that starts at zero, and from which the blocks draw in turn."""

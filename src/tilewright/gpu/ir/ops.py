@@ -314,6 +314,13 @@ class Pipeline(Op):
     barriers: int | None = None
 
 
+@operation("g.channel", Effect.OTHER)
+class Channel(Pipeline):
+    """Declares a Pipe for messages from the partition `sender` to the other. Its stage holds a number, or nothing."""
+
+    sender: str = "consumer"
+
+
 @operation("g.start_pipelines", Effect.OTHER)
 class StartPipelines(Op):
     """Initialises the mbarriers, and waits until every thread of the cluster can see that."""
@@ -385,6 +392,21 @@ class Forward(Op):
 
     sent: Value
     received: Value
+
+
+@operation("g.send", Effect.OTHER)
+class Send(OnPipe):
+    """Sends a message, once the one before has been received. It follows all that the partition's threads have done."""
+
+    pipe: Value
+    number: Value | None = None
+
+
+@operation("g.receive", Effect.OTHER)
+class Receive(OnPipe):
+    """Waits for the next message, and gives its number if it has one."""
+
+    pipe: Value
 
 
 @operation("g.tma_load", Effect.READ | Effect.OTHER)

@@ -1,5 +1,7 @@
 """Gives everything that lives in shared memory its place. What needs the widest alignment comes first."""
 
+from collections.abc import Sequence
+
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
@@ -14,9 +16,8 @@ from tilewright.layout.shared import aligned
 
 def allocate(module: Module, context: Context) -> None:
     program, used = Program(module), 0
-    for pipeline in module.pipelines:
-        pipeline.data = used
-        used += pipeline.stages * pipeline.stage_bytes
+    channels = program.all(g.Channel)
+    used = _place_stages([each for each in module.pipelines if each not in channels], used)
 
     for op in program.all(g.ToShared):
         size = op.copies * memory_layout_of(op.result).bytes
@@ -43,10 +44,18 @@ def allocate(module: Module, context: Context) -> None:
             user.scratch.name = "scratch"
         used += total
 
+    used = _place_stages(channels, used)
     for pipeline in module.pipelines:
         pipeline.barriers = used
         used += pipeline.stages * 2 * BARRIER_BYTES
     module.shared_bytes, module.phase = used, Phase.ALLOCATED
+
+
+def _place_stages(pipelines: Sequence[g.Pipeline], used: int) -> int:
+    for pipeline in pipelines:
+        pipeline.data = used
+        used += pipeline.stages * pipeline.stage_bytes
+    return used
 
 
 def _alloc(block: Block, user: Op, alloc: g.Alloc, size: int) -> Value:

@@ -69,6 +69,10 @@ class Share:
     stages: dict[g.Pipeline, int]
 
 
+class NeedsResidency(Exception):
+    """With a producer, fewer blocks fit than the kernel may rely on. The lowering starts again without one."""
+
+
 def budget(module: Module, context: Context) -> None:
     Budget(module, context).run()
 
@@ -81,6 +85,7 @@ class Budget:
         self.loop_depths = {op.pipeline: program.loop_depth(op) for op in program.all(g.Wait)}
         self.by_tma = [op for op, choice in self.stores.items() if isinstance(choice.by_tma, Box)]
         self.overlapping = [op for op in program.all(g.Mma) if matmuls.may_stay_in_flight(program, op)]
+        self.promised_blocks = self._promised_blocks()
 
     def run(self) -> None:
         if self.by_tma and self.program.corners.has_sides:
@@ -117,7 +122,10 @@ class Budget:
         in_flight = all([context.allows("in_flight", op) and self._has_registers_for(op) for op in self.overlapping])
         ways = [(tma_stores, in_flight), (False, in_flight), (tma_stores, False), (False, False)]
         shares = (self._share(*way) for way in ways if not (way[1] and self.config.shared_stages))
-        share, reason = next(filter(None, shares)), "shared memory is too small"
+        share, reason = next(filter(None, shares), None), "shared memory is too small"
+        if share is None:
+            assert self.module.pipelines and self.promised_blocks > 1, "`configure` has left room for one block"
+            raise NeedsResidency
 
         if share.in_flight and self._leaves_tensor_cores_waiting(share):
             leaner = self._share(share.tma_stores, in_flight=False)
@@ -172,24 +180,37 @@ class Budget:
         config, hinted = self.config, self.module.hints.occupancy
         fixed = self._fixed_bytes(tma_stores, in_flight)
         if not self.module.pipelines:
-            affordable = min(REGISTER_FILE // (config.threads * config.registers), MOST_THREADS // config.threads)
             fits = fixed <= self.context.shared_bytes
-            return Share(tma_stores, in_flight, min(hinted or 0, affordable), {}) if fits else None
+            return Share(tma_stores, in_flight, self._blocks_without_producer(), {}) if fits else None
 
         wanted = LONE_WARPGROUP_BLOCKS if config.threads == WARPGROUP_THREADS else min(hinted or 1, MOST_HINTED_BLOCKS)
+        wanted = max(wanted, min(self.promised_blocks, MOST_THREADS // (config.threads + WARPGROUP_THREADS)))
         reserved = self.module.target.architecture.reserved_bytes
-        for blocks in range(wanted, 0, -1):
+        for blocks in range(wanted, self.promised_blocks - 1, -1):
             room = min((self.module.target.shared_bytes + reserved) // blocks - reserved, self.context.shared_bytes)
             stages = self._stages(room - fixed, in_flight)
             if stages and (blocks == 1 or self._suffice(self._registers(blocks))):
                 return Share(tma_stores, in_flight, blocks, stages)
         return None
 
+    def _blocks_without_producer(self) -> int:
+        """As many of the hinted blocks as there are threads and registers for."""
+        threads = self.config.threads
+        affordable = min(REGISTER_FILE // (threads * self.config.registers), MOST_THREADS // threads)
+        return min(self.module.hints.occupancy or 0, affordable)
+
+    def _promised_blocks(self) -> int:
+        """Blocks that wait for each other must all be resident, and their grid may be sized by the `occupancy` hint."""
+        loops = filter(None, map(self.program.loop_around, self.program.polls))
+        spins = any(not any(isinstance(op, g.Mma) for op in loop.walk()) for loop in loops)  # unlike a work queue
+        return max(self._blocks_without_producer(), 1) if spins else 1
+
     # ---- Shared memory
 
     def _fixed_bytes(self, tma_stores: bool, in_flight: bool) -> int:
-        """All but the pipelines. `allocate` lays out exactly this."""
+        """All but the pipelines of loads. `allocate` lays out exactly this."""
         total = self.config.warps * self.config.staging_bytes if tma_stores else 0
+        total += sum(op.stage_bytes + 2 * BARRIER_BYTES for op in self.module.pipelines if isinstance(op, g.Channel))
         for staged in self.program.all(g.ToShared):
             copies = 2 if in_flight and matmuls.needs_two_copies(self.program, staged) else 1
             total += aligned(copies * memory_layout_of(staged.result).bytes)

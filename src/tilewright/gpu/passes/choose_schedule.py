@@ -20,7 +20,8 @@ from tilewright.tile import ops
 
 def choose_schedule(module: Module, context: Context) -> None:
     program, config = Program(module), module.config
-    groups = pipelining.stage_groups(program, context, config.side_tiles) if config.pipelined else []
+    plan = pipelining.plan(program, context, config.side_tiles) if config.pipelined else pipelining.Plan()
+    groups = plan.groups
     loads = [load.op for group in groups for load in group.loads]
     structures = {outer for op in loads for outer in program.enclosing(op)}
     uneven = [
@@ -48,6 +49,8 @@ def choose_schedule(module: Module, context: Context) -> None:
             reason = reason or "not every pipelined load goes by TMA"
         if not _only_wgmma_reads(module, program, groups):
             reason = reason or "threads read a stage themselves, and would need a cluster-wide fence to release it"
+        if plan.handshakes.places:
+            reason = reason or "its loads must wait for what the block itself does"
         if config.parts == 1:
             reason = reason or _pairing_obstacle(program, schedule, bool(uneven))
         pairs = reason is None
@@ -57,10 +60,9 @@ def choose_schedule(module: Module, context: Context) -> None:
 
 def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop], growing_axis: int | None) -> Schedule:
     """Blocks of equal length are dealt out in advance. The hardware deals out others as multiprocessors come free."""
-    for op in program.all(g.Access):
-        if op.order is not MemoryOrder.WEAK and any(isinstance(loop, Loop) for loop in program.loops_around(op)):
-            context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
-            return Schedule.HARDWARE
+    for op in program.polls:
+        context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
+        return Schedule.HARDWARE
     if uneven_loops:
         if growing_axis is None:
             context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not along an axis")

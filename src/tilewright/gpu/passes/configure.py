@@ -10,7 +10,8 @@ from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
 from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
-from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, StageGroup
+from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
+from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, Plan, StageGroup
 from tilewright.gpu.analysis.program import Program, origin
 from tilewright.gpu.config import LARGEST_SCRATCH, Config
 from tilewright.gpu.instructions import THREE_WARPGROUPS_ROWS, WGMMA_ROWS, wgmma_obstacle
@@ -43,10 +44,11 @@ REDUCING_THREADS = 512  # a barrier among more costs more than 64 elements in ea
 def configure(module: Module, context: Context) -> None:
     program = Program(module)
     side_tiles = _has_room_for_side_tiles(program, context)
-    groups = pipelining.stage_groups(program, context, side_tiles) if _may_pipeline(program, context) else []
+    plan = pipelining.plan(program, context, side_tiles) if _may_pipeline(program, context) else Plan()
+    groups = plan.groups
     needed = 0
     for config in _candidates(program, context, groups, replace(module.config, side_tiles=side_tiles)):
-        least, optional = _shared_bytes(program, context, config, groups)
+        least, optional = _shared_bytes(program, context, config, plan)
         room, needed = context.shared_bytes - least, least + _smallest_scratch(config)
         if needed <= context.shared_bytes:
             share = context.shared_bytes // PIPELINED_SCRATCH_SHARE if config.pipelined else room
@@ -74,7 +76,7 @@ def _has_room_for_side_tiles(program: Program, context: Context) -> bool:
     loads = [op for op in program.all(g.Load) if pipelining.is_side_tile(program, context, op)]
     if not loads:
         return False
-    groups = pipelining.stage_groups(program, Context(context.target, context.options), side_tiles=True)
+    groups = pipelining.plan(program, Context(context.target, context.options), side_tiles=True).groups
     pipelines = pipelining.pipelines(program, groups, shared_stages=False)
     stages = [(2 if program.loop_around(users[0].first) else 1, pipelining.stage_bytes(users)) for users in pipelines]
     has_room = sum(count * (size + 2 * BARRIER_BYTES) for count, size in stages) <= context.shared_bytes
@@ -183,11 +185,12 @@ def _tile_blocks(program: Program, context: Context, live: int) -> int:
 # ---- Shared memory
 
 
-def _shared_bytes(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> tuple[int, int]:
+def _shared_bytes(program: Program, context: Context, config: Config, plan: Plan) -> tuple[int, int]:
     """What the kernel needs besides its scratch for conversions, and what staging all left operands would add."""
-    groups = groups if config.pipelined else []
+    groups = plan.groups if config.pipelined else []
     pipelines = pipelining.pipelines(program, groups, config.shared_stages)
     stages = sum(pipelining.stage_bytes(users) + 2 * BARRIER_BYTES for users in pipelines)
+    stages += 2 * (MESSAGE_BYTES + 2 * BARRIER_BYTES) if groups and plan.handshakes.places else 0
     small_scratch = _scratches(config) * scratch.SMALL_SLOTS * scratch.SMALL_SCRATCH
 
     tilings = matmuls.tilings(program, context.target, config.thread_bits, config.wgmma)

@@ -5,9 +5,11 @@ control flow around them and the arithmetic of their addresses. The consumer kee
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.pipelining import PRODUCER_WARPS
+from tilewright.gpu.config import Config
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
 from tilewright.gpu.ir.editing import before
@@ -21,8 +23,6 @@ from tilewright.ir.passes import remove_dead
 from tilewright.ir.passes.dead import has_effect
 from tilewright.tile import ops
 
-ProducersHalf = g.Acquire | g.Fill | g.Commit
-
 
 def partition_warps(module: Module, context: Context) -> None:
     pipelines, config = module.pipelines, module.config
@@ -33,16 +33,12 @@ def partition_warps(module: Module, context: Context) -> None:
     b.loc = module.loc
 
     if pipelines:
-        partitions.append(_producer(module, work.clone({})))
+        partitions.append(producer := _producer(module, work.clone({})))
         early = {op.sent.op for op in work.walk() if isinstance(op, g.Forward)}
         _resolve_forwards(work, lambda op: op.received)
-        remove_dead(work, lambda op: has_effect(op) and not isinstance(op, ProducersHalf) and op not in early)
+        remove_dead(work, lambda op: has_effect(op) and not _is_producers(op) and op not in early)
         for pipeline in pipelines:
-            # TMA's leader arrives once. For the other routes, each of the producer's threads does.
-            pipeline.commits = sum(
-                1 if each is Route.TMA else PRODUCER_WARPS * WARP_THREADS for each in pipeline.routes
-            )
-            pipeline.releases = config.warps * config.cluster
+            _count_arrivals(pipeline, config, producer)
         b.emit(g.StartPipelines(tuple(pipeline.result for pipeline in pipelines)))
         context.explain(None, f"warp-specialised: {config.warps} warps compute while {PRODUCER_WARPS} load ahead")
 
@@ -52,12 +48,29 @@ def partition_warps(module: Module, context: Context) -> None:
     module.phase = Phase.PARTITIONED
 
 
-def _producer(module: Module, body: Block) -> g.Partition:
-    def is_wanted(op: Op) -> bool:
-        return isinstance(op, ProducersHalf | ops.AwaitGrid)
+def _is_producers(op: Op) -> bool:
+    if isinstance(op, g.Send | g.Receive):
+        assert isinstance(op.pipeline, g.Channel)
+        return isinstance(op, g.Send) == (op.pipeline.sender == "producer")
+    return isinstance(op, g.Acquire | g.Fill | g.Commit)
 
+
+def _count_arrivals(pipeline: g.Pipeline, config: Config, producer: g.Partition) -> None:
+    producing = producer.threads or producer.warps * WARP_THREADS
+    if not isinstance(pipeline, g.Channel):
+        # TMA's leader arrives once. For the other routes, each of the producer's threads does.
+        pipeline.commits = sum(1 if route is Route.TMA else producing for route in pipeline.routes)
+        pipeline.releases = config.warps * config.cluster
+    elif pipeline.sender == "producer":
+        pipeline.commits, pipeline.releases = producing, config.threads
+    else:
+        pipeline.commits, pipeline.releases = config.threads, producing
+
+
+def _producer(module: Module, body: Block) -> g.Partition:
     _resolve_forwards(body, lambda op: op.sent)
-    remove_dead(body, is_wanted)
+    _use_received_numbers(body)
+    remove_dead(body, lambda op: _is_producers(op) or isinstance(op, ops.AwaitGrid))
     producer = g.Partition("producer", PRODUCER_WARPS, body)
     routes = {route for pipeline in module.pipelines for route in pipeline.routes}
     if routes == {Route.TMA} and not any(is_tile(result) for op in body.walk() for result in op.results):
@@ -70,6 +83,14 @@ def _producer(module: Module, body: Block) -> g.Partition:
         with before(body, body.ops[-1]) as b:
             b.emit(g.DrainCopies())
     return producer
+
+
+def _use_received_numbers(body: Block) -> None:
+    """Each `g.receive` stands right behind its `g.send`, and that behind the definition of its number."""
+    neighbours = pairwise(body.walk())
+    if received := {op.number: then.result for op, then in neighbours if isinstance(op, g.Send) and op.number}:
+        for op in body.walk():
+            op.substitute(received)
 
 
 def _resolve_forwards(body: Block, own: Callable[[g.Forward], Value]) -> None:

@@ -63,4 +63,4 @@ def _blocks(op: Op, following: list[Op]) -> bool:
     if isinstance(op, g.WgmmaWait):
         next_op = next(each for each in following if not isinstance(each, g.Release))
         return not (op.pending and isinstance(next_op, g.Wgmma))
-    return has_barrier(op) or isinstance(op, If | For | Loop)
+    return has_barrier(op) or isinstance(op, If | For | Loop | g.Send | g.Receive)

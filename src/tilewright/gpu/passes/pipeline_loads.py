@@ -10,12 +10,15 @@ Each such load becomes a producer's half and a consumer's half, side by side, wh
 
 These are the channels of Tawa (Chen and others, 2025), over the full and empty barriers of CUTLASS's pipelines.
 `release_stages` adds the releases once it is known who reads the stages last.
+
+Each handshake becomes a `g.send` and a `g.receive` side by side, on one channel for each direction.
 """
 
 from itertools import accumulate
 
 from tilewright.gpu.analysis import pipelining, tma
-from tilewright.gpu.analysis.pipelining import AsyncLoad, StageGroup
+from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
+from tilewright.gpu.analysis.pipelining import AsyncLoad, Plan, StageGroup
 from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
@@ -34,8 +37,12 @@ def pipeline_loads(module: Module, context: Context) -> None:
     if not module.config.pipelined:
         return
     program, declarations = Program(module), Builder(Block())
-    groups = pipelining.stage_groups(program, context, module.config.side_tiles)
-    for users in pipelining.pipelines(program, groups, module.config.shared_stages):
+    plan = pipelining.plan(program, context, module.config.side_tiles)
+    pipelines = pipelining.pipelines(program, plan.groups, module.config.shared_stages)
+    declarations.loc = module.loc
+    _signal_producer(program, context, plan, declarations)
+    _wait_for_producer(program, context, plan, declarations)
+    for users in pipelines:
         hints = [load.op.where.latency for group in users for load in group.loads]
         latency = max(filter(None, hints)) if all(hints) else None
         declarations.loc = users[0].loads[0].op.loc
@@ -44,6 +51,41 @@ def pipeline_loads(module: Module, context: Context) -> None:
         for group in users:
             Stager(program, module, pipe, group).run()
     module.body.ops[:0] = declarations.block.ops
+
+
+def _signal_producer(program: Program, context: Context, plan: Plan, declarations: Builder) -> None:
+    """TMA uses another proxy than the accesses that it must follow, so those are fenced before the signal."""
+    handshakes = plan.handshakes
+    if not handshakes.stops:
+        return
+    (channel,) = declarations.emit(g.Channel(MESSAGE_BYTES, ()), PIPE)
+    channel.name = "to_producer"
+    has_tma = any(Route.TMA in group.routes for group in plan.groups)
+    for op in filter(handshakes.stops.__contains__, program.ops):
+        numbers = [result for result in op.results if result in handshakes.numbers]
+        with after(program.blocks[op], op) as b:
+            if has_tma and op in handshakes.signals:
+                b.emit(g.GlobalProxyFence())
+            for number in numbers:
+                b.emit(g.Send(channel, number))
+                b.emit(g.Receive(channel), number.type)
+            if not numbers:
+                b.emit(g.Send(channel))
+                b.emit(g.Receive(channel))
+        reason = "their addresses or their number depend on it" if numbers else "they must follow it"
+        context.explain(op, f"the producer waits for this before its next loads: {reason}")
+
+
+def _wait_for_producer(program: Program, context: Context, plan: Plan, declarations: Builder) -> None:
+    if not plan.handshakes.waits:
+        return
+    (channel,) = declarations.emit(g.Channel(MESSAGE_BYTES, (), sender="producer"), PIPE)
+    channel.name = "to_consumer"
+    for op in filter(plan.handshakes.waits.__contains__, program.ops):
+        with before(program.blocks[op], op) as b:
+            b.emit(g.Send(channel))
+            b.emit(g.Receive(channel))
+        context.explain(op, "this release waits until the producer has loaded its indices too")
 
 
 class Stager:

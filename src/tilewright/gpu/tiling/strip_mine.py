@@ -106,8 +106,8 @@ def _axes_to_halve(program: Program, context: Context, parts: int) -> dict[Value
 
     if any(op.order is not MemoryOrder.WEAK for op in accesses):
         reason = "it has atomics or ordered accesses"
-    elif any(Effect.OTHER in op.effect and not isinstance(op, Loop | ops.AwaitGrid) for op in program.ops):
-        reason = "it prints, asserts or synchronises, which must happen once"
+    elif any(Effect.OTHER in op.effect and not isinstance(op, Loop | ops.AwaitGrid | ops.Assert) for op in program.ops):
+        reason = "it prints or synchronises, which must happen once"
     elif not all(_are_tiled_alike(program, *clash) for clash in clashes):
         reason = "two of its accesses may overlap in ways that halves would reorder"
     elif usable := [axes for axes in classes(tie for op in program.ops for tie in ties(op)) if is_usable(axes)]:

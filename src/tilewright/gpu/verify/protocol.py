@@ -33,7 +33,7 @@ def check_in_step(module: Module) -> None:
     for pipeline in module.pipelines:
         ends = [
             [found for each in module.partitions if (found := _skeleton(each.body, kind, pipeline.result, numbers))]
-            for kind in (g.Acquire, g.Wait)
+            for kind in ((g.Send, g.Receive) if isinstance(pipeline, g.Channel) else (g.Acquire, g.Wait))
         ]
         require(list(map(len, ends)) == [1, 1], pipeline, "one partition must fill it, and one read it")
         require(ends[0] == ends[1], pipeline, "its producer and its consumer do not go through its stages in step")
@@ -50,16 +50,19 @@ def _number_values(body: Block) -> dict[Value, int]:
         if value.size == 1 and isinstance(slot.op, g.Slot)
     }
     for op in body.walk():
+        if isinstance(op, g.Send | g.Receive):
+            messages = (op.number,) if isinstance(op, g.Send) else op.results
+            forwarded |= {number: hash(op.pipe) for number in messages if number}
+    for op in body.walk():
         operands = tuple(numbers.get(each, 0) for each in op.operands() if not isinstance(each.type, Memory))
-        if op.results and op.results[0] in forwarded:
-            numbers[op.results[0]] = forwarded[op.results[0]]
-        elif isinstance(op, g.ConvertLayout):
+        if isinstance(op, g.ConvertLayout):
             numbers[op.result] = operands[0]
         elif not isinstance(op, If | For | Loop | g.WgmmaWait):
             detail = (
                 repr(op.attributes()) if isinstance(op, Constant | Elementwise | ops.BlockId | ops.NumBlocks) else ""
             )
             numbers.update((result, hash((op.mnemonic, detail, operands, i))) for i, result in enumerate(op.results))
+        numbers.update((result, forwarded[result]) for result in op.results if result in forwarded)
     return numbers
 
 
@@ -147,6 +150,9 @@ class Checker:
                 is_stuck = isinstance(op, g.Acquire) and bool(self.held)
                 require(not is_stuck, op, "the consumer may be waiting for an earlier stage, which is not committed")
                 self.held[op.result] = op.pipe
+            case g.Send() | g.Receive():
+                is_filling = any(isinstance(stage.op, g.Acquire) for stage in self.held)
+                require(not is_filling, op, "the consumer may be waiting for an earlier stage, which is not committed")
             case g.NoStage():
                 self.held[op.result] = None
             case g.Commit() | g.Release():

@@ -117,6 +117,13 @@ class GpuVerifier(TileVerifier):
 
     check_Acquire = check_Commit = check_Wait = check_Release = check_on_pipe
 
+    def check_message(self, op: g.Send | g.Receive) -> None:
+        require(isinstance(op.pipe.op, g.Channel), "it needs a channel")
+        numbers = [*op.operands(), *op.results][1:]
+        require(len(numbers) <= 1 and not any(map(is_tile, numbers)), "a message holds at most one number")
+
+    check_Send = check_Receive = check_message
+
     def check_same_elements(self, op: g.ConvertLayout | g.Share | g.ToShared | g.SharedLoad) -> None:
         self.gives(op, op.source.type)
         require(isinstance(op.source.type, Shared) == isinstance(op, g.SharedLoad), "the source is in the wrong memory")
