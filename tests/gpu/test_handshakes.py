@@ -7,6 +7,7 @@ from gpu.ir_text import run_pass, text_before, tile_ir
 from gpu.running import HOPPER, empty, run
 
 import tilewright as ct
+from tilewright.bench.kernels import spellings
 from tilewright.gpu.compile import lower
 from tilewright.gpu.passes.partition_warps import partition_warps
 
@@ -185,3 +186,12 @@ def test_blocks_that_wait_for_each_other_stay_resident_as_hinted(occupancy, is_p
     kernel = multiply_under_lock.replace_hints(occupancy=occupancy)
     module = lower(tile_ir(kernel, (signs(64, 64), np.zeros(1, np.int32), signs(64, 64))), TARGET).module
     assert (module.config.occupancy, bool(module.pipelines)) == (occupancy, is_pipelined)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_stream_k(place):
+    """Of four tiles, three blocks take one each, and share the iterations of the last."""
+    a, b, out, flags = signs(128, 160), signs(160, 128), empty(128, 128, dtype=np.float16), np.zeros(3, np.int32)
+    args = a, b, out, empty(192, 64, dtype=np.float32), flags, 64, 64, 32
+    run(place, spellings.stream_k, (3,), args)
+    assert (out == a @ b).all() and not flags.any()
