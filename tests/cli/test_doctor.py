@@ -37,11 +37,20 @@ def test_a_crash_and_a_hang_cost_one_result_each(monkeypatch):
     assert trial._run_all([("hang", time.sleep, (99,))], 0).faults == {"hang": "no answer within 0.2 s"}
 
 
+def test_what_still_runs_at_the_deadline_is_stopped_and_named(monkeypatch):
+    monkeypatch.setattr(trial, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(trial, "_FIRST_RESULT_SECONDS", 0)
+    tally = trial._run_all([("slow", time.sleep, (99,)), ("later", time.sleep, (0,))], seconds=0.1)
+    assert tally.state == "-" and not tally.passed
+    assert [(finding.state, finding.subject.strip()) for finding in trial._details(tally)] == [("-", "slow")]
+
+
 def test_the_soak_tells_faults_from_what_a_small_card_cannot_run(monkeypatch):
     torch = pytest.importorskip("torch")
     from tilewright.bench import soak
 
-    def soak_row(suite, name, seconds):
+    def soak_row(suite, name, seconds, choose):
+        assert len(choose(list(range(9)))) == 2 and choose([0]) == [0]
         if name == "exact_fp8_16":
             raise torch.OutOfMemoryError
         faults = {"exact_fp8_32": "TileUnsupportedFeatureError: no", "exact_bf16_16": "3 of 10 runs differ"}
@@ -49,7 +58,7 @@ def test_the_soak_tells_faults_from_what_a_small_card_cannot_run(monkeypatch):
 
     monkeypatch.setattr(soak, "soak_row", soak_row)
     monkeypatch.setattr(trial, "_SOAKED_SUITES", ["exact"])
-    monkeypatch.setattr(trial, "_fault_of", lambda worker, function, args: function(*args))
+    monkeypatch.setattr(trial, "_fault_of", lambda worker, function, args, deadline: function(*args))
     summary, fault = trial.soak_findings(seconds=600, seed=0)
     assert summary.state == "FAULT" and re.match("9 of 10 workloads .*; 2 more are too large", summary.text)
     assert fault == ("FAULT", "  exact_bf16_16", "tiles: 3 of 10 runs differ")

@@ -74,10 +74,11 @@ def soak(rows: Sequence[tuple[str, str]], seconds: float, jobs: int) -> Iterator
             worker.close()
 
 
-def soak_row(suite: str, name: str, seconds: float) -> list[Outcome]:
+def soak_row(suite: str, name: str, seconds: float, choose: Callable[[list], list] = list) -> list[Outcome]:
+    """Runs each of the configurations that `choose` picks, by default all, for `seconds`."""
     torch.manual_seed(0)
     row = SUITES[suite].rows[name]()
-    candidates = _kernels("tilewright").candidates(row)
+    candidates = choose(_kernels("tilewright").candidates(row))
     outcomes = [repeat(row, label, call, seconds) for label, call in candidates]
     del row, candidates
     torch.cuda.empty_cache()  # for the other processes

@@ -1,4 +1,4 @@
-"""Show what is installed, which back ends would run, and how to mend what is missing.
+"""Show what is installed, which back ends would run, and how to get what is missing.
 
 With --test, it also runs kernels with known results on this machine's GPU, or without one on its CPU, for about a
 minute. Attach the output to a bug report. CUDA_VISIBLE_DEVICES picks the GPU, and TILEWRIGHT_BACKEND the back end.
@@ -7,6 +7,7 @@ minute. Attach the output to a bug report. CUDA_VISIBLE_DEVICES picks the GPU, a
 import argparse
 import math
 import random
+import time
 from collections.abc import Iterable, Iterator
 
 from tilewright.backends.cuda import driver
@@ -18,6 +19,7 @@ from tilewright.runtime.buffers import HOST, Device
 from tilewright.runtime.choice import BACKENDS, choose
 
 _SECONDS = 60.0
+_CONFORMANCE_SHARE = 0.4  # the soak gets more, since its workers first import PyTorch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,10 +66,11 @@ def _test(seconds: float, seed: int) -> Iterator[Finding]:
         return
     place = f"{driver.device().name}, for {choice.target.name}" if on_gpu else "the CPU"
     yield Finding("ok", "test", f"the {choice.backend.name} back end on {place}, for about {seconds:g} s")
+    end = time.monotonic() + seconds
     obstacle = trial.soak_obstacle() if on_gpu else "left out, since it looks for races on a GPU"
     if obstacle:
-        yield from trial.conformance_findings(device, seconds, seed)
+        yield from trial.conformance_findings(device, end - time.monotonic(), seed)
         yield Finding("-", "soak", obstacle)
     else:
-        yield from trial.conformance_findings(device, seconds / 2, seed)
-        yield from trial.soak_findings(seconds / 2, seed)
+        yield from trial.conformance_findings(device, (end - time.monotonic()) * _CONFORMANCE_SHARE, seed)
+        yield from trial.soak_findings(end - time.monotonic(), seed)
