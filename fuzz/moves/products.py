@@ -14,6 +14,10 @@ _TYPES = [  # of the operands and of the accumulator
     *[(dt.float16, dt.float16), (dt.float8_e4m3fn, dt.float16), (dt.float64, dt.float64)],
     *[(dt.int8, dt.int32), (dt.uint8, dt.int32)],
 ]
+_SCALED_TYPES = [  # of the elements and of the scales, and the elements that share a scale
+    *[(operand, dt.float8_e8m0fnu, 32) for operand in (*FP8, dt.float4_e2m1fn)],
+    *[(dt.float4_e2m1fn, scale, 16) for scale in (dt.float8_e4m3fn, dt.float8_e8m0fnu)],
+]
 _START = 7  # the reach of an accumulator's first value
 
 
@@ -41,13 +45,17 @@ def product(w: Writer) -> Tile | None:
 
 @move(0.4)
 def scaled_product(w: Writer) -> Tile:
-    rows, columns, groups, operand = w.side(128), w.side(128), w.side(4), w.choice(FP8)
-    a, b = (w.partner(shape, operand).within(-2, 2) for shape in [(rows, 32 * groups), (32 * groups, columns)])
+    rows, columns, groups, (operand, scale, run) = w.side(128), w.side(128), w.side(8), w.choice(_SCALED_TYPES)
+    a, b = (
+        f"{w.partner(shape, operand if operand in FP8 else dt.float32).within(-2, 2)}.astype(ct.{operand})"
+        for shape in [(rows, run * groups), (run * groups, columns)]
+    )
+    reach, rounding = ((-2, 2), "RN") if scale in FP8 else ((1, 2), "RZ")
     left, right = (
-        f"{w.fresh(shape, dt.float32, (1, 2))}.astype(ct.float8_e8m0fnu, rounding_mode=ct.RoundingMode.RZ)"
+        f"{w.fresh(shape, dt.float32, reach)}.astype(ct.{scale}, rounding_mode=ct.RoundingMode.{rounding})"
         for shape in [(rows, groups), (groups, columns)]
     )
-    start, bound = w.partner((rows, columns), dt.float32).within(-_START, _START), _START + 32 * groups * 16
+    start, bound = w.partner((rows, columns), dt.float32).within(-_START, _START), _START + run * groups * 16
     return Tile(f"ct.mma_scaled({a}, {left}, {b}, {right}, {start})", dt.float32, start.shape, -bound, bound)
 
 

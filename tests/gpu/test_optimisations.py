@@ -179,6 +179,8 @@ NOT_IN_THE_WORKLOADS = [
     "transposed_chains",
     "deferred_reductions",
 ]
+ON_HOPPER = [name for name, each in OPTIMISATIONS.items() if TARGET.has(each.needs)]
+"""test_block_scaling.py has the other."""
 ONLY_WITHOUT = {"own_stages": {"in_flight"}}
 """What must be off too for an optimisation to make a difference."""
 
@@ -192,7 +194,7 @@ def lowered(name, *disabled):
     return format_kernel(result), report
 
 
-@pytest.mark.parametrize("name", OPTIMISATIONS)
+@pytest.mark.parametrize("name", ON_HOPPER)
 def test_switching_it_off_changes_the_code_and_is_reported(name):
     (with_it, quiet), (without_it, report) = lowered(name), lowered(name, name)
     assert with_it != without_it
@@ -202,7 +204,7 @@ def test_switching_it_off_changes_the_code_and_is_reported(name):
 
 
 @pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize("name", OPTIMISATIONS)
+@pytest.mark.parametrize("name", ON_HOPPER)
 def test_the_result_is_right_without_it(name, place, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_DISABLE", ",".join([name, *ONLY_WITHOUT.get(name, ())]))
     check(place, CASES[name], start=0 if CASES[name] in (split_matmul, added_rows) else np.nan)

@@ -27,6 +27,7 @@ class Feature(enum.Flag):
     WIDE_FP64_MMA = enum.auto()  # mma.sync of 16 rows for float64
     REGISTER_REALLOCATION = enum.auto()  # setmaxnreg
     VECTOR_ATOMICS = enum.auto()  # one atom or red that adds up to 16 bytes of floats
+    BLOCK_SCALING = enum.auto()  # mma.sync that applies a scale to each run of 4- or 8-bit floats
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Architecture:
 
 _AMPERE = Feature.ASYNC_COPY
 _ADA = _AMPERE | Feature.FP8
-_HOPPER = ~Feature.NONE
+_HOPPER = ~Feature.BLOCK_SCALING
 _BLACKWELL = _HOPPER & ~(Feature.WGMMA | Feature.WIDE_FP64_MMA)
-_CONSUMER_BLACKWELL = _BLACKWELL & ~Feature.MULTICAST
+_CONSUMER_BLACKWELL = _BLACKWELL & ~Feature.MULTICAST | Feature.BLOCK_SCALING
 
-ARCHITECTURE_SPECIFIC = Feature.WGMMA | Feature.REGISTER_REALLOCATION
+ARCHITECTURE_SPECIFIC = Feature.WGMMA | Feature.REGISTER_REALLOCATION | Feature.BLOCK_SCALING
 """Code that has one of these runs on the architecture that it was compiled for, and on no later one."""
+_LEFT_OUT_OF_IMITATIONS = Feature.BLOCK_SCALING
+"""A GPU that lacks these can still run all the rest of a path that has them."""
 
 ARCHITECTURES = {
     75: Architecture(Feature.NONE, 64, 32, 16, reserved_bytes=0),
@@ -93,6 +96,8 @@ class Target:
         return self.architecture.shared_kib * 1024
 
     def has(self, feature: Feature) -> bool:
+        if self.imitated and not Target(self.capability).has(feature & _LEFT_OUT_OF_IMITATIONS):
+            return False
         return feature in self.architecture.features
 
     @property
@@ -110,4 +115,6 @@ class Target:
     def can_imitate(self, other: "Target") -> bool:
         """Whether this GPU has all that the other's code path uses."""
         known = ARCHITECTURES.get(other.capability)
-        return known is not None and self.has(known.features) and self.shared_bytes >= other.shared_bytes
+        if known is None:
+            return False
+        return self.has(known.features & ~_LEFT_OUT_OF_IMITATIONS) and self.shared_bytes >= other.shared_bytes

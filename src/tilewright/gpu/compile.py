@@ -28,6 +28,7 @@ from tilewright.gpu.passes.read_in_place import read_in_place
 from tilewright.gpu.passes.release_stages import release_stages
 from tilewright.gpu.passes.remove_conversions import remove_conversions
 from tilewright.gpu.passes.report_hints import report_hints
+from tilewright.gpu.passes.scale_blocks import scale_blocks
 from tilewright.gpu.passes.schedule_blocks import schedule_blocks
 from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.passes.select_mma import select_mma
@@ -76,6 +77,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
 GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Who does what
     widen_atomics,
+    scale_blocks,
     configure,
     choose_schedule,
     prefetch,

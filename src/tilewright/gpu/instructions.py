@@ -39,6 +39,18 @@ MMA_SYNC = (
 )
 """The fastest first."""
 
+SCALED_DEPTH_BYTES = 32
+SCALED_RUNS = {
+    (dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu): 32,
+    (dtypes.float8_e5m2, dtypes.float8_e8m0fnu): 32,
+    (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu): 32,
+    (dtypes.float4_e2m1fn, dtypes.float8_e4m3fn): 16,
+}
+"""For elements and scales that a block-scaled mma.sync takes, the elements that share a scale.
+
+PTX also has runs of 16 with float8_e8m0fnu scales, but ptxas 13.0 does not assemble them.
+"""
+
 WGMMA_ROWS = 64
 WGMMA_COLUMNS = range(8, 257, 8)
 WGMMA_DEPTH_BYTES = 32

@@ -27,6 +27,7 @@ OPTIMISATIONS = {
     "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
     "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),
     "three_warpgroups": Optimisation("a warpgroup for each 64 of a matmul's 192 rows", Feature.WGMMA),
+    "block_scaling": Optimisation("the scales of `mma_scaled`, applied by the tensor cores", Feature.BLOCK_SCALING),
     "pipeline": Optimisation("a producer warpgroup that loads ahead, into shared memory", Feature.ASYNC_COPY),
     "tma": Optimisation("loads and stores by TMA", Feature.TMA),
     "pipelined_rows": Optimisation(

@@ -26,7 +26,8 @@ Labels = tuple[str, ...]
 NOWHERE = "_0"
 """The label of a thread bit that no dimension has left to give."""
 
-DIMENSIONS = {"a": "bmk", "b": "bkn", "acc": "bmn"}
+DIMENSIONS = {"a": "bmk", "b": "bkn", "acc": "bmn", "a_scale": "bmk", "b_scale": "bkn"}
+SCALES = "a_scale", "b_scale"
 SIDES = {"a": "left", "b": "right"}
 WARPGROUP_BITS = 7
 CORE_ROWS = 8  # of a core matrix, the unit that wgmma's descriptors step by
@@ -62,6 +63,7 @@ class MmaTiling:
     element: int  # the bytes of an element of `a` and `b`
     threads: Labels  # of the accumulator
     sides: tuple[int, int, int, int] | None = None  # the leading corner of `shape` that the instructions cover
+    run: int = 0  # how much of K shares a scale, if there are scales
 
     def all_of(self, dimension: str) -> Labels:
         return labels(dimension, 0, log2(self.shape["bmnk".index(dimension)]))
@@ -100,6 +102,8 @@ class MmaTiling:
         found = {}
         for operand, dimensions in DIMENSIONS.items():
             row_major = [label for dimension in reversed(dimensions) for label in self.all_of(dimension)]
+            if operand in SCALES:
+                row_major = [label for label in row_major if label not in labels("k", 0, log2(self.run))]
             found[operand] = dict(zip(row_major, linear.identity(len(row_major))))
         return found
 
@@ -124,6 +128,8 @@ class MmaTiling:
         lower_rows = labels("m", 3, min(m, 4))
         if operand == "acc":
             return labels("n", 0, 1) + lower_rows + labels("n", 3, n)
+        if operand in SCALES:
+            return labels("k", log2(self.run), k)
         within_word, beyond_quad = self._depth[: self._word_bits], self._depth[self._word_bits + 2 : k]
         return within_word + (lower_rows if operand == "a" else ()) + beyond_quad
 
@@ -141,7 +147,10 @@ class MmaTiling:
     def layout(self, operand: str, whole: bool = True) -> Layout:
         """An operand's layout: `whole`, or for one step."""
         threads = self.threads
-        if operand != "acc" and self.unit is not Unit.FMA:
+        if operand in SCALES:  # The first lane of each four has a row's or a column's scales, and the second row 8's.
+            lanes = ("m3", NOWHERE, *labels("m", 0, 3)) if operand == "a_scale" else (NOWHERE,) * 2 + labels("n", 0, 3)
+            threads = lanes + threads[LANE_BITS:]
+        elif operand != "acc" and self.unit is not Unit.FMA:
             quad = self._depth[self._word_bits : self._word_bits + 2]
             threads = quad + labels("m" if operand == "a" else "n", 0, 3) + threads[LANE_BITS:]
         registers = self.fragment(operand) + (self.steps if whole else ()) + self.repeats

@@ -304,6 +304,24 @@ class Mma(Op):
     acc: Value
 
 
+@operation("t.scaled_mma")
+class ScaledMma(Op):
+    """One block-scaled mma.sync.row.col of shape 16 x 8 x 32 bytes, into float32.
+
+    `a` and `b` are fragments of uint32, which pack elements of `dtype`. The scales are the low `count` bytes of a
+    uint32 each, from the lanes that selectors of zero name. Those of float8_e4m3fn must have no sign.
+    """
+
+    a: Value
+    b: Value
+    acc: Value
+    a_scale: Value
+    b_scale: Value
+    dtype: DType
+    scale_dtype: DType
+    count: int
+
+
 @operation("t.wgmma", Effect.READ | Effect.OTHER)
 class Wgmma(Op):
     """Starts one wgmma of shape 64 x (2 * acc.size) x 32 bytes. `acc` is not used again.

@@ -1,6 +1,6 @@
 """Checks that a kernel keeps the rules that `thread.ops` states."""
 
-from tilewright.core.dtypes import DType, bool_, int32, uint32, uint64
+from tilewright.core.dtypes import DType, bool_, float32, int32, uint32, uint64
 from tilewright.core.errors import TileTypeError
 from tilewright.ir.nodes import Op, Value, types_of
 from tilewright.ir.types import Type
@@ -173,6 +173,13 @@ class ThreadVerifier(Verifier):
         self.takes(op, op.b.dtype, k * n // 32, "b")
         self.takes(op, op.acc.dtype, m * n // 32, "acc")
         self.gives(op, op.acc.dtype, m * n // 32)
+
+    def check_ScaledMma(self, op: ops.ScaledMma) -> None:
+        self.takes(op, uint32, 4, "a")
+        self.takes(op, uint32, 2, "b")
+        self.takes(op, float32, 4, "acc")
+        self.takes(op, uint32, 1, "a_scale", "b_scale")
+        self.gives(op, float32, 4)
 
     def check_Wgmma(self, op: ops.Wgmma) -> None:
         self.takes(op, *((uint64, 1) if op.a.dtype is uint64 else (uint32, 4)), "a")

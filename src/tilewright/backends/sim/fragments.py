@@ -54,6 +54,24 @@ def accumulator(m: int, n: int) -> Fragment:
     return Fragment((m, n), _GROUP + 8 * half, 8 * step + 2 * _MEMBER + within)
 
 
+@functools.cache
+def four_bit_operands() -> tuple[Fragment, Fragment]:
+    """A and B of mma.m16n8k64."""
+    i = np.arange(32)
+    is_upper = (i < 8) | ((i >= 16) & (i < 24))
+    left = Fragment((16, 64), np.where(is_upper, _GROUP, _GROUP + 8), 8 * _MEMBER + (i & 7) + 32 * (i >= 16))
+    i = np.arange(16)
+    return left, Fragment((64, 8), 8 * _MEMBER + (i & 7) + 32 * (i >= 8), _GROUP)
+
+
+ROW_SCALE_LANES = np.array([4 * (row % 8) + row // 8 for row in range(16)])
+"""With a thread selector of 0, the lanes whose number is 0 or 1 modulo 4 give A's scales.
+
+That the second has the lower row is in a figure of the ISA, and in the `SFALayout` of CUTLASS's traits for sm_120.
+"""
+COLUMN_SCALE_LANES = np.array([4 * column for column in range(8)])
+
+
 _FIELD = (1 << 14) - 1
 _DEFINED_BITS = _FIELD | _FIELD << 16 | _FIELD << 32 | 7 << 49 | 3 << 62
 

@@ -14,7 +14,7 @@ from tilewright.backends.sim.tensor_maps import CHUNK
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.target import Feature
-from tilewright.ir.numerics import Array, bits_of, host_dtype
+from tilewright.ir.numerics import Array, bitcast, bits_of, host_dtype
 from tilewright.thread import ops
 
 # The types within a family may be mixed between A and B.
@@ -44,6 +44,14 @@ _MMA_SHAPES = {
     "f64": {(8, 8, 4): 80, (16, 8, 4): 90, (16, 8, 8): 90, (16, 8, 16): 90},
     "i8": {(8, 8, 16): 75, (16, 8, 16): 80, (16, 8, 32): 80},
     "f8": {(16, 8, 16): 89, (16, 8, 32): 89},
+}
+
+# With block scaling: the types of the elements and of the scales, and how many scales a row has.
+_SCALED_FORMS = {
+    (dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu, 1),
+    (dtypes.float8_e5m2, dtypes.float8_e8m0fnu, 1),
+    (dtypes.float4_e2m1fn, dtypes.float8_e8m0fnu, 2),
+    (dtypes.float4_e2m1fn, dtypes.float8_e4m3fn, 4),
 }
 
 FP8_FRACTION_BITS = 13  # that wgmma keeps below the largest term of a sum
@@ -92,6 +100,38 @@ def mma(program: Program, op: ops.Mma) -> Step:
         a, b, acc = operands(warp.values)
         product = _exact(left.gather(a), a_dtype).dot(_exact(right.gather(b), b_dtype))
         warp.values[out] = _rounded(result.deal(product) + acc, dtype)
+
+    return step
+
+
+@rules(ops.ScaledMma)
+def scaled_mma(program: Program, op: ops.ScaledMma) -> Step:
+    """D = (A * scale_A) * (B * scale_B) + C."""
+    exists = program.target.has(Feature.BLOCK_SCALING) and (op.dtype, op.scale_dtype, op.count) in _SCALED_FORMS
+    program.require(exists, op, f"block-scaled mma of {op.dtype} with {op.count} scales of {op.scale_dtype}")
+    if op.dtype is dtypes.float4_e2m1fn:
+        left, right = fragments.four_bit_operands()
+    else:
+        left, right = fragments.left_operand(16, 32, 1), fragments.right_operand(32, 1)
+    operands = program.reader(op.a, op.b, op.acc, op.a_scale, op.b_scale)
+    out, result = program.slot(op.result), fragments.accumulator(16, 8)
+
+    def matrix(fragment: fragments.Fragment, words: Array, count: int) -> Array:
+        return _exact(fragment.gather(bitcast(spread(words, count), dtypes.uint32, op.dtype)), op.dtype)
+
+    def scales(words: Array, lanes: Array) -> Array:
+        """For each row of A or column of B, the scale of each of its elements."""
+        chosen = bitcast(spread(words)[lanes], dtypes.uint32, op.scale_dtype)[:, : op.count]
+        if op.scale_dtype is dtypes.float8_e4m3fn and (bits_of(chosen) >> 7).any():
+            raise Fault("a scale of type ue4m3 has its top bit set")
+        return _exact(chosen, op.scale_dtype).repeat(left.shape[1] // op.count, axis=1)
+
+    def step(warp: Warp) -> None:
+        warp.require_whole()
+        a, b, acc, a_scale, b_scale = operands(warp.values)
+        scaled_a = matrix(left, a, 4) * scales(a_scale, fragments.ROW_SCALE_LANES)
+        scaled_b = matrix(right, b, 2) * scales(b_scale, fragments.COLUMN_SCALE_LANES).T
+        warp.values[out] = _rounded(result.deal(scaled_a.dot(scaled_b)) + acc, dtypes.float32)
 
     return step
 

@@ -61,6 +61,7 @@ class Corners:
         elif isinstance(op, ops.Mma):
             *batch, m, n, k = op.multiplied
             yield from ((op.a, (*batch, m, k)), (op.b, (*batch, k, n)), (op.acc, (*batch, m, n)))
+            yield from ((tile, tile.shape) for tile in g.scales_of(op).values())
         elif isinstance(op, ops.Store):
             yield op.tile, op.accessed
         elif isinstance(op, g.Store | g.TmaStore) and isinstance(op.where, g.TileAt):

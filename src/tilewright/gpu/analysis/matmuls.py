@@ -48,7 +48,7 @@ def feeds_matmul(program: Program, tile: Value) -> bool:
     while pending:
         value = pending.pop()
         for op in program.users.get(value, ()):
-            if isinstance(op, Matmul) and value in (op.a, op.b):
+            if isinstance(op, Matmul) and value in (op.a, op.b, *g.scales_of(op).values()):
                 return True
             if isinstance(op, Preparation) and op.result not in seen:
                 seen.add(op.result)

@@ -1,5 +1,7 @@
 """Register pressure: how many words of tiles are live at once, and whether that is too many."""
 
+from collections.abc import Set
+
 from tilewright.core.target import REGISTER_FILE
 from tilewright.gpu.analysis.matmuls import major_matmuls
 from tilewright.gpu.analysis.program import Program, is_load, origin
@@ -27,8 +29,11 @@ STREAMING_PIECES = 4
 """A thread that is short of registers has at least so many vectors of a tile, each of which is all padding or none."""
 
 
-def peak_words(program: Program) -> int:
-    """The most 32-bit words that tiles occupy at once. What only tensor cores read stays in shared memory."""
+def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
+    """The most 32-bit words that tiles occupy at once. What only tensor cores read stays in shared memory.
+
+    The `absent` tiles, which a later pass will remove, count for nothing.
+    """
     around_matmuls = bool(major_matmuls(program))
 
     def elements(tile: Value) -> int:
@@ -39,7 +44,7 @@ def peak_words(program: Program) -> int:
 
     def held(op: Op) -> set[Value]:
         tiles = {origin(operand) for inner in op.walk() for operand in inner.operands() if is_tile(operand)}
-        tiles = {origin(program.corners.unmasked(tile)) for tile in tiles}
+        tiles = {origin(program.corners.unmasked(tile)) for tile in tiles} - absent
         return {tile for tile in tiles if tile not in program.rematerialised and not _is_only_multiplied(program, tile)}
 
     def peak_in(block: Block, live_after: set[Value]) -> int:
@@ -61,10 +66,10 @@ def peak_words(program: Program) -> int:
     return peak_in(program.body, set())
 
 
-def overflows(program: Program) -> bool:
+def overflows(program: Program, absent: Set[Value] = frozenset()) -> bool:
     """Whether the tiles leave too few registers for anything else, or where memory bounds, for enough other blocks."""
     blocks = 1 if major_matmuls(program) else resident_blocks(program) or STREAMING_BLOCKS
-    return peak_words(program) > min(REGISTER_FILE // blocks, MOST_TILE_WORDS)
+    return peak_words(program, absent) > min(REGISTER_FILE // blocks, MOST_TILE_WORDS)
 
 
 def resident_blocks(program: Program) -> int | None:

@@ -1,17 +1,25 @@
 """Matmuls that have finished when they end: by mma.sync, or by ordinary arithmetic."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tilewright.core.dtypes import float4_e2m1fn, float8_e4m3fn, uint8, uint32, unsigned
+from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.shared import Scratch, SharedTile
 from tilewright.gpu.instructions import FMA_RUN_BITS
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import Shared
-from tilewright.ir.nodes import Value
+from tilewright.ir.nodes import Op, Value
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.layout.mma import Unit
 from tilewright.layout.registers import Layout
 from tilewright.layout.shared import SharedLayout
 from tilewright.thread import ops as t
+
+FOUR_BIT_SIGNS = 0x88888888
+EIGHT_BIT_MAGNITUDES = 0x7F7F7F7F
 
 
 @rules(g.Mma)
@@ -36,12 +44,53 @@ def _by_warps(e: Emitter, op: g.Mma) -> Value:
             return fragments(name, SharedTile.of(e, tile).read(e, part, at), part.registers)
         return fragments(name, e.arrange(e[tile], e.layout(tile).registers, part.registers, at), part.registers)
 
+    def scaled_operand(name: str, tile: Value, step: int) -> list[tuple[Value, Value]]:
+        """The words of each fragment, and that of its scales."""
+        scales = f"{name}_scale"
+        pairs = list(zip(operand(name, tile, step), operand(scales, g.scales_of(op)[scales], step)))
+        starts = linear.span(tiling.bits(name, tiling.repeats))
+        distinct = {at: _as_words(e, name, *pair) for at, pair in dict(zip(starts, pairs)).items()}
+        return [distinct[at] for at in starts]
+
+    def instructions(step: int) -> Iterator[Callable[[Value], Op]]:
+        """Each of them, given its accumulator."""
+        if not op.scales:
+            for left, right in zip(operand("a", op.a, step), operand("b", op.b, step)):
+                yield partial(t.Mma, tiling.instruction, left, right)
+            return
+        dtype = float4_e2m1fn if op.a.dtype is uint8 else op.a.dtype
+        form = partial(
+            t.ScaledMma, dtype=dtype, scale_dtype=op.scales[0].dtype, count=tiling.instruction[2] // tiling.run
+        )
+        for (a, a_scale), (b, b_scale) in zip(scaled_operand("a", op.a, step), scaled_operand("b", op.b, step)):
+            yield partial(form, a, b, a_scale=a_scale, b_scale=b_scale)
+
     sums = fragments("acc", e[op.acc], layout.registers)
     for step in tiling.real_steps:
-        for i, (left, right) in enumerate(zip(operand("a", op.a, step), operand("b", op.b, step))):
+        for i, instruction in enumerate(instructions(step)):
             if tiling.columns[i]:
-                (sums[i],) = e.emit(t.Mma(tiling.instruction, left, right, sums[i]), sums[i].type)
+                (sums[i],) = e.emit(instruction(sums[i]), sums[i].type)
     return e.arrange(e.concat(sums), tiling.bits("acc", tiling.fragment("acc") + tiling.repeats), layout.registers)
+
+
+def _as_words(e: Emitter, name: str, fragment: Value, scales: Value) -> tuple[Value, Value]:
+    """A fragment and its scales, as a block-scaled instruction takes them.
+
+    That has no signed scales. So those of float8_e4m3fn hand their signs to the elements that they scale.
+    """
+    words = e.bitcast(fragment, uint32)
+    word = e.cast(e.bitcast(scales, unsigned(8 * scales.size)), uint32)
+    if scales.dtype is not float8_e4m3fn:
+        return words, word
+
+    # A lane's words come from two runs, and for `a` from two rows, whose scales neighbouring lanes hold.
+    lane = e.apply("and", e.thread, WARP_THREADS - 1)
+    first_lane = e.apply("and", lane, ~1)
+    rows = [e.shuffle("idx", word, e.add(first_lane, row)) for row in range(2)] if name == "a" else [word]
+    first_sign = e.cast(e.add(e.apply("shl", e.apply("and", lane, 2), 2), 7), uint32)
+    signs = [e.apply("and", e.apply("shr", row, e.add(first_sign, run)), 1) for run in (0, 16) for row in rows]
+    flips = e.apply("mul", e.concat(signs), FOUR_BIT_SIGNS)
+    return e.apply("xor", words, flips), e.apply("and", word, EIGHT_BIT_MAGNITUDES)
 
 
 def _by_threads(e: Emitter, op: g.Mma) -> Value:

@@ -13,7 +13,7 @@ from tilewright.gpu.config import Schedule
 from tilewright.gpu.ir.attributes import Box, Footprint, Route
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values, operation
 from tilewright.layout.linear import Bases
-from tilewright.layout.mma import MmaTiling
+from tilewright.layout.mma import SCALES, MmaTiling
 from tilewright.tile import foreign, ops
 
 # ---- Warps and blocks
@@ -436,12 +436,23 @@ class DrainCopies(Op):
 # ---- Tensor cores
 
 
+@operation("g.scaled_mma")
+class ScaledMma(ops.Mma):
+    """A matmul in which each run of elements along K is first multiplied by a scale.
+
+    `scales` has those of `a` and of `b`, shaped like them but for K. Operands of uint8 are pairs of float4_e2m1fn.
+    """
+
+    scales: Values = ()
+
+
 @operation("g.mma")
 class Mma(ops.Mma):
     """A matmul with its instructions chosen, which has finished when it ends. `a` and `b` may be Shared."""
 
     tiling: MmaTiling = field(kw_only=True)
     scratch: Value | None = None
+    scales: Values = ()  # of a ScaledMma
 
 
 @operation("g.wgmma", Effect.OTHER)
@@ -513,6 +524,11 @@ def in_place_of(old: Op, new: AnyOp) -> AnyOp:
 def promoted(op: Any, kind: type[AnyOp], **more: Any) -> AnyOp:
     """An operation of a subclass of `op`'s, to stand in its place."""
     return in_place_of(op, kind(**{each.name: getattr(op, each.name) for each in fields(op)}, **more))
+
+
+def scales_of(op: Op) -> dict[str, Value]:
+    """A matmul's scales, by their names in its tiling. Most have none."""
+    return dict(zip(SCALES, op.scales)) if isinstance(op, ScaledMma | Mma) else {}
 
 
 def underlying(tile: Value) -> Op | None:

@@ -235,6 +235,7 @@ class Assigner(Builder):
                 setattr(op, name, self._staged(op, name))
             else:
                 setattr(op, name, self.converted(tile, tiling.layout(name)))
+        op.scales = tuple(self.converted(tile, tiling.layout(name)) for name, tile in g.scales_of(op).items())
         op.acc = self.converted(op.acc, tiling.layout("acc"))
         self.give(op.result, tiling.layout("acc"))
 

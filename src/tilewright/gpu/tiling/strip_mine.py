@@ -12,6 +12,7 @@ from tilewright.gpu.analysis.contiguity import Indexed, Tiled, tile_of
 from tilewright.gpu.analysis.matmuls import largest_tile, major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import overflows, peak_words, resident_blocks
+from tilewright.gpu.analysis.scaling import tiles_scaled_away
 from tilewright.gpu.options import Context
 from tilewright.gpu.tiling.halves import take_half
 from tilewright.ir.builder import Builder
@@ -50,7 +51,7 @@ def split_blocks(function: Function, context: Context) -> None:
 def strip_mine(function: Function, context: Context) -> None:
     """Halves until the tiles fit in registers, and once more if ptxas has found that they do not."""
     program, parts, once_more = Program(function), 1, context.options.spilled
-    while (too_large := overflows(program)) or once_more:
+    while (too_large := overflows(program, tiles_scaled_away(program, context))) or once_more:
         if not context.allows("strip_mining", function):
             break
         twin = function.clone()

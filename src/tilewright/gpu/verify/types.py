@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.core.dtypes import bool_, float32, tfloat32
+from tilewright.core.dtypes import bool_, float4_e2m1fn, float32, tfloat32, uint8
 from tilewright.core.errors import TileInternalError, TileTypeError
 from tilewright.gpu.analysis.layouts import operand_layout
 from tilewright.gpu.analysis.scratch import Scratch
+from tilewright.gpu.instructions import SCALED_RUNS
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module, Phase
 from tilewright.gpu.ir.types import PIPE, STAGE, Addresses, Distributed, InFlight, Shared, is_tile, layout_of
@@ -140,6 +141,20 @@ class GpuVerifier(TileVerifier):
         for waiting, ready in zip(op.accumulators, op.results):
             require(isinstance(waiting.type, InFlight) and type(ready.type) is Distributed, "it makes tiles readable")
 
+    def check_Mma(self, op: ops.Mma) -> None:
+        if not (scales := g.scales_of(op)):
+            return super().check_Mma(op)
+        *batch, m, n = op.acc.shape
+        depth, runs = op.a.shape[-1], scales["a_scale"].shape[-1]
+        elements = float4_e2m1fn if op.a.dtype is uint8 else op.a.dtype
+        run = SCALED_RUNS.get((elements, scales["a_scale"].dtype), 0)
+        require(run * runs * elements.bitwidth == 8 * depth, "no instruction takes these elements with these scales")
+        for tiles, k in (((op.a, op.b), depth), (tuple(scales.values()), runs)):
+            self.expect_all(tiles, [Type(tiles[0].dtype, (*batch, *sides)) for sides in ((m, k), (k, n))], "operands")
+        self.gives(op, Type(float32, op.acc.shape))
+
+    check_ScaledMma = check_Mma
+
     # ---- Layouts
 
     def layout(self, value: Value) -> Layout:
@@ -170,6 +185,8 @@ class GpuVerifier(TileVerifier):
         tiling = op.tiling
         for tile in filter(None, (op.acc, op.result)):
             self.expect_layout(tile, tiling.layout("acc"))
+        for name, tile in g.scales_of(op).items():
+            self.expect_layout(tile, tiling.layout(name))
         for name, tile in (("a", op.a), ("b", op.b)):
             if isinstance(tile.type, Shared):
                 is_readable = tiling.unit is not Unit.WGMMA or tiling.descriptor(name, tile.type.layout)

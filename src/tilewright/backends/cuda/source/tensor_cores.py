@@ -7,13 +7,16 @@ from tilewright.backends.cuda.source.memory import registers_of
 from tilewright.backends.cuda.source.syntax import Register, asm, c_type, per_word, ptx_type
 from tilewright.backends.cuda.source.vectors import Array, Vector
 from tilewright.backends.cuda.source.writer import Writer
-from tilewright.core.dtypes import DType, uint64
+from tilewright.core.dtypes import DType, float8_e4m3fn, float8_e8m0fnu, float32, uint64
 from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Values
 from tilewright.ir.rules import Rules
 from tilewright.thread import ops
 
 rules = Rules(__name__)
+
+_SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}  # by the scales of a row
+_SCALE_TYPES = {float8_e8m0fnu: "ue8m0", float8_e4m3fn: "ue4m3"}
 
 
 def _fragment(vector: Vector, size: int, access: str = "") -> list[Register]:
@@ -39,6 +42,19 @@ def _mma(out: Writer, op: ops.Mma) -> Vector:
     a, b = _factor(out[op.a], m * k // 32), _factor(out[op.b], k * n // 32)
     operands = _fragment(result, result.size, "="), a, b, _fragment(out[op.acc], result.size)
     out.line(asm(f"{opcode} $0, $1, $2, $3", *operands))
+    return result
+
+
+@rules(ops.ScaledMma)
+def _scaled_mma(out: Writer, op: ops.ScaledMma) -> Vector:
+    result = out.declare(float32, op.result.size)
+    shape, scale_type = f"m16n8k{256 // op.dtype.bitwidth}", _SCALE_TYPES[op.scale_dtype]
+    scaling = f"kind::{_SCALED_KINDS[op.count]}.block_scale.scale_vec::{op.count}X"
+    opcode = f"mma.sync.aligned.{shape}.row.col.{scaling}.{_types(float32, op.dtype, op.dtype, float32)}.{scale_type}"
+    factors = (_factor(out[each], each.size) for each in (op.a, op.b))
+    scales = (Register("u32", out.scalar(each)) for each in (op.a_scale, op.b_scale))
+    operands = _fragment(result, result.size, "="), *factors, _fragment(out[op.acc], result.size), *scales
+    out.line(asm(f"{opcode} $0, $1, $2, $3, $4, {{0, 0}}, $5, {{0, 0}}", *operands))
     return result
 
 

@@ -24,7 +24,7 @@ from tilewright.ir.arith import Constant
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.rules import Rules
 from tilewright.thread.kernel import Kernel
-from tilewright.thread.ops import Linear, Mma, Pick, Wgmma
+from tilewright.thread.ops import Linear, Mma, Pick, ScaledMma, Wgmma
 
 # Longer vectors than this live in local memory and get real loops, which compile in no time.
 _LONGEST_UNROLLED = 256
@@ -90,7 +90,7 @@ class Writer:
             if op.results and not isinstance(op, Constant | Linear | Pick):
                 sizes.append(op.results[0].size)
         large = max(sizes) > _LONGEST_UNROLLED or sum(sizes) > _MOST_UNROLLED
-        in_memory = large and self.kinds.isdisjoint({Mma, Wgmma})
+        in_memory = large and self.kinds.isdisjoint({Mma, ScaledMma, Wgmma})
         self._longest_unrolled = _LONGEST_UNROLLED_BESIDE if in_memory else _LONGEST_UNROLLED
         self._local: set[Value] = set()
         self._output: list[Line | _Fused] = []

@@ -1,0 +1,88 @@
+"""Gives the tensor cores a matmul's narrow elements and their scales, in place of the products of the two.
+
+Four-bit elements go in pairs along K. The instruction's fragments of such bytes are those of any 8-bit matmul, so the
+later passes treat both alike, and bytes that the kernel has only unpacked are read as they lie in their stage.
+"""
+
+from tilewright.core.dtypes import float4_e2m1fn, uint8
+from tilewright.core.target import Feature
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.scaling import DEPTH_AXES, Factor, ScaledOperand, scaled_operands
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.editing import instead_of
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import Bitcast
+from tilewright.ir.builder import Builder
+from tilewright.ir.nodes import Value
+from tilewright.ir.passes import remove_dead
+from tilewright.ir.types import Shape, with_side
+from tilewright.tile import ops
+
+
+def scale_blocks(module: Module, context: Context) -> None:
+    if not module.target.has(Feature.BLOCK_SCALING):
+        return
+    program = Program(module)
+    for op in program.all(ops.Mma):
+        operands = scaled_operands(op)
+        if isinstance(operands, str):
+            context.explain(op, f"no block scaling: {operands}")
+        elif operands and context.allows("block_scaling", op):
+            with instead_of(program.blocks[op], op) as b:
+                b.block.ops.append(g.in_place_of(op, _scaled_matmul(b, op, operands)))
+    remove_dead(module.body)
+
+
+def _scaled_matmul(b: Builder, op: ops.Mma, operands: dict[str, ScaledOperand]) -> g.ScaledMma:
+    elements, scales = [], []
+    for name, operand in operands.items():
+        shape = getattr(op, name).shape
+        axis = len(shape) + DEPTH_AXES[name]
+        scales.append(_repeated(b, operand.scales, with_side(shape, axis, shape[axis] // operand.run)))
+        if operand.elements.tile.dtype is float4_e2m1fn:
+            elements.append(
+                _repeated(b, _in_pairs(b, operand.elements, axis), with_side(shape, axis, shape[axis] // 2))
+            )
+        else:
+            elements.append(_repeated(b, operand.elements, shape))
+    left, right = elements
+    per_byte = op.a.shape[-1] // left.shape[-1]
+    sides = op.sides and (*op.sides[:-1], op.sides[-1] // per_byte)
+    return g.ScaledMma(left, right, op.acc, sides=sides, scales=tuple(scales))
+
+
+def _repeated(b: Builder, factor: Factor, shape: Shape) -> Value:
+    """Repeats each element along each axis, to fill `shape`."""
+    if factor.shape == shape:
+        return _reshaped(b, factor.tile, shape)
+    single = tuple(count for side in factor.shape for count in (side, 1))
+    repeated = tuple(count for side, whole in zip(factor.shape, shape) for count in (side, whole // side))
+    return _reshaped(b, b.value(ops.Broadcast(_reshaped(b, factor.tile, single)), factor.tile.dtype, repeated), shape)
+
+
+def _in_pairs(b: Builder, elements: Factor, axis: int) -> Factor:
+    """Bytes, each of which holds two neighbours along `axis`: the last, or the one before it."""
+    tile = _reshaped(b, elements.tile, elements.shape)
+    is_last = axis == len(tile.shape) - 1
+    rows = tile if is_last else _transposed(b, tile)
+    flat = _reshaped(b, rows, (rows.size,))
+    packed = b.bitcast(flat.op.source if isinstance(flat.op, Bitcast) else flat, uint8)
+    packed = _reshaped(b, packed, (*rows.shape[:-1], rows.shape[-1] // 2))
+    packed = packed if is_last else _transposed(b, packed)
+    return Factor(packed, packed.shape)
+
+
+def _reshaped(b: Builder, tile: Value, shape: Shape) -> Value:
+    while tile.shape != shape and isinstance(tile.op, ops.Reshape):
+        tile = tile.op.source
+    return tile if tile.shape == shape else b.value(ops.Reshape(tile), tile.dtype, shape)
+
+
+def _transposed(b: Builder, tile: Value) -> Value:
+    """With the last two axes swapped."""
+    *batch, rows, columns = range(len(tile.shape))
+    axes = (*batch, columns, rows)
+    if isinstance(tile.op, ops.Permute) and tile.op.axes == axes:
+        return tile.op.source
+    return b.value(ops.Permute(tile, axes), tile.dtype, tuple(tile.shape[axis] for axis in axes))
