@@ -51,9 +51,9 @@ def _scaled_mma(out: Writer, op: ops.ScaledMma) -> Vector:
     shape, scale_type = f"m16n8k{256 // op.dtype.bitwidth}", _SCALE_TYPES[op.scale_dtype]
     scaling = f"kind::{_SCALED_KINDS[op.count]}.block_scale.scale_vec::{op.count}X"
     opcode = f"mma.sync.aligned.{shape}.row.col.{scaling}.{_types(float32, op.dtype, op.dtype, float32)}.{scale_type}"
-    factors = (_factor(out[each], each.size) for each in (op.a, op.b))
-    scales = (Register("u32", out.scalar(each)) for each in (op.a_scale, op.b_scale))
-    operands = _fragment(result, result.size, "="), *factors, _fragment(out[op.acc], result.size), *scales
+    a, b = (_factor(out[each], each.size) for each in (op.a, op.b))
+    a_scale, b_scale = (Register("u32", out.scalar(each)) for each in (op.a_scale, op.b_scale))
+    operands = _fragment(result, result.size, "="), a, b, _fragment(out[op.acc], result.size), a_scale, b_scale
     out.line(asm(f"{opcode} $0, $1, $2, $3, $4, {{0, 0}}, $5, {{0, 0}}", *operands))
     return result
 
