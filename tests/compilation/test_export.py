@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from compilation.kernels import PRODUCT, array, exported, matmul, scale, scaling, signature
+from compilation.kernels import PRODUCT, ROWS, array, exported, matmul, scale, scaling, signature
 
 import tilewright as ct
 import tilewright.simt as cl
@@ -66,6 +66,16 @@ def test_ptx_has_only_the_documented_parameters_and_states_its_block(nvrtc):
     parameters = re.findall(r"\.param \.[bu](\d+)", re.search(r"\.entry product\([^)]*", ptx)[0])
     assert parameters == ["64", "32", "32", "32", "32"] * 3
     assert ".blocksareclusters" in ptx and "wgmma" in ptx and not re.search(r"\.extern \.shared", ptx)
+    assert "tensormap.cp_fenceproxy" in ptx and "cp.async.bulk.tensor" in ptx
+
+
+BACKWARDS = {"stride_lower_bound_incl": None}
+
+
+@pytest.mark.parametrize("facts", [{"index_dtype": ct.int64}, BACKWARDS, BACKWARDS | {"stride_constant": (-64, 1)}])
+def test_arrays_that_a_map_might_not_describe_are_read_without_tma(facts):
+    arrays = [array(dtype, 2, **ROWS | facts) for dtype in (ct.float16, ct.float16, ct.float32)]
+    assert b"TensorMap" not in exported(matmul, [signature(*arrays)], "cuda", gpu_code="sm_90")
 
 
 @pytest.mark.parametrize("gpu_code", ["sm_80", "sm_120"])

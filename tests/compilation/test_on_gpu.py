@@ -1,6 +1,7 @@
 """Exported kernels, run."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from compilation.kernels import PRODUCT, exported, matmul, scale, scaling
+from compilation.kernels import PRODUCT, ROWS, ZERO, array, exported, matmul, scale, scaling, signature
 from compilation.launchers import library, slots
 
 import tilewright as ct
@@ -27,15 +28,22 @@ def slots_of(*tensors):
     return [slot for tensor in tensors for slot in slots(tensor.data_ptr(), tensor.shape, tensor.stride())]
 
 
+def function_of(image, symbol):
+    return driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", image + b"\0"), symbol.encode())
+
+
 def launch_as_cutile_does(image, symbol, grid, arguments):
-    function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", image + b"\0"), symbol.encode())
+    start(function_of(image, symbol), grid, arguments, is_ours=b"tileir" not in image)
+    driver.synchronize(0)
+
+
+def start(function, grid, arguments, stream=0, is_ours=True):
     threads = 1
-    if driver.device().target.capability < 90 and b"tileir" not in image:
+    if driver.device().target.capability < 90 and is_ours:
         most = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         threads = driver.call("cuFuncGetAttribute", most, function)
     pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-    driver.call("cuLaunchKernel", function, *grid, threads, 1, 1, 0, 0, ctypes.addressof(pointers), 0)
-    driver.synchronize(0)
+    driver.call("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, ctypes.addressof(pointers), 0)
 
 
 def operands(torch, k=336):
@@ -60,6 +68,37 @@ def test_a_cubin_that_multiplies(torch, backend):
         cubin = exported(matmul, [PRODUCT], "cubin", gpu_code=driver.device().target.name)
     launch_as_cutile_does(cubin, "product", (4, 3, 1), slots_of(a, b, out))
     assert torch.equal(out.double(), a.double() @ b.double())
+
+
+@ct.kernel
+def multiply_and_add(a, b, out, start):
+    """Loads and stores one array. `start` makes `b` a slice."""
+    i, j, total = ct.bid(0), ct.bid(1), ct.zeros((128, 128), ct.float32)
+    b, dtype = b.slice(0, start, b.shape[0]), ct.tfloat32 if a.dtype == ct.float32 else a.dtype
+    for k in range(6):
+        left, right = ct.load(a, (i, k), (128, 64), padding_mode=ZERO), ct.load(b, (k, j), (64, 128), padding_mode=ZERO)
+        total = ct.mma(left.astype(dtype), right.astype(dtype), total)
+    ct.store(out, (i, j), total + ct.load(out, (i, j), (128, 128)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_each_launch_of_a_cubin_makes_maps_of_its_own_arrays(torch, dtype):
+    arrays = [array(getattr(ct, each), 2, shape_divisible_by=16, **ROWS) for each in (dtype, dtype, "float32")]
+    scalar = ct.compilation.ScalarConstraint(ct.int32)
+    cubin = exported(
+        multiply_and_add, [signature(*arrays, scalar, symbol="f")], "cubin", gpu_code=driver.device().target.name
+    )
+    function, streams, launches = function_of(cubin, "f"), [torch.cuda.Stream() for _ in range(4)], []
+    for m, k in [(400, 336), (0, 64), (4096, 0), (16, 16), (8192, 320)] * 20:
+        a, b = (
+            torch.randint(-2, 3, shape, device="cuda").to(getattr(torch, dtype)) for shape in ((m, 336), (16 + k, 528))
+        )
+        launches.append((a[:, :k], b, torch.ones(m, 528, device="cuda")))
+    torch.cuda.synchronize()
+    for (a, b, out), stream in zip(launches, itertools.cycle(streams)):
+        start(function, (len(a) // 128 + 1, 5, 1), [*slots_of(a, b, out), ctypes.c_int32(16)], stream.cuda_stream)
+    torch.cuda.synchronize()
+    assert all(torch.equal(out.double(), a.double() @ b[16:].double() + 1) for a, b, out in launches)
 
 
 def test_a_c_launcher_with_and_without_tma(torch, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.backends.cuda import nvrtc
 from tilewright.backends.cuda.source import emit
+from tilewright.backends.cuda.source.device_maps import can_describe_arrays
 from tilewright.backends.cuda.source.simt import foreign_sources
 from tilewright.core import VERSION, settings
 from tilewright.core.errors import TileCompilerExecutionError, TileUnsupportedFeatureError
@@ -67,8 +68,10 @@ def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
 
 
 def _lowered(function: Function, target: Target) -> Kernel:
+    suits_tma = target.has(Feature.WGMMA) and can_describe_arrays(function)  # code for sm_90a alone may edit maps
+    options = Options(settings.current().disabled, has_launcher=False, arrays_suit_tma=suits_tma)
     try:
-        kernel = lower(function, target, Options(settings.current().disabled, has_launcher=False)).kernel
+        kernel = lower(function, target, options).kernel
     except TileUnsupportedFeatureError as error:
         if "shared memory" in error.message and not target.has(Feature.WGMMA):
             error.add_note(f"That is how much a kernel for {target.name} can declare itself. {_ADVICE}")

@@ -8,6 +8,7 @@ from tilewright.backends.cuda.source import (
     arithmetic,
     casts,
     control,
+    device_maps,
     memory,
     registers,
     simt,
@@ -42,6 +43,7 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, export
     comments quote the Python lines, which reads better.
 
     An `exported` kernel has its own name as its symbol, and states its shared memory and, from sm_90, its threads.
+    It makes its own tensor maps.
     """
     out = Writer(kernel, RULES, watchdog)
     parameters = []
@@ -49,8 +51,15 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, export
         name = out.fresh(arg.name)
         out.values[arg] = Uniform(arg.dtype, name)
         parameters.append(f"const {c_type(arg.dtype)} {name}")
-    parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
-    out.block(kernel.body)
+    shared_bytes = kernel.shared_bytes
+    if exported and kernel.tensor_maps:
+        device_maps.make_maps(out)
+        out.block(kernel.body)
+        device_maps.release_maps(out)
+        shared_bytes = max(shared_bytes, device_maps.scratch_bytes(kernel))
+    else:
+        parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
+        out.block(kernel.body)
 
     attributes = f"__launch_bounds__({kernel.threads}{f', {kernel.min_blocks}' if kernel.min_blocks else ''})"
     if kernel.cluster > 1:
@@ -58,7 +67,7 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, export
     name, static = symbol(kernel), ""
     if exported:
         name, attributes = kernel.name, _block_size(kernel) if kernel.target.capability >= 90 else attributes
-        static = f"    __shared__ __align__(1024) char shared_memory[{max(kernel.shared_bytes, 1)}];\n"
+        static = f"    __shared__ __align__(1024) char shared_memory[{max(shared_bytes, 1)}];\n"
     listed = ",".join(f"\n    {parameter}" for parameter in parameters)
     function = f'extern "C" __global__ void {attributes}\n{name}({listed})\n'
     text = "\n\n".join([*out.helpers.values(), f"{function}{{\n{static}{out.render(directives)}}}\n"])

@@ -139,3 +139,33 @@ DEVICE void grid_sync() {
     }
     __syncthreads();
 }
+
+// ---- Tensor maps that a block makes for itself
+
+// For the maps of empty arrays. Loads read the first, which stays zero, and stores write the second.
+__device__ TensorMap stand_ins[2];
+
+// The search starts at another place on each multiprocessor, and its odd step visits every set.
+DEVICE u32 claim_set(u32* users, u32 sets, u32 warps) {
+    u32 set, found;
+    asm("mov.u32 %0, %%smid;" : "=r"(set));
+    for (;; set += 257) {
+        asm volatile("atom.acquire.gpu.cas.b32 %0, [%1], 0, %2;" : "=r"(found) : "l"(users + set % sets), "r"(warps) : "memory");
+        if (found == 0) return set % sets;
+    }
+}
+
+// By a whole warp. Some versions of ptxas complete the acquire only at a wait for bulk copies.
+DEVICE void publish_map(TensorMap& map, const TensorMap& draft) {
+    asm volatile(
+        "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+        "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+        :: "l"(&map), "r"((u32)__cvta_generic_to_shared(&draft)) : "memory");
+}
+
+DEVICE void leave_set(u32& users) {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("red.release.gpu.add.s32 [%0], -1;" :: "l"(&users) : "memory");
+}

@@ -14,7 +14,7 @@ def _paragraphs() -> list[tuple[str, set[str], set[str]]]:
     for text in Path(__file__).with_name("library.cuh").read_text().split("\n\n"):
         if code := re.sub(r"//.*", "", text).strip():
             heads = re.sub(r"(?m)^template <.*?>\s|__(shared|align)__\S* ", "", code)
-            defined = re.findall(r"(?m)^(?:#define|struct|enum|(?:DEVICE|extern) \w+) (\w+)", heads)
+            defined = re.findall(r"(?m)^(?:#define|struct|enum|(?:DEVICE|extern|__device__) \w+) (\w+)", heads)
             found.append((text.strip(), set(defined), set(_WORD.findall(code))))
     return found
 
