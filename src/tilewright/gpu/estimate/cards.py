@@ -1,6 +1,6 @@
 """What a card can do in a cycle, and how long it keeps a thread waiting.
 
-Unless noted, the H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of
+The H100's figures are those of `python -m tilewright.bench.card`. Other cards take the rates of
 their data sheets, and the H100's latencies.
 """
 
@@ -72,7 +72,7 @@ H100 = Card(
     l2_bytes=3900,
     l2_common_bytes=9900,
     l2_store_bytes=2060,
-    l2_partial_stores=16,  # timed in a transposition and an elementwise kernel, with rows of 16 and 8 bytes
+    l2_partial_stores=33,
     l2_atomic_bytes=1670,
     l2_capacity=32 << 20,
 )

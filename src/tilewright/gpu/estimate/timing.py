@@ -215,7 +215,7 @@ class Timing:
 
     def _among(self, count: int) -> Array:
         """The cycles of each sampled block, as one of `count` on its multiprocessor."""
-        busiest = np.maximum(_least(self.demand), self.demand[Resource.L2])
+        busiest = together(_least(self.demand), self.demand[Resource.L2])
         if self.module.config.schedule is not Schedule.PERSISTENT:
             busiest = np.maximum(busiest, self.card.block_start)
         return np.broadcast_to(interleaved(count, self.alone, busiest), self.sample.numbers.shape)

@@ -252,7 +252,15 @@ class Traffic:
         requested = own * self._after_multicast(op)
         if access.is_bulk and rows and rows.pitch < SECTOR:
             requested *= SPLIT_SECTORS
-        return requested * self.busy / min(card.l2_common_bytes, card.l2_bytes * self._among_neighbours(op))
+        serving = requested / (card.l2_bytes * self._among_neighbours(op))
+        asking = requested * self._in_whole_lines(access) / card.l2_common_bytes
+        return max(serving, asking) * self.busy
+
+    @staticmethod
+    def _in_whole_lines(access: Access) -> float:
+        """The bytes of a tile's lines over its own. TMA asks for a line at a time, however short a row is."""
+        bits = tuple(access.distances)
+        return access.touched(bits, LINE) * LINE / (access.touched(bits, SECTOR) * SECTOR) if access.is_bulk else 1
 
     def _among_neighbours(self, op: g.Access) -> float:
         """How many neighbouring blocks want each tile."""
