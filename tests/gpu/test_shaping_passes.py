@@ -168,6 +168,11 @@ def test_a_hint_that_is_not_followed_is_reported(hints, reason):
     assert reason in alone(report_hints, matmul(**hints)).report
 
 
+def test_a_hint_of_one_block_gives_a_lone_warpgroup_all_the_stages():
+    module = alone(budget, matmul(64, 64, occupancy=1)).module
+    assert module.config.occupancy == 1 and module.pipelines[0].stages == 8
+
+
 def test_hints_that_are_followed_are_not_reported():
     assert alone(report_hints, matmul(occupancy=1, num_ctas=2, num_worker_warps=8)).report == ""
 

@@ -61,9 +61,12 @@ class Config:
     """The blocks that must fit on a multiprocessor, which caps a thread's registers. At 0, ptxas chooses."""
     in_flight: bool = False
     """Whether a wgmma may stay in flight from one iteration into the next."""
-    tma_stores: bool = False
-    staging_bytes: int = STAGING_BYTES
+    staging_bytes: int = 0
     """What each warp has for the boxes that it stores by TMA."""
+
+    @property
+    def tma_stores(self) -> bool:
+        return self.staging_bytes > 0
 
     @property
     def threads(self) -> int:

@@ -20,7 +20,7 @@ from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
-from tilewright.gpu.config import FED_STAGES, Schedule
+from tilewright.gpu.config import FED_STAGES, STAGING_BYTES, Schedule
 from tilewright.gpu.estimate.cards import card_for
 from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.overlap import stage_interval
@@ -63,7 +63,7 @@ class Registers:
 
 @dataclass(frozen=True)
 class Share:
-    tma_stores: bool
+    staging: int  # bytes for each warp, or 0 if threads make the stores
     in_flight: bool  # and so at least two stages for each pipeline of a loop, which any other loop likes to have too
     blocks: int
     stages: dict[g.Pipeline, int]
@@ -88,11 +88,9 @@ class Budget:
         self.promised_blocks = self._promised_blocks()
 
     def run(self) -> None:
-        if self.by_tma and self.program.corners.has_sides:
-            self._share_staging()
         module, share = self.module, self._choose()
         in_flight = share.in_flight and bool(self.overlapping)
-        module.config = replace(self.config, occupancy=share.blocks, in_flight=in_flight, tma_stores=share.tma_stores)
+        module.config = replace(self.config, occupancy=share.blocks, in_flight=in_flight, staging_bytes=share.staging)
         for pipeline, stages in share.stages.items():
             pipeline.stages = stages
         for op in Program(module).all(g.TmaLoad, g.AsyncCopy, g.SharedStore):
@@ -105,22 +103,20 @@ class Budget:
             for partition, count in zip(module.partitions, (registers.consumer, registers.producer)):
                 partition.registers = None if count == registers.launch else count
 
-    def _share_staging(self) -> None:
-        """Stages of odd sizes leave odd room. Half the staging will do, if only that lets a wgmma stay in flight.
+    def _staging_bytes(self) -> int:
+        """For each warp. Stages of odd sizes leave odd room: half will do, if only that lets a wgmma stay in flight.
 
         With 128 x 176 tiles of attention it makes room for two stages of both keys and values, which gains 16%.
         """
-        whole = self.config
-        if not self._share(tma_stores=True, in_flight=True):
-            self.config = replace(whole, staging_bytes=whole.staging_bytes // 2)
-            if not self._share(tma_stores=True, in_flight=True):
-                self.config = whole
+        if not (self.by_tma and all([self.context.allows("tma_stores", op) for op in self.by_tma])):
+            return 0
+        sizes = [STAGING_BYTES, STAGING_BYTES // 2] if self.program.corners.has_sides else []
+        return next((size for size in sizes if self._share(size, in_flight=True)), STAGING_BYTES)
 
     def _choose(self) -> Share:
-        context = self.context
-        tma_stores = bool(self.by_tma) and all([context.allows("tma_stores", op) for op in self.by_tma])
+        context, staging = self.context, self._staging_bytes()
         in_flight = all([context.allows("in_flight", op) and self._has_registers_for(op) for op in self.overlapping])
-        ways = [(tma_stores, in_flight), (False, in_flight), (tma_stores, False), (False, False)]
+        ways = [(staging, in_flight), (0, in_flight), (staging, False), (0, False)]
         shares = (self._share(*way) for way in ways if not (way[1] and self.config.shared_stages))
         share, reason = next(filter(None, shares), None), "shared memory is too small"
         if share is None:
@@ -128,15 +124,15 @@ class Budget:
             raise NeedsResidency
 
         if share.in_flight and self._leaves_tensor_cores_waiting(share):
-            leaner = self._share(share.tma_stores, in_flight=False)
+            leaner = self._share(share.staging, in_flight=False)
             if leaner and leaner.blocks > share.blocks:
                 share, reason = leaner, "without it, a second block fits and works in this one's pauses"
-        elif share.tma_stores:
-            leaner = self._share(False, share.in_flight)
+        elif share.staging:
+            leaner = self._share(0, share.in_flight)
             if leaner and self._is_better_fed(leaner, share):
                 share, reason = leaner, "without its staging, the loop gets the stages that keep it fed"
 
-        for op in self.by_tma if tma_stores and not share.tma_stores else ():
+        for op in self.by_tma if staging and not share.staging else ():
             context.explain(op, f"no TMA: {reason}")
         for matmul in self.overlapping if in_flight and not share.in_flight else ():
             context.explain(matmul, f"waited for within its iteration: {reason}")
@@ -175,22 +171,23 @@ class Budget:
 
     # ---- Blocks
 
-    def _share(self, tma_stores: bool, in_flight: bool) -> Share | None:
+    def _share(self, staging: int, in_flight: bool) -> Share | None:
         """With the most blocks on a multiprocessor that are wanted and fit. None if not even one does."""
         config, hinted = self.config, self.module.hints.occupancy
-        fixed = self._fixed_bytes(tma_stores, in_flight)
+        fixed = self._fixed_bytes(staging, in_flight)
         if not self.module.pipelines:
             fits = fixed <= self.context.shared_bytes
-            return Share(tma_stores, in_flight, self._blocks_without_producer(), {}) if fits else None
+            return Share(staging, in_flight, self._blocks_without_producer(), {}) if fits else None
 
-        wanted = LONE_WARPGROUP_BLOCKS if config.threads == WARPGROUP_THREADS else min(hinted or 1, MOST_HINTED_BLOCKS)
+        is_lone = config.threads == WARPGROUP_THREADS and hinted != 1  # a grid that is sized for one block gets no more
+        wanted = LONE_WARPGROUP_BLOCKS if is_lone else min(hinted or 1, MOST_HINTED_BLOCKS)
         wanted = max(wanted, min(self.promised_blocks, MOST_THREADS // (config.threads + WARPGROUP_THREADS)))
         reserved = self.module.target.architecture.reserved_bytes
         for blocks in range(wanted, self.promised_blocks - 1, -1):
             room = min((self.module.target.shared_bytes + reserved) // blocks - reserved, self.context.shared_bytes)
             stages = self._stages(room - fixed, in_flight)
             if stages and (blocks == 1 or self._suffice(self._registers(blocks))):
-                return Share(tma_stores, in_flight, blocks, stages)
+                return Share(staging, in_flight, blocks, stages)
         return None
 
     def _blocks_without_producer(self) -> int:
@@ -207,9 +204,9 @@ class Budget:
 
     # ---- Shared memory
 
-    def _fixed_bytes(self, tma_stores: bool, in_flight: bool) -> int:
+    def _fixed_bytes(self, staging: int, in_flight: bool) -> int:
         """All but the pipelines of loads. `allocate` lays out exactly this."""
-        total = self.config.warps * self.config.staging_bytes if tma_stores else 0
+        total = self.config.warps * staging
         total += sum(op.stage_bytes + 2 * BARRIER_BYTES for op in self.module.pipelines if isinstance(op, g.Channel))
         for staged in self.program.all(g.ToShared):
             copies = 2 if in_flight and matmuls.needs_two_copies(self.program, staged) else 1
@@ -219,7 +216,7 @@ class Budget:
             for op in partition.body.walk():
                 if not isinstance(op, g.Store | g.Atomic) or op not in self.stores:
                     sizes.append(scratch.bytes(op))
-                elif not (tma_stores and op in self.by_tma):
+                elif not (staging and op in self.by_tma):
                     sizes.append(scratch.conversion_bytes(op.tile, self.stores[op].held, self.stores[op].by_threads))
             total += pack([size for size in sizes if size])[1]
         return total
