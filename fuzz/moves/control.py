@@ -56,6 +56,23 @@ def branch(w: Writer) -> None:
     _finish(w, carried)
 
 
+@move(0.7)
+def advancing_offsets(w: Writer) -> None:
+    """A loop that moves a tile of offsets along, as kernels from Triton do."""
+    if w.depth >= DEEPEST:
+        return
+    side = w.side(256)
+    start = w.mostly(f"ct.arange({side}, dtype=ct.int32)", f"(ct.arange({side}, dtype=ct.int32) % ({w.index(5)} + 1))")
+    offsets = w.define(Tile(start, dt.int32, (side,), -99, side + 99))
+    with w.suite(repeats=MOST_TRIPS) as body:
+        w.visible.append(offsets)
+        w.go_on(w.randint(0, 2))
+        w.write(f"{offsets} = {offsets} {w.choice('+-')} {w.mostly('8', w.index(9))}")
+        w.write(w.mostly("pass", f"if {w.condition()}:\n    break"))
+    w.write(f"for {w.name('i')} in range({w.index(MOST_TRIPS)}):", body=tuple(body))
+    _finish(w, [offsets])
+
+
 @move(5)
 def for_loop(w: Writer) -> None:
     if w.depth >= DEEPEST:

@@ -130,6 +130,18 @@ def gather(w: Writer) -> Tile:
     return _gather_from(w, w.input(w.dtype(), tuple(w.extent(side, 1) for side in sides)), shape)
 
 
+@move(1.5)
+def gather_taps(w: Writer) -> Tile:
+    """The sum of gathers whose indices differ by constants, as in a convolution."""
+    rows, columns = shape = w.power_of_two(8), w.mostly(256, 16, 1024)
+    array = w.input(w.mostly(dt.int16, dt.int8, dt.int32, dt.int64), (rows, w.extent(columns, 2)), (-9, 9))
+    row = f"ct.arange({rows}, dtype=ct.int32)[:, None]"
+    column = f"{w.index(2)} * {columns} + ct.arange({columns}, dtype=ct.int32)[None, :]"
+    options = _masking(w, shape) + ", padding_value=1" * w.chance(0.3)
+    taps = [f"ct.gather({array}, ({row}, {column} + {w.randint(-20, 20)}){options})" for _ in range(w.randint(1, 3))]
+    return Tile(f"({' + '.join(taps)})", array.dtype, shape, -27, 27)
+
+
 @move(1)
 def gather_rows(w: Writer) -> Tile:
     rows, columns = shape = w.shape(rank=2)

@@ -43,6 +43,22 @@ def product(w: Writer) -> Tile | None:
     return Tile(f"ct.mma({a}, {b}, {start})", result, shape, -bound, bound)
 
 
+@move(1)
+def contraction(w: Writer) -> Tile:
+    """A matmul that is written as a broadcast and a reduction, over any functions and along any axis."""
+    rows, depth, columns = w.near(w.choice([32, 64])), w.side(8), w.near(w.choice([32, 64]))
+    dtype, order = w.choice([dt.float32, dt.int32, dt.float64]), w.permutation(3)
+    a, b = (
+        w.partner(tuple(sides[axis] for axis in order), dtype).within(-7, 7)
+        for sides in [(rows, depth, 1), (1, depth, columns)]
+    )
+    term = w.choice([f"{a} * {b}", f"{a} + {b}", f"ct.abs({a} - {b})", f"ct.where({a} < {b}, {a}, 3)"])
+    shape = tuple((rows, depth, columns)[axis] for axis in order if axis != 1)
+    return Tile(
+        f"ct.{w.choice(['sum', 'min', 'max'])}({term}, {order.index(1)})", dtype, shape, -49 * depth, 49 * depth
+    )
+
+
 @move(0.4)
 def scaled_product(w: Writer) -> Tile:
     rows, columns, groups, (operand, scale, run) = w.side(128), w.side(128), w.side(8), w.choice(_SCALED_TYPES)

@@ -4,8 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gpu import test_alignment as alignment
 from gpu import test_atomics as atomics
 from gpu import test_chains as chains
+from gpu import test_contractions as contractions
 from gpu import test_handshakes as handshakes
 from gpu import test_resources as resources
 from gpu import test_work_queues as work_queues
@@ -139,6 +141,10 @@ small_matmul = partial(matmul, 64, 64, k=80)
 causal_attention = partial(attention, 64, 128, 64, True, length=128)
 CASES = {
     "vectors": add,
+    "aligned_gathers": alignment.convolution,
+    "realigned_loads": alignment.odd_rows,
+    "scalar_inductions": alignment.advancing_offsets,
+    "contractions": contractions.min_plus,
     "strip_mining": partial(matmul, 256, 256, k=16),
     "cluster_tiles": partial(softmax, 65000, 1, 65536, rows=1),
     "unrolling": partial(centred_rows, 3000),

@@ -25,6 +25,7 @@ from tilewright.gpu.passes.pingpong import pingpong
 from tilewright.gpu.passes.pipeline_loads import pipeline_loads
 from tilewright.gpu.passes.prefetch import prefetch
 from tilewright.gpu.passes.read_in_place import read_in_place
+from tilewright.gpu.passes.realign_loads import realign_loads
 from tilewright.gpu.passes.release_stages import release_stages
 from tilewright.gpu.passes.remove_conversions import remove_conversions
 from tilewright.gpu.passes.report_hints import report_hints
@@ -35,8 +36,11 @@ from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
+from tilewright.gpu.tiling.align_gathers import align_gathers
+from tilewright.gpu.tiling.contractions import find_contractions
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
+from tilewright.gpu.tiling.inductions import shrink_inductions
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
 from tilewright.gpu.tiling.order_matmuls import order_matmuls
@@ -57,6 +61,7 @@ from tilewright.tile.text import format_function
 from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
+    find_contractions,
     fit_depths,
     legalise_matmuls,
     shorten_exponentials,
@@ -65,11 +70,13 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
     fit_results,
     shorten_reindexings,
     widen_late,
+    shrink_inductions,
     split_blocks,
     unroll,
     strip_mine,
     split_k_tiles,
     mask_sentinels,
+    align_gathers,
     postpone_reductions,
     order_matmuls,
 ]
@@ -87,6 +94,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     partition_warps,
     # Where each tile lies
     read_in_place,
+    realign_loads,
     assign_layouts,
     remove_conversions,
     defer_reductions,

@@ -9,6 +9,7 @@ from tilewright.layout.linear import log2, twos
 from tilewright.layout.mma import ACCUMULATOR_LANES, NOWHERE, WARPGROUP_BITS, Labels, MmaTiling, Unit, labels
 from tilewright.layout.registers import LANE_BITS
 from tilewright.layout.shared import aligned
+from tilewright.tile.contraction import Contract
 from tilewright.tile.ops import Mma
 
 Shape = tuple[int, int, int]
@@ -87,6 +88,8 @@ def column_granule(dtype: DType) -> int:
 
 def mma_sync_shape(op: Mma, target: Target) -> Shape | None:
     """The shape of the mma.sync for these operands, if the target has one that K can fill."""
+    if isinstance(op, Contract):
+        return None
     forms = (form for form in MMA_SYNC if op.a.dtype in form.operands and target.has(form.needs))
     return next((form.shape for form in forms if form.shape[2] <= op.a.shape[-1]), None)
 
@@ -98,6 +101,8 @@ def is_oversized(op: Mma) -> bool:
 def wgmma_obstacle(op: Mma) -> str | None:
     """Why wgmma cannot do this matmul."""
     batch, m, n, k = shape_of(op)
+    if isinstance(op, Contract):
+        return "it only multiplies and adds"
     if op.a.dtype in (dtypes.float32, dtypes.float64):
         return f"it does not take {op.a.dtype}"
     if batch > 1:

@@ -17,6 +17,10 @@ class Optimisation:
 
 OPTIMISATIONS = {
     "vectors": Optimisation("accesses of up to 16 bytes"),
+    "aligned_gathers": Optimisation("a gather that a constant shifts, cut out of aligned ones"),
+    "realigned_loads": Optimisation("rows of 8- or 16-bit elements at any address, cut out of aligned loads"),
+    "scalar_inductions": Optimisation("a loop's tile of offsets that advance together, carried as one number"),
+    "contractions": Optimisation("a reduction of a function of two broadcast tiles, blocked as a matmul is"),
     "strip_mining": Optimisation("a block whose tiles overflow the registers, run in parts", alias="halving"),
     "cluster_tiles": Optimisation("tiles that overflow the registers, spread over a cluster", Feature.CLUSTERS),
     "unrolling": Optimisation("short loops over small tiles, written out"),

@@ -83,7 +83,8 @@ class Load(Op):
     """Reads `width` consecutive elements at each address: at most 16 bytes, aligned to their size.
 
     `when` has an element for each address, and `fill` one for each element of the result. Without
-    a fill, what is not read is zero.
+    a fill, what is not read is zero. With `needed`, an int32 for each address, only the bytes whose
+    bits are set there count: the others are undefined, and may lie outside the array or be written meanwhile.
     """
 
     space: Space
@@ -94,6 +95,7 @@ class Load(Op):
     order: MemoryOrder = MemoryOrder.WEAK
     scope: MemoryScope = MemoryScope.NONE
     read_only: bool = False  # nothing writes this memory while the kernel runs
+    needed: Value | None = None
 
     @property
     def effect(self) -> Effect:

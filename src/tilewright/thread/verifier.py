@@ -92,6 +92,7 @@ class ThreadVerifier(Verifier):
         result = result_of(op)
         self.gives(op, result.dtype, self.check_access(op, result, op.width))
         self.expect(op.fill, result.type, "`fill`")
+        self.takes(op, int32, result.size // op.width, "needed")
 
     def check_Store(self, op: ops.Store) -> None:
         self.check_access(op, op.values, op.width)

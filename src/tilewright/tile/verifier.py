@@ -7,10 +7,11 @@ from tilewright.core.errors import TileTypeError, located
 from tilewright.core.signature import HINT_VALUES, ArraySpec, ListSpec, ScalarSpec
 from tilewright.ir import arith
 from tilewright.ir.control import Yield
-from tilewright.ir.nodes import Op, Value, Values, types_of
+from tilewright.ir.nodes import Block, Op, Value, Values, types_of
 from tilewright.ir.types import Handle, Shape, Type, with_side
 from tilewright.ir.verifier import Verifier, require, result_of
 from tilewright.tile import foreign, ops
+from tilewright.tile.contraction import Contract
 from tilewright.tile.function import Function
 
 INT32 = Type(int32)
@@ -144,9 +145,12 @@ class TileVerifier(Verifier):
         for source, identity in zip(op.sources, op.identities):
             require(source.shape == op.sources[0].shape, "the sources must have one shape")
             self.check_number(identity, source.dtype)
-        self.expect_all(op.body.args, scalars * 2, "the body's arguments")
-        self.expect_all(op.body.yielded, scalars, "what the body yields")
-        for inner in op.body.ops:
+        self.check_scalar_body(op.body, scalars * 2, scalars)
+
+    def check_scalar_body(self, body: Block, takes: list[Type], yields: list[Type]) -> None:
+        self.expect_all(body.args, takes, "the body's arguments")
+        self.expect_all(body.yielded, yields, "what the body yields")
+        for inner in body.ops:
             plain = type(inner).__module__ == arith.__name__ or isinstance(inner, Yield)
             require(plain, f"`{inner.mnemonic}` cannot stand in the body")
             require(not any(v.shape for v in (*inner.operands(), *inner.results)), "the body works on scalars")
@@ -172,6 +176,14 @@ class TileVerifier(Verifier):
         require(numbers, "the operands must be all floats or all integers")
         _check_corner(op.sides, (*acc.shape, k))
         self.gives(op, acc.type)
+
+    def check_Contract(self, op: Contract) -> None:
+        *batch, m, n, k = op.multiplied
+        require(op.sides is None and len(batch) <= 1, "it takes whole tiles, with at most one batch axis")
+        require((op.a.shape, op.b.shape) == ((*batch, m, k), (*batch, k, n)), "the shapes do not multiply")
+        require(op.a.dtype is op.b.dtype, "`a` and `b` must have one dtype")
+        self.check_scalar_body(op.body, [Type(tile.dtype) for tile in (op.acc, op.a, op.b)], [Type(op.acc.dtype)])
+        self.gives(op, op.acc.type)
 
     # ---- Memory
 

@@ -16,6 +16,7 @@ from tilewright.ir.nodes import Op, Value
 from tilewright.ir.numerics import Array
 from tilewright.ir.rules import Rules
 from tilewright.tile import notes, ops
+from tilewright.tile.contraction import Contract
 
 rules = Rules("the interpreter")
 
@@ -130,7 +131,9 @@ def _take(op: ops.Take, frame: Frame) -> Array:
 # ---- Combining elements
 
 
-def _combine(op: ops.Reduce | ops.Scan, frame: Frame, earlier: list[Array], later: list[Array]) -> list[Array]:
+def _combine(
+    op: ops.Reduce | ops.Scan | Contract, frame: Frame, earlier: list[Array], later: list[Array]
+) -> list[Array]:
     """Runs the body on every pair of elements at once."""
     frame.update(zip(op.body.args, earlier + later))
     for inner in op.body.ops[:-1]:
@@ -174,6 +177,14 @@ def _mma(op: ops.Mma, frame: Frame) -> Array:
     result = undefined(op.result)
     result[total] = _multiply_add(a[left], b[right], acc[total], op.acc.dtype)
     return result
+
+
+@rules(Contract)
+def _contract(op: Contract, frame: Frame) -> Array:
+    a, b, acc = frame[op.a], frame[op.b], frame[op.acc]
+    for k in range(a.shape[-1]):
+        (acc,) = _combine(op, frame, [acc], list(np.broadcast_arrays(a[..., k, None], b[..., None, k, :])))
+    return acc
 
 
 def mma_corners(op: ops.Mma) -> list[tuple[Any, ...]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.backends.sim.clocks import LANES
+from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.ledger import observes
 from tilewright.backends.sim.machine import Step, Warp, spread
 from tilewright.backends.sim.memory import GlobalMemory, SharedMemory
@@ -20,6 +21,7 @@ from tilewright.ir.numerics import Array, bits_of, host_dtype
 from tilewright.thread import ops
 
 MemoryOp = ops.Load | ops.Store | ops.Atomic
+UNDEFINED_BYTE = 0xFF  # a NaN, in every type that has one
 
 
 def flat_addresses(addresses: Array, count: int, chosen: Array | slice) -> Array:
@@ -68,6 +70,8 @@ def _as_elements(units: Array, dtype: DType) -> Array:
 
 @rules(ops.Load)
 def load(program: Program, op: ops.Load) -> Step:
+    if op.needed:
+        return _load_some_bytes(program, op)
     dtype, elements = op.result.dtype, op.result.size
     size, count = op.width * dtype.bytes, elements // op.width
     operands, out = program.reader(op.addresses, op.when, op.fill), program.slot(op.result)
@@ -81,6 +85,31 @@ def load(program: Program, op: ops.Load) -> Step:
             data[chosen] = memory.read(warp.access(site, size, memory.units(flat, size), warp.threads(count, chosen)))
             if site & Trait.ATOMIC:
                 _receive(warp, op, flat, when)
+        warp.values[out] = _as_elements(data, dtype)
+
+    return step
+
+
+def _load_some_bytes(program: Program, op: ops.Load) -> Step:
+    """The whole access must be aligned, and have a byte that is needed. Only such bytes are read, and checked."""
+    dtype, elements = op.result.dtype, op.result.size
+    size, count = op.width * dtype.bytes, elements // op.width
+    operands, out = program.reader(op.addresses, op.when, op.fill, op.needed), program.slot(op.result)
+    site, positions = _site(program, op, size), np.arange(size)
+
+    def step(warp: Warp) -> None:
+        addresses, when, fill, needed = operands(warp.values)
+        chosen, memory = warp.chosen(when, count), _memory(warp, op)
+        data = np.zeros(LANES * count, unit_type(size)) if fill is None else _as_units(fill, elements, size)
+        if (flat := flat_addresses(addresses, count, chosen)).size:
+            memory.units(flat, size)
+            is_needed = spread(needed, count).ravel()[chosen][:, None] >> positions & 1 != 0
+            if not is_needed.any(axis=1).all():
+                raise Fault("a load needs none of its bytes, so nothing shows that its address is valid")
+            threads = warp.threads(count, chosen).repeat(size)[is_needed.ravel()]
+            loaded = np.full(is_needed.shape, UNDEFINED_BYTE, np.uint8)
+            loaded[is_needed] = memory.read(warp.access(site, 1, (flat[:, None] + positions)[is_needed], threads))
+            data[chosen] = loaded.ravel().view(unit_type(size))
         warp.values[out] = _as_elements(data, dtype)
 
     return step

@@ -29,7 +29,12 @@ def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
     computed = linear.without(registers, immediates)
 
     start, spread = e.constant(0, int64), e.constant(0, int64)
+    narrow: tuple[int, ...] = ()
+    if isinstance(where, g.ElementsAt) and where.narrow:
+        narrow, spread = where.narrow, e.cast(_narrow_offsets(e, where, computed), int64)
     for axis, stride in enumerate(e.cast(e[stride], int64) for stride in where.array.strides):
+        if axis in narrow:
+            continue
         if isinstance(where, g.TileAt):
             along = linear.coordinate(shape, axis)
             first = e.apply("mul", e.cast(e[where.index[axis]], int64), where.steps[axis])
@@ -48,6 +53,13 @@ def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
     are_distinct_bits = sum(immediates.values()).bit_count() == sum(each.bit_count() for each in immediates.values())
     terms = [immediates] if are_distinct_bits else [{bit: distance} for bit, distance in immediates.items()]
     return e.add(result, *(in_bytes(e.linear(tuple(term.get(bit, 0) for bit in registers))) for term in terms))
+
+
+def _narrow_offsets(e: Emitter, where: g.ElementsAt, registers: Bases) -> Value:
+    """The sum, in 32 bits, of the terms of the `narrow` axes."""
+    held, strides = e.layout(where.result).registers, where.array.strides
+    indices = {axis: e.cast(e.arrange(e[where.indices[axis]], held, registers), int32) for axis in where.narrow}
+    return e.add(*(e.apply("mul", index, e[strides[axis]]) for axis, index in indices.items()))
 
 
 def validity(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
@@ -70,15 +82,23 @@ def reality(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
     """Whether they are not padding. That is a constant for each register, unless the threads count an odd factor."""
     if not isinstance(where, g.TileAt):
         return None
-    layout, shape, conditions = e.layout(where.result), where.result.shape, []
-    for axis, side in enumerate(where.accessed):
-        if side < shape[axis]:
-            along = tuple(bit & -(side & -side) for bit in linear.coordinate(shape, axis))
-            coordinates = e.linear(linear.compose(along, registers))
-            conditions += [
-                e.apply("lt", each, side) for each in (coordinates, e.add(coordinates, e.own(layout, along)))
-            ]
-    return e.all(*conditions)
+    return e.all(*(each for axis in range(len(where.steps)) for each in _before_padding(e, where, axis, registers)))
+
+
+def validity_along(e: Emitter, where: g.TileAt, axis: int, registers: Bases) -> Value | None:
+    """The part of `validity` that depends on the coordinates along one axis."""
+    bound = _within(e, where, axis, e[where.array.extents[axis]], registers) if where.checked else None
+    return e.all(bound, *_before_padding(e, where, axis, registers))
+
+
+def _before_padding(e: Emitter, where: g.TileAt, axis: int, registers: Bases) -> list[Value]:
+    shape, side = where.result.shape, where.accessed[axis]
+    if side == shape[axis]:
+        return []
+    along = tuple(bit & -(side & -side) for bit in linear.coordinate(shape, axis))
+    coordinates = e.linear(linear.compose(along, registers))
+    own = e.own(e.layout(where.result), along)
+    return [e.apply("lt", each, side) for each in (coordinates, e.add(coordinates, own))]
 
 
 def _within(e: Emitter, where: g.TileAt, axis: int, extent: Value, registers: Bases) -> Value:

@@ -6,7 +6,7 @@ from tilewright.core.dtypes import int64, uint64
 from tilewright.gpu.emit.builder import register_type, vector
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
-from tilewright.ir.nodes import Op, Value
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout import linear
 from tilewright.thread import ops as t
 from tilewright.tile import ops
@@ -17,6 +17,18 @@ def on_registers(e: Emitter, op: Op, operands: dict[Value, Value], count: int) -
     twin = copy.copy(op)
     twin.substitute(operands)
     return e.value(twin, register_type(op.result.dtype), vector(count))
+
+
+def body_on_registers(e: Emitter, body: Block, args: list[Value]) -> list[Value]:
+    """A function of scalars, such as a reduction's, on vectors of one length."""
+    known, count = dict(zip(body.args, args)), args[0].size
+
+    def find(value: Value) -> Value:
+        return known.get(value) or e.arrange(e[value], (), (0,) * linear.log2(count))
+
+    for op in body.ops[:-1]:
+        known[op.result] = on_registers(e, op, {operand: find(operand) for operand in op.operands()}, count)
+    return [find(value) for value in body.yielded]
 
 
 @rules(Constant, Elementwise, Cast, Select)

@@ -6,6 +6,7 @@ from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.emit.addresses import addresses, reality, validity
 from tilewright.gpu.emit.builder import register_type, vector
 from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.emit.realignment import realigned_load
 from tilewright.gpu.emit.shared import SharedTile
 from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
@@ -40,6 +41,8 @@ def _in_vectors(e: Emitter, op: g.Load | g.Store | g.Atomic, move: Move) -> Valu
 
 @rules(g.Load)
 def load(e: Emitter, op: g.Load) -> Values:
+    if op.vector and not op.where.footprint.aligned:
+        return (realigned_load(e, op),)
     layout, dtype = e.layout(op.at), register_type(op.result.dtype)
     reader = None if op.order is MemoryOrder.WEAK else e.is_first(layout)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from tilewright.core.dtypes import float4_e2m1fn, float8_e4m3fn, uint8, uint32, unsigned
 from tilewright.core.target import WARP_THREADS
+from tilewright.gpu.emit.arithmetic import body_on_registers
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.emit.shared import Scratch, SharedTile
 from tilewright.gpu.instructions import FMA_RUN_BITS
@@ -22,7 +23,7 @@ FOUR_BIT_SIGNS = 0x88888888
 EIGHT_BIT_MAGNITUDES = 0x7F7F7F7F
 
 
-@rules(g.Mma)
+@rules(g.Mma, g.Contract)
 def mma(e: Emitter, op: g.Mma) -> Value:
     assert op.tiling.unit is not Unit.WGMMA, "`schedule_waits` makes these asynchronous"
     return _by_warps(e, op) if op.tiling.unit is Unit.MMA else _by_threads(e, op)
@@ -117,10 +118,10 @@ def _looped_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
     def factor(name: str, k: Value) -> Value:
         tile, part = tiles[name], tiling.layout(name, whole=False)
         row = SharedTile(e.add(tile.address, e.apply("mul", k, tile.layout.bytes // depth)), tile.layout, tile.dtype)
-        return e.arrange(e.cast(row.read(e, part), op.acc.dtype), part.registers, tiling.bits(name, tiling.repeats))
+        return e.arrange(_as_factor(e, op, row.read(e, part)), part.registers, tiling.bits(name, tiling.repeats))
 
     def iteration(k: Value, total: Value) -> list[Value]:
-        return [_multiply_add(e, factor("a", k), factor("b", k), total)]
+        return [_multiply_add(e, op, factor("a", k), factor("b", k), total)]
 
     return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], iteration)[0]
 
@@ -133,15 +134,22 @@ def _unrolled_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Valu
     def factors(name: str, number: int) -> list[Value]:
         step = tiling.layout(name, whole=False)
         part = Layout(tiling.bits(name, run) + step.registers, step.threads)
-        loaded = e.cast(tiles[name].read(e, part, tiling.index(name, runs, number)), op.acc.dtype)
+        loaded = _as_factor(e, op, tiles[name].read(e, part, tiling.index(name, runs, number)))
         wanted = tiling.bits(name, tiling.repeats)
         return [e.arrange(loaded, part.registers, wanted, at) for at in linear.span(tiling.bits(name, run))]
 
     for number in range(1 << len(runs)):
         for left, right in zip(factors("a", number), factors("b", number)):
-            total = _multiply_add(e, left, right, total)
+            total = _multiply_add(e, op, left, right, total)
     return total
 
 
-def _multiply_add(e: Emitter, left: Value, right: Value, total: Value) -> Value:
+def _as_factor(e: Emitter, op: g.Mma, operand: Value) -> Value:
+    """A contraction's body converts for itself."""
+    return operand if isinstance(op, g.Contract) else e.cast(operand, op.acc.dtype)
+
+
+def _multiply_add(e: Emitter, op: g.Mma, left: Value, right: Value, total: Value) -> Value:
+    if isinstance(op, g.Contract):
+        return body_on_registers(e, op.body, [total, left, right])[0]
     return e.apply("fma", left, right, total) if total.dtype.is_float else e.add(total, e.apply("mul", left, right))

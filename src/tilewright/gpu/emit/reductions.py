@@ -10,7 +10,7 @@ from functools import partial
 
 from tilewright.gpu.analysis.program import commutes
 from tilewright.gpu.analysis.scratch import combined_bits
-from tilewright.gpu.emit.arithmetic import on_registers
+from tilewright.gpu.emit.arithmetic import body_on_registers
 from tilewright.gpu.emit.builder import vector
 from tilewright.gpu.emit.conversions import convert
 from tilewright.gpu.emit.emitter import Emitter, rules
@@ -67,15 +67,7 @@ class Sweeps:
 
     def combine(self, earlier: Tiles, later: Tiles) -> Tiles:
         """The operation's body, on vectors."""
-        e, body, count = self.e, self.op.body, earlier[0].size
-        known = dict(zip(body.args, earlier + later))
-
-        def find(value: Value) -> Value:
-            return known.get(value) or e.arrange(e[value], (), (0,) * linear.log2(count))
-
-        for op in body.ops[:-1]:
-            known[op.result] = on_registers(e, op, {operand: find(operand) for operand in op.operands()}, count)
-        return [find(value) for value in body.yielded]
+        return body_on_registers(self.e, self.op.body, earlier + later)
 
     def _within_threads(self, tiles: Tiles, layout: Layout, bit: int) -> tuple[Tiles, StepDown]:
         e, rest = self.e, linear.without(layout.registers, (bit,))

@@ -217,6 +217,10 @@ class Costs:
         """Each word that a warp's lanes load takes a wavefront, even if they all load the same."""
         tiling = op.tiling
         slots = fmas * (LANES / self.card.float64_lanes if op.result.dtype is float64 else FMA_SLOTS)
+        if isinstance(op, g.Contract):
+            slots *= max(
+                sum(isinstance(step, Elementwise | Select) and not self._is_fused(step) for step in op.body.ops), 1
+            )
         words = sum(tiling.layout(name).count for name in "ab") * tiling.element / WORD
         staged = sum(tile.size * tile.dtype.bytes for tile in (op.a, op.b) if not isinstance(tile.type, Shared))
         moving = Cost.of(shared=words * self.warps + staged / (WARP_THREADS * WORD))

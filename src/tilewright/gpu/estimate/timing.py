@@ -145,7 +145,7 @@ class Timing:
                 if costs is self.costs[0]:
                     inner.iterations = inner.iterations + self.sample.executions(op.body.ops[0])
                 self._gather(costs, op.body, inner)
-            elif not isinstance(op, ops.Reduce | ops.Scan | g.PerBlock):
+            elif not isinstance(op, ops.Reduce | ops.Scan | g.Contract | g.PerBlock):
                 for region in op.regions():
                     self._gather(costs, region, phase)
 

@@ -34,6 +34,7 @@ class Footprint:
     `order` has the tile's index bits, from the one that moves least in memory. Its first `run` bits count consecutive
     elements. Of those, the first `vector` make an aligned access of at most 16 bytes, and of those, the first
     `uniform` are all in bounds or all out. `steps` has the distance in elements for each index bit, where it is known.
+    Only a load's vector may be not `aligned`, which means that it can start at any element.
     """
 
     element: int
@@ -43,10 +44,12 @@ class Footprint:
     vector: int
     uniform: int
     rows: Rows | None = None
+    aligned: bool = True
 
     def vector_in(self, layout: Layout) -> Bases:
         """The registers of `layout` that one instruction can move."""
-        return leading(self.order[: self.vector], among=layout.registers)
+        held = leading(self.order[: self.vector], among=layout.registers)
+        return held if self.aligned or len(held) == self.vector else ()
 
     def coalesced(self, layout: Layout) -> int:
         """How many consecutive bytes one instruction of a warp covers."""

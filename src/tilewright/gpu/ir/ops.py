@@ -14,7 +14,7 @@ from tilewright.gpu.ir.attributes import Box, Footprint, Route
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values, operation
 from tilewright.layout.linear import Bases
 from tilewright.layout.mma import SCALES, MmaTiling
-from tilewright.tile import foreign, ops
+from tilewright.tile import contraction, foreign, ops
 
 # ---- Warps and blocks
 
@@ -182,7 +182,10 @@ class TileAt(Locate):
 
 @operation("g.elements_at")
 class ElementsAt(Locate):
-    """An element for each position of the `indices` at which the `mask` holds."""
+    """An element for each position of the `indices` at which the `mask` holds.
+
+    The offsets along the `narrow` axes add up to a number that fits in 32 bits, for every element that is accessed.
+    """
 
     view: Value
     indices: Values
@@ -190,6 +193,7 @@ class ElementsAt(Locate):
     footprint: Footprint
     checked: bool = True
     latency: int | None = None
+    narrow: tuple[int, ...] = ()
 
 
 class Access(ops.Access):
@@ -453,6 +457,11 @@ class Mma(ops.Mma):
     tiling: MmaTiling = field(kw_only=True)
     scratch: Value | None = None
     scales: Values = ()  # of a ScaledMma
+
+
+@operation("g.contract")
+class Contract(Mma, contraction.Contract):
+    """Its tiling is always one for ordinary arithmetic."""
 
 
 @operation("g.wgmma", Effect.OTHER)

@@ -41,7 +41,7 @@ def from_tile_ir(function: Function, context: Context) -> Module:
         if isinstance(op, Tiled | Indexed):
             with instead_of(program.blocks[op], op) as b:
                 tile = tile_of(op)
-                (at,) = b.emit(_locate(op, footprints[op]), Addresses(tile.dtype, tile.shape))
+                (at,) = b.emit(_locate(program, op, footprints[op]), Addresses(tile.dtype, tile.shape))
                 b.block.ops.append(_access(b, op, at, used))
         elif type(op) in WITH_SCRATCH:
             with instead_of(program.blocks[op], op) as b:
@@ -55,11 +55,22 @@ def from_tile_ir(function: Function, context: Context) -> Module:
     return module
 
 
-def _locate(op: Tiled | Indexed, footprint: Footprint) -> g.Locate:
+def _locate(program: Program, op: Tiled | Indexed, footprint: Footprint) -> g.Locate:
     if isinstance(op, Tiled):
         return g.TileAt(op.view, op.index, op.steps, footprint, op.checked, op.latency, op.allow_tma, op.sides)
     latency = None if isinstance(op, ops.Atomic) else op.latency
-    return g.ElementsAt(op.view, op.indices, op.mask, footprint, op.checked, latency)
+    return g.ElementsAt(op.view, op.indices, op.mask, footprint, op.checked, latency, _narrow_axes(program, op.array))
+
+
+def _narrow_axes(program: Program, view: ops.View) -> tuple[int, ...]:
+    """Where several strides are not known, offsets in 32 bits take a fifth of the instructions.
+
+    Indices that are in bounds along those axes give the offset of an element, which fits a parameter's index type. The
+    other axes are left out: along them, registers share an address that may itself lie outside the array.
+    """
+    axes = tuple(axis for axis, stride in enumerate(view.strides) if constant_of(stride) is None)
+    array = program.whole_array(view)
+    return axes if len(axes) > 1 and array and array.index_dtype is int32 else ()
 
 
 def _access(b: Builder, op: Tiled | Indexed, at: Value, used: set[Value]) -> g.Access:

@@ -16,16 +16,28 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import is_tile, laid_out, layout_of
 from tilewright.gpu.options import Context
+from tilewright.ir.arith import Elementwise, constant_of
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Type
 from tilewright.layout.registers import Layout
+
+DIVISIONS = "div", "rem", "floordiv", "mod", "cdiv"
+MOST_QUOTIENTS = 2
+"""For each thread. That covers the 256 columns of a matmul's operand, in a producer of 128 threads."""
 
 
 def remove_conversions(module: Module, context: Context) -> None:
     for partition in module.partitions:
         Placer(Program(module, partition), partition.thread_bits).visit(partition.body)
     remove_dead(module.body)
+
+
+def _is_small_quotient(op: Op, thread_bits: int) -> bool:
+    """Whether `op` divides a few indices by an unknown number, which NVVM would not hoist out of a loop."""
+    if not isinstance(op, Elementwise) or op.function not in DIVISIONS or not op.result.dtype.is_integer:
+        return False
+    return is_tile(op.result) and constant_of(op.args[1]) is None and op.result.size <= MOST_QUOTIENTS << thread_bits
 
 
 @dataclass
@@ -52,6 +64,8 @@ class Placer:
         original, block.ops = block.ops, []
         for op in original:
             self.depths.update((result, len(self.scopes)) for result in op.results if result not in self.lazy)
+            if _is_small_quotient(op, self.thread_bits):
+                self.depths[op.result] = len(self.scopes)
             if self.on_demand.isdisjoint(op.results):
                 wanted = dict.fromkeys(operand for operand in op.operands() if operand in self.on_demand)
                 op.substitute({operand: self.as_it_is(operand) for operand in wanted})

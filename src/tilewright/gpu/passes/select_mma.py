@@ -11,6 +11,7 @@ from tilewright.gpu.ir.editing import instead_of
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
 from tilewright.layout.mma import Unit
+from tilewright.tile.contraction import Contract
 
 
 def select_mma(module: Module, context: Context) -> None:
@@ -19,8 +20,10 @@ def select_mma(module: Module, context: Context) -> None:
         if scales := g.scales_of(op):
             tiling = replace(tiling, run=op.a.shape[-1] // scales["a_scale"].shape[-1])
         with instead_of(program.blocks[op], op) as b:
-            b.block.ops.append(g.promoted(op, g.Mma, tiling=tiling))
+            b.block.ops.append(g.promoted(op, g.Contract if isinstance(op, Contract) else g.Mma, tiling=tiling))
 
+        if isinstance(op, Contract):
+            continue
         if tiling.unit is Unit.FMA:
             reason = "its tiles are far too large" if is_oversized(op) else "no tensor-core instruction takes its tiles"
             context.explain(op, f"{op.a.dtype} matmul by ordinary arithmetic, on {config.warps} warps: {reason}")

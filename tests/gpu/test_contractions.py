@@ -1,0 +1,94 @@
+"""Matmuls that are written as a broadcast and a reduction."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gpu.ir_text import run_tile_pass, text_before
+from gpu.running import HOPPER, bf16, empty, normal, run
+from gpu.test_workloads import check
+
+import tilewright as ct
+from tilewright.gpu.tiling.contractions import find_contractions
+
+f32, f64 = np.float32, np.float64
+
+
+@ct.kernel
+def shortest_paths(a, b, out):
+    acc = ct.full((32, 64), np.inf, ct.float32)
+    for k in range(a.shape[1] // 8):
+        left, right = ct.load(a, (0, k), (32, 8)), ct.load(b, (k, 0), (8, 64))
+        acc = ct.minimum(acc, ct.min(left[:, :, None] + right[None], axis=1))
+    ct.store(out, (0, 0), acc)
+
+
+def min_plus():
+    a, b, out = normal(32, 24, dtype=f32), normal(24, 64, dtype=f32), empty(32, 64, dtype=f32)
+    return shortest_paths, (1,), (a, b, out), out, (a[:, :, None] + b).min(1), 0
+
+
+@ct.kernel
+def pairwise_distances(x, y, out, scale):
+    points, others = (ct.load(x, (0, 0), (32, 16)).astype(ct.float32), ct.load(y, (0, 0), (48, 16)).astype(ct.float32))
+    ct.store(out, (0, 0), ct.sum(ct.abs(others[None] - points[:, None] * scale), axis=2))
+
+
+def distances(dtype):
+    x, y, out = normal(32, 16, dtype=dtype), normal(48, 16, dtype=dtype), empty(32, 48, dtype=f32)
+    return pairwise_distances, (1,), (x, y, out, 0.5), out, abs(y.astype(f64) - x.astype(f64)[:, None] / 2).sum(2), 1e-6
+
+
+@ct.kernel
+def batched_matches(a, b, out):
+    left, right = ct.load(a, (0, 0, 0), (4, 32, 2)), ct.load(b, (0, 0, 0), (4, 2, 16))
+    ct.store(out, (0, 0, 0), ct.sum((left[:, :, :, None] == right[:, None]).astype(ct.int32), axis=0))
+
+
+def matches():
+    a, b = ((normal(*shape, dtype=f32) * 2).astype(np.int8) for shape in ((4, 32, 2), (4, 2, 16)))
+    out = empty(32, 2, 16, dtype=np.int32)
+    return batched_matches, (1,), (a, b, out), out, (a[..., None] == b[:, None]).sum(0), 0
+
+
+CASES = {
+    "min-plus": min_plus,
+    "distances": partial(distances, f32),
+    "distances in bfloat16": partial(distances, bf16),
+    "matches, with a batch in the middle": matches,
+}
+
+
+def contracted(kernel, args):
+    return run_tile_pass(find_contractions, text_before(find_contractions, kernel, args))
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("name", CASES)
+def test_the_reduction_becomes_a_contraction(name, place):
+    check(place, CASES[name], start=0)
+    kernel, _, args, *_ = CASES[name]()
+    result = contracted(kernel, args)
+    assert (result.count("contract"), result.count("reduce")) == (1, 0)
+
+
+def test_a_running_total_is_the_accumulator():
+    kernel, _, args, *_ = min_plus()
+    assert contracted(kernel, args).has_in_order("""
+        contract %left %right %acc.1
+        yield
+        yield [%acc.2]
+    """)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_minimum_of_nothing_but_nans_stays_one(place):
+    @ct.kernel
+    def least_sums(a, b, out):
+        ct.store(out, (0, 0), ct.min(ct.load(a, (0, 0), (32, 2))[:, :, None] + ct.load(b, (0, 0), (2, 32)), axis=1))
+
+    a, b, out = normal(32, 2, dtype=f32), normal(2, 32, dtype=f32), empty(32, 32, dtype=f32)
+    a[0], a[1, 0] = np.nan, np.nan
+    run(place, least_sums, (1,), (a, b, out))
+    np.testing.assert_array_equal(out, np.fmin.reduce(a[:, :, None] + b, axis=1))
+    assert contracted(least_sums, (a, b, out)).count("contract") == 1
