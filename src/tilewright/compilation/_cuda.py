@@ -68,8 +68,10 @@ def compiled(functions: Sequence[Function], target: Target) -> nvrtc.Compiled:
 
 
 def _lowered(function: Function, target: Target) -> Kernel:
-    suits_tma = target.has(Feature.WGMMA) and can_describe_arrays(function)  # code for sm_90a alone may edit maps
-    options = Options(settings.current().disabled, has_launcher=False, arrays_suit_tma=suits_tma)
+    disabled = settings.current().disabled
+    if not target.has(Feature.WGMMA):  # the code is for several cards, whose maps and resident blocks may differ
+        disabled |= {"tma", "persistence"}
+    options = Options(disabled, has_launcher=False, arrays_suit_tma=can_describe_arrays(function))
     try:
         kernel = lower(function, target, options).kernel
     except TileUnsupportedFeatureError as error:

@@ -68,7 +68,7 @@ class Options:
     disabled: frozenset[str] = frozenset()
     """The optimisations that the user switched off."""
     has_launcher: bool = True
-    """Whether our launcher starts the kernel. Only it sizes grids, forms clusters and asks for shared memory."""
+    """Whether our launcher starts the kernel. Only it forms clusters, and asks for shared memory."""
     arrays_suit_tma: bool = True
     """False for the variant that runs when a launch's arrays cannot be encoded as tensor maps."""
     lists_suit_tma: bool = True
@@ -87,7 +87,7 @@ class Options:
         """Why an optimisation may not be used, whatever the kernel and the target."""
         if not self.disabled.isdisjoint((name, OPTIMISATIONS[name].alias)):
             return "it is switched off"
-        if not self.has_launcher and name in ("persistence", "multicast", "cluster_tiles"):
+        if not self.has_launcher and name in ("multicast", "cluster_tiles"):
             return "an exported kernel is launched without the host code that this needs"
         if not self.arrays_suit_tma and name == "tma":
             return "an array of this launch cannot be described by a tensor map"

@@ -19,6 +19,7 @@ from tilewright.backends.cuda.source.library import needed_by
 from tilewright.backends.cuda.source.syntax import c_type, identifier
 from tilewright.backends.cuda.source.vectors import Uniform
 from tilewright.backends.cuda.source.writer import Writer
+from tilewright.ir.nodes import Values
 from tilewright.ir.rules import Rules
 from tilewright.thread.kernel import Kernel
 
@@ -43,11 +44,15 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, export
     comments quote the Python lines, which reads better.
 
     An `exported` kernel has its own name as its symbol, and states its shared memory and, from sm_90, its threads.
-    It makes its own tensor maps.
+    It makes its own tensor maps, and is launched on the user's grid even if it is persistent.
     """
     out = Writer(kernel, RULES, watchdog)
     parameters = []
-    for arg in kernel.body.args:
+    args = kernel.body.args
+    if exported and kernel.persistent:
+        args = args[:-3]
+        _keep_first_blocks(out, kernel.body.args[-3:])
+    for arg in args:
         name = out.fresh(arg.name)
         out.values[arg] = Uniform(arg.dtype, name)
         parameters.append(f"const {c_type(arg.dtype)} {name}")
@@ -74,8 +79,18 @@ def emit(kernel: Kernel, watchdog: bool = False, directives: bool = True, export
     return f"{simt.foreign_sources(kernel)}{needed_by(text)}\n\n{text}"
 
 
+def _keep_first_blocks(out: Writer, grid: Values) -> None:
+    """As many blocks as are resident at once stay to run the whole grid, and the others end when they start."""
+    out.values.update((arg, Uniform(arg.dtype, f"gridDim.{axis}")) for arg, axis in zip(grid, "xyz"))
+    resident = f"{registers.special(out, 'nsmid')} * {max(out.kernel.min_blocks, 1)}"
+    out.line("const u32 place = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);")
+    out.line(f"const u32 places = min({resident}, gridDim.x * gridDim.y * gridDim.z);")
+    out.line("if (place >= places) return;")
+    out.specials |= {"ctaid.x": "place", "nctaid.x": "places"}
+
+
 def _block_size(kernel: Kernel) -> str:
     """This excludes `__launch_bounds__`, so the cap on registers is worked out here."""
-    registers = min((1 << 16) // (kernel.threads * max(kernel.min_blocks, 1)) // 8 * 8, 255)
-    cap = f" __maxnreg__({registers})" if kernel.min_blocks else ""
+    most = min((1 << 16) // (kernel.threads * max(kernel.min_blocks, 1)) // 8 * 8, 255)
+    cap = f" __maxnreg__({most})" if kernel.min_blocks else ""
     return f"__block_size__(({kernel.threads}, 1, 1), (1, 1, 1)){cap}"

@@ -33,6 +33,8 @@ def _special(out: Writer, op: ops.Special) -> Vector:
 
 def special(out: Writer, register: str) -> str:
     """Where CUDA C++ has a name for the register, NVVM knows its range."""
+    if register in out.specials:
+        return out.specials[register]
     family, _, axis = register.partition(".")
     if family in _BUILT_IN:
         return f"{_BUILT_IN[family]}.{axis}"

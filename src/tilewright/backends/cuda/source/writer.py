@@ -79,6 +79,7 @@ class Writer:
         self.kernel, self.target, self.rules, self.watchdog = kernel, kernel.target, rules, watchdog
         self.values: dict[Value, Vector] = {}
         self.helpers: dict[str, str] = {}
+        self.specials: dict[str, str] = {}  # what stands in for some special registers
         self.enclosing: list[Op] = []  # the operation being printed comes last
         self.kinds: set[type[Op]] = set()
         self.shuffles = 0  # that have been printed
