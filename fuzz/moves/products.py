@@ -3,6 +3,7 @@
 import math
 
 from fuzz.moves.memory import ZERO
+from fuzz.moves.packing import packed_tile
 from fuzz.values import FP8, Shape, Tile, exact_range, small_range, tuple_text
 from fuzz.writer import Writer, move
 from tilewright.core import dtypes as dt
@@ -82,6 +83,9 @@ def _operand(w: Writer, dtype: DType, reach: int, shape: Shape, axis: int, depth
     extents[1 - axis], index[1 - axis] = w.extent(shape[1 - axis], tiles), w.index(tiles)
     stored = dt.float32 if dtype is dt.tfloat32 else w.mostly(dtype, dtype, dtype, dt.float32, dt.int8)
     values = small_range(dtype, reach)
+    is_packed = dtype in (dt.float16, dt.bfloat16) and reach and w.chance(0.15)
+    if is_packed and (packed := packed_tile(w, dtype, shape, extents, index, width=(reach + 1).bit_length() - 1)):
+        return packed.text
     form = w.choices(["plain", "transposed", "ordered", "batched", "gathered"], [6, 2, 2, 1, 1])[0]
     if form in ("transposed", "ordered"):
         array = w.input(stored, (extents[1], extents[0]), values)
@@ -152,6 +156,12 @@ def product_loop(w: Writer) -> None:
             update = f"{total} = ct.mma({left}, {right}, {w.mostly(total, total, f'-{total}')})"
             if operand.bitwidth > 8 and result is not dt.float16 and w.chance(0.15):
                 update = f"{total} += ct.mma({left}, {right}, ct.zeros({shape}, ct.{result}))"
+            elif step % 2 == 0 and w.chance(0.1):
+                parts = (
+                    f"ct.extract({left}, (0, 1), {(rows, step // 2)})",
+                    f"ct.extract({right}, (1, 0), {(step // 2, columns)})",
+                )
+                update = f"{total} = ct.mma({parts[0]}, {parts[1]}, {total})"
             w.write(f"if {_trip_test(w, k, trips, count)}:\n    {update}" if w.chance(0.12) else update)
         w.go_on(w.mostly(0, 1, 2))
     w.write(f"for {k} in range({_trips(w, count)}):", body=tuple(body))

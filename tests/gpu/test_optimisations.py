@@ -9,6 +9,7 @@ from gpu import test_atomics as atomics
 from gpu import test_chains as chains
 from gpu import test_contractions as contractions
 from gpu import test_handshakes as handshakes
+from gpu import test_packed as packed
 from gpu import test_resources as resources
 from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
@@ -160,6 +161,10 @@ CASES = {
     "early_atomics": queued_matmul,
     "handshakes": appended_operand,
     "swapped_operands": narrow_weights,
+    "split_loads": partial(packed.packed_case, "halves"),
+    "packed_arithmetic": partial(packed.packed_case, "gptq"),
+    "packed_conversions": narrow_weights,
+    "packed_reads": narrow_weights,
     "transposed_chains": chains.keys_as_rows,
     "short_exponentials": chains.keys_as_rows,
     "deferred_reductions": column_sums,

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.bench.field.attention import exact_attention, exact_gradients, log2_sum_exp, query_tiles
-from tilewright.bench.field.matmuls import Shape, tiles
+from tilewright.bench.field.matmuls import Shape, matmul_int4, tiles
 from tilewright.bench.inputs import device, integers, multiprocessors, random, sides, size
 from tilewright.bench.row import Row, Trial, flops, moved, workload
 
@@ -83,6 +84,28 @@ def weights(dtype: torch.dtype) -> Row:
     a, b, out = _operands()
     b = integers(-8, 8, *b.shape, dtype=dtype)
     return _matmul("operand", (a, b, out), spelled("plain", _single_blocks(out, *SHAPES)), a, b, out)
+
+
+def int4_weights(how: str) -> Row:
+    """Decoding. The twin is the field's, whose bytes hold two halves of K and which has no zero points."""
+    shapes = (16, 128), (16, 256)
+    if how == "bytes":
+        return matmul_int4(16, *shapes)
+    m, n, k = sides(16, 28672, 8192)
+    codes, zeros = integers(0, 16, k, n, dtype=torch.uint8), integers(0, 16, k // 128, n, dtype=torch.uint8)
+    a, scales, out = random(m, k), random(k // 128, n), random(m, n)
+    order = range(8) if how == "gptq" else (0, 4, 1, 5, 2, 6, 3, 7)
+
+    def in_words(numbers: Tensor) -> Tensor:
+        return reduce(or_, (numbers[:, column::8].int() << 4 * nibble for column, nibble in enumerate(order)))
+
+    def expected() -> Tensor:
+        weight = (codes.bfloat16().view(-1, 128, n) - zeros[:, None]) * scales[:, None]
+        return a.float() @ weight.view(k, n).float()
+
+    packed = in_words(codes.T).T.contiguous() if how == "gptq" else in_words(codes)
+    arguments, trials = (a, packed, in_words(zeros), scales, out), spelled(how, tiles(out, *shapes))
+    return workload("spellings.int4_in_words", arguments, trials, out, expected, moved(packed, scales))
 
 
 def append(how: str) -> Row:
@@ -210,6 +233,8 @@ ROWS: dict[str, Callable[[], Row]] = {
     "operand_unpack": _pair(operand, "unpack", "plain"),
     "operand_shift": _pair(int8_operand, "shift", "plain"),
     "operand_int8_weights": _pair(weights, INT8, torch.bfloat16),
+    "int4_gptq": _pair(int4_weights, "gptq", "bytes"),
+    "int4_awq": _pair(int4_weights, "awq", "bytes"),
     "append_to_cache": _pair(append, "cache", "apart"),
     "loop_while": _pair(loop, "while", "for"),
     "loop_break": _pair(loop, "break", "for"),

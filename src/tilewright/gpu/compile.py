@@ -25,6 +25,7 @@ from tilewright.gpu.passes.pingpong import pingpong
 from tilewright.gpu.passes.pipeline_loads import pipeline_loads
 from tilewright.gpu.passes.prefetch import prefetch
 from tilewright.gpu.passes.read_in_place import read_in_place
+from tilewright.gpu.passes.read_packed import read_packed
 from tilewright.gpu.passes.realign_loads import realign_loads
 from tilewright.gpu.passes.release_stages import release_stages
 from tilewright.gpu.passes.remove_conversions import remove_conversions
@@ -34,6 +35,7 @@ from tilewright.gpu.passes.schedule_blocks import schedule_blocks
 from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
+from tilewright.gpu.passes.unpack_fields import unpack_fields
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.align_gathers import align_gathers
@@ -43,10 +45,12 @@ from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.inductions import shrink_inductions
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
+from tilewright.gpu.tiling.narrow_arithmetic import narrow_arithmetic
 from tilewright.gpu.tiling.order_matmuls import order_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
 from tilewright.gpu.tiling.sentinels import mask_sentinels
 from tilewright.gpu.tiling.split_k_tile import split_k_tiles
+from tilewright.gpu.tiling.split_loads import split_loads
 from tilewright.gpu.tiling.strip_mine import split_blocks, strip_mine
 from tilewright.gpu.tiling.swap_operands import swap_operands
 from tilewright.gpu.tiling.transpose_chains import transpose_chains
@@ -63,12 +67,14 @@ from tilewright.tile.verifier import verify as verify_tile_ir
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
     find_contractions,
     fit_depths,
+    split_loads,
     legalise_matmuls,
     shorten_exponentials,
     transpose_chains,
     swap_operands,
     fit_results,
     shorten_reindexings,
+    narrow_arithmetic,
     widen_late,
     shrink_inductions,
     split_blocks,
@@ -83,6 +89,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
 
 GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Who does what
+    unpack_fields,
     widen_atomics,
     scale_blocks,
     configure,
@@ -95,6 +102,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Where each tile lies
     read_in_place,
     realign_loads,
+    read_packed,
     assign_layouts,
     remove_conversions,
     defer_reductions,

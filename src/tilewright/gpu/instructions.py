@@ -105,8 +105,8 @@ def wgmma_obstacle(op: Mma) -> str | None:
         return "it only multiplies and adds"
     if op.a.dtype in (dtypes.float32, dtypes.float64):
         return f"it does not take {op.a.dtype}"
-    if batch > 1:
-        return "the tiles have a batch axis"
+    if batch > 1 and op.sides:
+        return "the tiles have a batch axis, and sides that are not powers of two"
     if m < WGMMA_ROWS or n < WGMMA_COLUMNS.start:
         return f"the result is smaller than {WGMMA_ROWS} x {WGMMA_COLUMNS.start}"
     if k * op.a.dtype.bytes < WGMMA_DEPTH_BYTES:
@@ -117,12 +117,13 @@ def wgmma_obstacle(op: Mma) -> str | None:
 def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_rows: bool) -> MmaTiling:
     """The fastest instruction for a matmul. `by_rows` keeps each row of the result within a warp where it can."""
     shape, element, warp_bits = shape_of(op), op.a.dtype.bytes, thread_bits - LANE_BITS
-    _, m, n, _ = shape
+    batch, m, n, _ = shape
     batches, real_m, real_n, real_k = (1, *op.multiplied)[-4:]
     real = batches, real_m, real_n, real_k
     if wgmma and not wgmma_obstacle(op):
         # Each warp has 16 rows. Warpgroups that find no more rows split the columns, down to one swizzled panel.
-        rows, columns = labels("m", 4, log2(m)), labels("n", 6, twos(real_n))[::-1]
+        rows = labels("m", 4, log2(m)) + labels("b", 0, log2(batch))
+        columns = labels("n", 6, twos(real_n))[::-1]
         warps = (*rows, *columns, *[NOWHERE] * warp_bits)[:warp_bits]
         split = len(set(columns) & set(warps))
         width = min(1 << (twos(real_n) - split) if split else n, WGMMA_COLUMNS[-1])

@@ -29,6 +29,8 @@ def method(source: Layout, target: Layout, element: int) -> Method:
         return Method.RENAME
     if not holds(source.warps, target.warps):
         return Method.EXCHANGE
+    if element == 1 and traded_bits(source, target):
+        return Method.SHUFFLE
     choices = len(chosen_at_run_time(source, target))
     fetched = len(target.registers) + choices
     is_cheap = fetched <= FEW_REGISTER_BITS or (choices <= 1 and fetched <= MOST_SHUFFLED_BITS and element >= WORD)
@@ -43,6 +45,16 @@ def holds(have: Bases, want: Bases) -> bool:
 def chosen_at_run_time(source: Layout, target: Layout) -> Bases:
     """The bits that move from registers to threads. A thread fetches both of their values, and then chooses."""
     return tuple(bit for bit in source.registers if bit in target.threads)
+
+
+def traded_bits(source: Layout, target: Layout) -> tuple[int, int] | None:
+    """The bit that moves from registers to lanes and the one that moves back, if four elements stay together.
+
+    That is the way from an accumulator to an 8-bit operand. Each word of four is then shuffled only once.
+    """
+    leaving, arriving = chosen_at_run_time(source, target), chosen_at_run_time(target, source)
+    is_trade = len(leaving) == len(arriving) == 1 and source.warps == target.warps and all(source.lanes + target.lanes)
+    return (leaving[0], arriving[0]) if is_trade and source.count >= 2 * WORD else None
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class MmaTiling:
     threads: Labels  # of the accumulator
     sides: tuple[int, int, int, int] | None = None  # the leading corner of `shape` that the instructions cover
     run: int = 0  # how much of K shares a scale, if there are scales
+    rows: Labels = ()  # the bits of M that stand for `m0`, `m1`, ... in the instructions, if not those themselves
 
     def all_of(self, dimension: str) -> Labels:
         return labels(dimension, 0, log2(self.shape["bmnk".index(dimension)]))
@@ -99,9 +100,9 @@ class MmaTiling:
 
     @cached_property
     def _index_bits(self) -> dict[str, dict[str, int]]:
-        found = {}
+        found, roles = {}, dict(zip(self.rows, self.all_of("m")))
         for operand, dimensions in DIMENSIONS.items():
-            row_major = [label for dimension in reversed(dimensions) for label in self.all_of(dimension)]
+            row_major = [roles.get(each, each) for dimension in reversed(dimensions) for each in self.all_of(dimension)]
             if operand in SCALES:
                 row_major = [label for label in row_major if label not in labels("k", 0, log2(self.run))]
             found[operand] = dict(zip(row_major, linear.identity(len(row_major))))
@@ -193,7 +194,7 @@ class MmaTiling:
     def staging(self, operand: str, held: Layout) -> SharedLayout:
         """A layout that wgmma can read, whose rows run the way that the registers of `held` do, if it may."""
         across = "m" if operand == "a" else "n"
-        depth, side = (self.bits(operand, self.all_of(dimension)) for dimension in ("k", across))
+        depth, side, batch = (self.bits(operand, self.all_of(dimension)) for dimension in ("k", across, "b"))
         if self.element == 2 and len(side) >= 4 and held.bits[0] in side:
-            return SharedLayout.panels(side, depth, self.element)
-        return SharedLayout.panels(depth, side, self.element)
+            return SharedLayout.panels(side, depth + batch, self.element)
+        return SharedLayout.panels(depth, side + batch, self.element)

@@ -94,6 +94,20 @@ class SharedLayout:
         """The same memory, for a tile whose index `mapping` takes to this one's."""
         return replace(self, plain=compose(self.plain, mapping), swizzle=compose(self.swizzle, mapping))
 
+    def reinterpreted(self, element: int) -> "SharedLayout | None":
+        """The same bytes as elements of another size, if those that make one are neighbours in memory too."""
+        parts = identity(abs(log2(element) - log2(self.element)), min(element, self.element))
+        if element <= self.element:
+            return replace(self, element=element, plain=parts + self.plain, swizzle=(0,) * len(parts) + self.swizzle)
+        if self.plain[: len(parts)] != parts:
+            return None
+        return replace(self, element=element, plain=self.plain[len(parts) :], swizzle=self.swizzle[len(parts) :])
+
+    def flat(self, element: int) -> "SharedLayout":
+        """The same memory, as a row of elements of another size, in the order that they have without the swizzle."""
+        swizzle, plain = dict(zip(self.plain, self.swizzle)), identity(log2(self.bytes // element), element)
+        return SharedLayout(element, plain, tuple(swizzle.get(offset, 0) for offset in plain), self.width)
+
 
 @dataclass(frozen=True, slots=True)
 class Transfer:

@@ -55,6 +55,25 @@ class Concat(Op):
     parts: Values
 
 
+@operation("t.permute_bytes")
+class PermuteBytes(Op):
+    """prmt of uint32 words. Nibble i of `selector`, which is below 8, picks byte i from those of `low` and `high`."""
+
+    low: Value
+    high: Value
+    selector: Value
+
+
+@operation("t.lop3")
+class Lop3(Op):
+    """Any function of the bits of three uint32 words: bit 4a + 2b + c of the `table`."""
+
+    a: Value
+    b: Value
+    c: Value
+    table: int
+
+
 @operation("t.variable", Effect.OTHER)
 class Variable(Op):
     """A Handle to mutable registers of one thread. They start undefined."""

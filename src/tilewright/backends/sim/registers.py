@@ -84,6 +84,27 @@ def bitcast(program: Program, op: arith.Bitcast) -> Step:
     return computing(program, op, lambda value: numerics.bitcast(widened(value, count), source, target))
 
 
+@rules(ops.PermuteBytes)
+def permute_bytes(program: Program, op: ops.PermuteBytes) -> Step:
+    def permuted(low: Array, high: Array, selector: Array) -> Array:
+        both = low.astype(np.uint64) | high.astype(np.uint64) << 32
+        picked = ((both >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4))
+        return functools.reduce(np.bitwise_or, picked).astype(np.uint32)
+
+    return computing(program, op, permuted)
+
+
+@rules(ops.Lop3)
+def lop3(program: Program, op: ops.Lop3) -> Step:
+    rows = [row for row in range(8) if op.table >> row & 1]
+
+    def looked_up(a: Array, b: Array, c: Array) -> Array:
+        terms = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+        return functools.reduce(np.bitwise_or, terms, np.zeros_like(a & b & c))
+
+    return computing(program, op, looked_up)
+
+
 # ---- Renaming
 
 

@@ -130,6 +130,33 @@ def operand(a, b, out, HOW: How, TM: Int, TN: Int, TK: Int):
     ct.store(out, (i, j), acc.astype(out.dtype))
 
 
+def nibbles(words, order):
+    """Each int32 of a row becomes eight columns, of which column c is its nibble `order[c]`."""
+    rows, columns = words.shape
+    return ((words[:, :, None] >> 4 * order[None, None, :]) & 15).reshape((rows, 8 * columns))
+
+
+@ct.kernel
+def int4_in_words(a, packed, zeros, scales, out, HOW: How, TM: Int, TN: Int):
+    """Weights [K, N] of four bits, with a zero point and a scale for each 128 of K. Zero points are packed along N.
+
+    GPTQ packs eight weights along K, in order. AWQ packs them along N, the even columns before the odd ones.
+    """
+    i, j = my_tile(out, TM, TN)
+    acc = ct.zeros((TM, TN), F32)
+    order = iota(8) if HOW == "gptq" else iota(8) // 2 + iota(8) % 2 * 4
+    for k in range(a.shape[1] // 128):
+        if HOW == "gptq":
+            words = ct.load(packed, (k, j), (16, TN))
+            codes = ((words[:, None, :] >> 4 * order[None, :, None]) & 15).reshape((128, TN))
+        else:
+            codes = nibbles(ct.load(packed, (k, j), (128, TN // 8)), order)
+        zero = nibbles(ct.load(zeros, (k, j), (1, TN // 8)), order)
+        weight = (codes - zero).astype(a.dtype) * ct.load(scales, (k, j), (1, TN))
+        acc = ct.mma(ct.load(a, (i, k), (TM, 128), padding_mode=ZERO), weight, acc)
+    ct.store(out, (i, j), acc.astype(out.dtype))
+
+
 @ct.kernel
 def append(a, cache, other, out, HOW: How, TM: Int, TN: Int, TK: Int):
     """Multiplies by all of `cache` but its last TK rows. The first blocks write those, or the same rows of `other`."""

@@ -167,7 +167,15 @@ def operand_layout(op: Op, operand: Value, layout: Layout) -> Layout:
         return layout.through(linear.unpermute(op.source.shape, op.axes))
     if isinstance(op, ops.Broadcast | ops.Cat | ops.Insert):
         return layout.through(linear.project(op.result.shape, operand.shape))
+    if isinstance(op, g.Unpack):
+        return packed_layout(layout, op.mapping, operand.shape)
     return layout
+
+
+def packed_layout(layout: Layout, mapping: Bases, shape: tuple[int, ...]) -> Layout:
+    """Of the tile that holds the fields of one in `layout`. Elements that hold none of them lie in more registers."""
+    held = layout.through(mapping)
+    return Layout(held.registers + linear.without(linear.index_bits(shape), held.bits), held.threads, held.blocks)
 
 
 def _alike(first: Value, *others: Value) -> Iterator[Link]:
@@ -196,6 +204,10 @@ def _links(op: Op) -> Iterator[Link]:
             yield _smaller(op.result, part)
         case ops.Extract(source):
             yield _smaller(source, op.result)
+        case g.Unpack(source) if linear.without(sorted(op.mapping), ()) == linear.index_bits(source.shape):
+            yield op.result, source, op.mapping
+            if source.size == op.result.size:
+                yield source, op.result, linear.positions(op.mapping, linear.index_bits(source.shape))
         case ops.Take(_, indices):
             yield from _alike(op.result, indices)
         case ops.Reduce(sources):

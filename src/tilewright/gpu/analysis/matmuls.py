@@ -17,7 +17,7 @@ from tilewright.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout
 from tilewright.tile import ops
 
 Matmul = ops.Mma | g.Wgmma
-Preparation = Reindexing | Cast | Bitcast | Elementwise | Select | ops.Cat | ops.Extract
+Preparation = Reindexing | Cast | Bitcast | Elementwise | Select | ops.Cat | ops.Extract | g.Unpack
 
 MINOR_SHARE = 4
 """A matmul is minor if another tile is over this many times larger than its own: memory then sets the pace."""

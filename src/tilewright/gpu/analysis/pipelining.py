@@ -215,10 +215,11 @@ def _is_operand(program: Program, op: g.Load) -> bool:
 def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
     """Whether each iteration of a matmul loop would wait for this load, which is no operand and suits TMA.
 
-    Integers are left out: they may be indices, which the producer must load for itself.
+    Integers may be indices, which the producer must load for itself. They count only as part of an operand, as zero
+    points are.
     """
     loop = program.loop_around(op)
-    if loop is None or not op.result.dtype.is_float or op.fill is not None:
+    if loop is None or op.fill is not None or not (op.result.dtype.is_float or _only_shifts_operand(program, op)):
         return False
     if not any(program.loop_around(each) is loop for each in program.all(ops.Mma)) or _is_operand(program, op):
         return False
@@ -227,6 +228,12 @@ def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
     if _is_row(op):
         return op.result.size * op.result.dtype.bytes >= SMALLEST_ROW
     return _is_large(op) and tma.obstacle(program, context, op) is None
+
+
+def _only_shifts_operand(program: Program, op: g.Load) -> bool:
+    later = program.downstream([op.result])
+    is_index = any(each.result in later for each in program.all(g.TileAt, g.ElementsAt))
+    return not is_index and any(each.a in later or each.b in later for each in program.all(ops.Mma))
 
 
 def is_side_tile(program: Program, context: Context, op: g.Load) -> bool:

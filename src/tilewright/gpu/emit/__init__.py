@@ -18,6 +18,7 @@ from tilewright.gpu.emit import (  # noqa: F401 (each adds its rules)
     reductions,
     shapes,
     tma,
+    unpacking,
     wgmma,
 )
 from tilewright.gpu.emit.emitter import Emitter

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.core.dtypes import int32
+from tilewright.core.dtypes import bool_, int32, uint32
 from tilewright.core.target import Feature
 from tilewright.gpu.emit.builder import register_type, vector
 from tilewright.gpu.emit.emitter import Emitter, rules
@@ -16,7 +16,7 @@ from tilewright.ir.types import Handle
 from tilewright.layout import conversion, linear
 from tilewright.layout.conversion import Exchange, Method, Table
 from tilewright.layout.linear import Bases
-from tilewright.layout.registers import Layout
+from tilewright.layout.registers import LANE_BITS, Layout
 from tilewright.thread import ops as t
 from tilewright.thread.simt import MapShared
 
@@ -50,6 +50,8 @@ def convert(e: Emitter, value: Value, source: Layout, target: Layout, scratch: S
 
 def _shuffle(e: Emitter, value: Value, source: Layout, target: Layout) -> Value:
     """Each thread fetches every register that it may want, and then chooses."""
+    if value.dtype.bitwidth == 8 and value.dtype is not bool_ and (traded := conversion.traded_bits(source, target)):
+        return _trade(e, value, source, target, *traded)
     choices = conversion.chosen_at_run_time(source, target)
     fetched = target.registers + choices
     value = e.arrange(value, source.registers, fetched)
@@ -60,6 +62,27 @@ def _shuffle(e: Emitter, value: Value, source: Layout, target: Layout) -> Value:
         value = e.choose(value, fetched, bit, e.test(e.thread, 1 << target.threads.index(bit)))
         fetched = fetched[:-1]
     return value
+
+
+def _trade(e: Emitter, value: Value, source: Layout, target: Layout, leaving: int, arriving: int) -> Value:
+    """Transposes 2 x 2 blocks of words between registers and lanes, in two rounds of shuffles.
+
+    The first round moves the elements in which the two traded bits are equal, and the second the others. So in each,
+    every thread has one half to send and one to fetch.
+    """
+    kept = linear.without(source.registers, (leaving,))
+    low, high = (e.bitcast(e.arrange(value, source.registers, kept, at), uint32) for at in (0, leaving))
+    sender_bit, fetcher_bit = 1 << source.lanes.index(arriving), 1 << target.lanes.index(leaving)
+    senders = [sender_bit if bit == leaving else 1 << source.lanes.index(bit) for bit in target.lanes]
+    sender, sends_high_first = e.image(e.thread, tuple(senders)), e.test(e.thread, sender_bit)
+    first = e.shuffle("idx", e.select(sends_high_first, high, low), sender)
+    second = e.shuffle("idx", e.select(sends_high_first, low, high), e.apply("xor", sender, sender_bit))
+
+    # One byte permutation both puts the rounds in order and joins a pair of elements from each.
+    swap = e.cast(e.image(e.thread, linear.positions((fetcher_bit,), linear.identity(LANE_BITS))), uint32)
+    selectors = [e.apply("xor", e.apply("mul", swap, 0x4444), in_order) for in_order in (0x5410, 0x7632)]
+    words = e.concat([e.value(t.PermuteBytes(first, second, each), uint32, first.shape) for each in selectors])
+    return e.arrange(e.bitcast(words, value.dtype), (kept[0], arriving, *kept[2:], kept[1]), target.registers)
 
 
 def exchange(

@@ -7,6 +7,7 @@ wait at a barrier of their own, and read it back; any other ordering between thr
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
+from tilewright.core.dtypes import DType
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.config import Schedule
@@ -143,6 +144,31 @@ class SharedLoad(Op):
 class SharedStore(Op):
     tile: Value
     slot: Value
+
+
+# ---- Packed numbers
+
+
+@operation("g.unpack")
+class Unpack(Op):
+    """Gives the numbers in fields of `width` bits, plus `addend`, as 16-bit floats that hold them exactly.
+
+    Positions count bits through all of `source`. The first element's field is at `start`, and each bit of the
+    result's index flips one of the `bits` in that. A field lies within a byte. Its `encoding` is uint8 if it is
+    unsigned, int8 if it is signed, or a small float.
+    """
+
+    source: Value
+    start: int
+    bits: Bases
+    width: int
+    encoding: DType
+    addend: int = 0
+
+    @property
+    def mapping(self) -> Bases:
+        """From the result's index to that of the element that holds the field."""
+        return tuple(bit // self.source.dtype.bitwidth for bit in self.bits)
 
 
 # ---- Global memory

@@ -3,6 +3,7 @@
 Each choice is held against an upper bound of the shared memory that it needs, so no later pass can run out.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -118,7 +119,7 @@ def _explain(program: Program, context: Context, config: Config, groups: list[St
 def _with_warps(program: Program, context: Context, config: Config, wgmma: bool) -> Config:
     live = registers.peak_words(program)
     if major := matmuls.major_matmuls(program):
-        rows = max((op.multiplied[-3] if isinstance(op, ops.Mma) else 0) for op in major)
+        rows = max((math.prod(op.multiplied[:-2]) if isinstance(op, ops.Mma) else 0) for op in major)
         is_tall = wgmma and rows >= WARPGROUP_THREADS
         warpgroups = 2 if is_tall or live > WARPGROUP_THREADS * registers.LONE_WARPGROUP_REGISTERS[wgmma] else 1
         if wgmma and not is_tall and live <= WARPGROUP_THREADS * registers.TILE_REGISTERS and _is_indivisible(major):

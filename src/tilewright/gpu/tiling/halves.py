@@ -28,7 +28,7 @@ def take_half(body: Block, axes: dict[Value, int], half: Value) -> None:
                     shift(region)
                 b.loc = op.loc
                 if isinstance(op, Tiled) and (axis := axes.get(tile_of(op))) is not None:
-                    op.index = (*op.index[:axis], _doubled(b, op.index[axis], half), *op.index[axis + 1 :])
+                    op.index = (*op.index[:axis], doubled(b, op.index[axis], half), *op.index[axis + 1 :])
                     op.steps = _halved(op.steps, axis)
                 block.ops.append(op)
                 if isinstance(op, ops.Iota) and (tile := op.result) in axes:
@@ -53,7 +53,7 @@ def _halved(sides: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*sides[:axis], sides[axis] // 2, *sides[axis + 1 :])
 
 
-def _doubled(b: Builder, index: Value, half: Value) -> Value:
+def doubled(b: Builder, index: Value, half: Value) -> Value:
     """The index of a half. One far outside the array is pulled in first, so that doubling cannot wrap it inside."""
     _, highest = index.dtype.limits
     index = b.apply("min", b.apply("max", index, -1), highest // 2)

@@ -6,6 +6,7 @@ from tilewright.core import dtypes
 from tilewright.gpu.config import LARGEST_SCRATCH
 from tilewright.gpu.instructions import is_oversized, mma_sync_shape
 from tilewright.gpu.options import Context
+from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
@@ -37,7 +38,8 @@ class Legaliser(Rewriter):
             if not has_instruction:
                 self.context.explain(op, f"multiplied as float16: no instruction takes these tiles of {op.a.dtype}")
                 return self._matmul(op, a=self.cast(op.a, dtypes.float16), b=self.cast(op.b, dtypes.float16))
-            if not op.fast:  # Tensor cores add fp8 products with about 14 bits, so each matmul starts from zero.
+            # Tensor cores add fp8 products with about 14 bits, so each matmul starts from zero.
+            if not op.fast and constant_of(acc) != 0:
                 zero = self.constant(0, acc.dtype, acc.shape)
                 return self.apply("add", acc, self._matmul(op, acc=zero, fast=True))
 

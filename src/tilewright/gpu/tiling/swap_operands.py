@@ -5,19 +5,16 @@ is computed, such as dequantised weights, belongs on the left, and a thin one on
 4-bit weights. The transpositions move no data: they end up in layouts and descriptors.
 """
 
-from dataclasses import replace
-
 from tilewright.core.dtypes import tfloat32
 from tilewright.gpu.analysis.matmuls import waits_for_matmul
 from tilewright.gpu.analysis.program import Program, is_load, origin
 from tilewright.gpu.instructions import WGMMA_ROWS, wgmma_obstacle
-from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.options import Context
-from tilewright.ir.arith import Cast
+from tilewright.gpu.tiling.transpose_chains import families_of, transpose_tiles, transposed_matmul
+from tilewright.ir.arith import Bitcast, Cast, Elementwise
 from tilewright.ir.builder import Builder
-from tilewright.ir.control import For
-from tilewright.ir.nodes import Block, Value
-from tilewright.ir.types import Type
+from tilewright.ir.control import Yield
+from tilewright.ir.nodes import Block, Op, Value
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
@@ -26,20 +23,30 @@ def swap_operands(function: Function, context: Context) -> None:
     if context.obstacle("wgmma"):
         return
     program = Program(function)
-    for op in program.all(ops.Mma):
-        if len(op.acc.shape) != 2 or not (gain := _gain(op)) or wgmma_obstacle(_swapped(Builder(Block()), op)):
-            continue
-        loop = program.parents.get(op)
-        if not isinstance(loop, For) or not _is_a_plain_sum(program, loop, op):
+    wanted = {op: gain for op in program.all(ops.Mma) if (gain := _gain(op))}
+    families = families_of(program) if wanted else {}
+    swapped: set[Value] = set()
+    for op, gain in wanted.items():
+        loop = program.loop_around(op)
+        inside = set(loop.walk()) if loop else set()
+        sums = {tile for tile in families[op.result] if tile.op in inside or (loop and tile in loop.carried)}
+        if not loop or not _are_only_added_up(program, loop, sums):
             context.explain(op, f"its operands are not swapped, though {gain}: its result is not just a loop's sum")
+        elif any(isinstance(tile.op, ops.Mma) and tile.op not in wanted for tile in sums):
+            context.explain(op, f"its operands are not swapped, though {gain}: it shares a sum with another matmul")
         elif context.allows("swapped_operands", op):
-            _swap(program, loop, op)
+            swapped |= sums
             context.explain(op, f"its operands are swapped, since {gain}")
-            program = Program(function)
+    if swapped:
+        transpose_tiles(program, swapped)
 
 
 def _gain(op: ops.Mma) -> str | None:
-    if not _comes_from_memory(op.a):
+    if (
+        len(op.acc.shape) != 2
+        or not _comes_from_memory(op.a)
+        or wgmma_obstacle(transposed_matmul(Builder(Block()), op))
+    ):
         return None
     if not _comes_from_memory(op.b):
         return "only the right one is computed"
@@ -47,42 +54,21 @@ def _gain(op: ops.Mma) -> str | None:
 
 
 def _comes_from_memory(tile: Value) -> bool:
-    """TMA rounds to tfloat32 on the way."""
+    """TMA rounds to tfloat32 on the way, and a stage can be read as any type."""
     op = origin(tile).op
-    return is_load(origin(op.source).op if isinstance(op, Cast) and tile.dtype is tfloat32 else op)
+    while isinstance(op, Bitcast) or (isinstance(op, Cast) and op.result.dtype is tfloat32):
+        op = origin(op.source).op
+    return is_load(op)
 
 
-def _is_a_plain_sum(program: Program, loop: For, op: ops.Mma) -> bool:
-    is_carried = (op.acc, op.result) in zip(loop.carried, loop.updated)
-    is_private = len(program.users[op.acc]) == len(program.users[op.result]) == 1
-    return is_carried and is_private and not waits_for_matmul(program, op, op.b)
+def _are_only_added_up(program: Program, loop: Op, sums: set[Value]) -> bool:
+    """Whether the loop at most scales and adds these tiles, as it does with a scale for each group of weights."""
 
+    def adds_up(user: Op, tile: Value) -> bool:
+        if isinstance(user, ops.Mma):
+            return user.acc is tile and not waits_for_matmul(program, user, user.b)
+        return isinstance(user, Elementwise | Cast | Yield)
 
-def _transposed(b: Builder, tile: Value) -> Value:
-    return b.value(ops.Permute(tile, (1, 0)), tile.dtype, tile.shape[::-1])
-
-
-def _swapped(b: Builder, op: ops.Mma) -> ops.Mma:
-    """With an accumulator that is only a stand-in."""
-    sides = op.sides and (op.sides[1], op.sides[0], op.sides[2])
-    acc = Value(Type(op.acc.dtype, op.acc.shape[::-1]))
-    return replace(op, a=_transposed(b, op.b), b=_transposed(b, op.a), acc=acc, sides=sides)
-
-
-def _swap(program: Program, loop: For, op: ops.Mma) -> None:
-    """The loop carries the transposed sum."""
-    position, outer = loop.carried.index(op.acc), program.blocks[loop]
-    with before(loop.body, op) as b:
-        swapped = _swapped(b, op)
-    op.a, op.b, op.sides = swapped.a, swapped.b, swapped.sides
-    op.acc.type = op.result.type = swapped.acc.type
-
-    with before(outer, loop) as b:
-        initial = _transposed(b, loop.initial[position])
-    loop.initial = (*loop.initial[:position], initial, *loop.initial[position + 1 :])
-    total, transposed_total = loop.results[position], Value(swapped.acc.type, loop)
-    loop.results = (*loop.results[:position], transposed_total, *loop.results[position + 1 :])
-    with after(outer, loop) as b:
-        back = ops.Permute(transposed_total, (1, 0))
-        b.emit(back)
-        back.results, total.op = (total,), back
+    within = sums - set(loop.results)
+    is_carried = within != sums
+    return is_carried and all(adds_up(user, tile) for tile in within for user in program.users.get(tile, ()))

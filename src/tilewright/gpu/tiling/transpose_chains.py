@@ -41,18 +41,13 @@ def transpose_chains(function: Function, context: Context) -> None:
     program = Program(function)
     if context.obstacle("wgmma") or len(program.all(ops.Mma)) < 2:
         return
-    families = _families(program)
+    families = families_of(program)
     votes = _votes(program, families)
     chosen = [op for op in program.all(ops.Mma) if op.result in families and votes[families[op.result]] > 0]
     if not chosen or not context.allows("transposed_chains", chosen[0]):
         return
 
-    tiles = {tile for op in chosen for tile in families[op.result]}
-    for op in program.ops:
-        if not tiles.isdisjoint(op.results):
-            _transpose(program.blocks[op], op, tiles)
-    for clean_up in (simplify_shapes, merge_common, remove_dead):
-        clean_up(function.body)
+    transpose_tiles(program, {tile for op in chosen for tile in families[op.result]})
     for op in chosen:
         context.explain(op, "computed transposed, so that a result stays in registers for the next matmul")
 
@@ -60,7 +55,7 @@ def transpose_chains(function: Function, context: Context) -> None:
 # ---- Which tiles to transpose
 
 
-def _families(program: Program) -> dict[Value, Family]:
+def families_of(program: Program) -> dict[Value, Family]:
     """The family of each tile that has one."""
     links = [link for op in program.ops for link in _links(op) if len(link[0].shape) == 2]
     members = _reached([op.result for op in program.all(ops.Mma) if len(op.result.shape) == 2], links)
@@ -116,6 +111,15 @@ def _votes(program: Program, families: dict[Value, Family]) -> Counter[Family]:
 
 
 # ---- Transposing them
+
+
+def transpose_tiles(program: Program, tiles: set[Value]) -> None:
+    """Has the function compute the transposes of these tiles, which belong to families, in their place."""
+    for op in program.ops:
+        if not tiles.isdisjoint(op.results):
+            _transpose(program.blocks[op], op, tiles)
+    for clean_up in (simplify_shapes, merge_common, remove_dead):
+        clean_up(program.body)
 
 
 def transposed(b: Builder, tile: Value) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.core.dtypes import bool_, float4_e2m1fn, float32, tfloat32, uint8
+from tilewright.core.dtypes import bfloat16, bool_, float4_e2m1fn, float16, float32, tfloat32, uint8
 from tilewright.core.errors import TileInternalError, TileTypeError
 from tilewright.gpu.analysis.layouts import operand_layout
 from tilewright.gpu.analysis.scratch import Scratch
@@ -132,6 +132,14 @@ class GpuVerifier(TileVerifier):
 
     check_ConvertLayout = check_Share = check_ToShared = check_SharedLoad = check_same_elements
 
+    def check_Unpack(self, op: g.Unpack) -> None:
+        result, unit = result_of(op), op.source.dtype.bitwidth
+        require(result.dtype in (float16, bfloat16), "it gives 16-bit floats")
+        require(unit in (8, 16, 32) and len(op.bits) == linear.log2(result.size), "it needs a bit for each index bit")
+        require((op.start | sum(op.bits)) < op.source.size * unit, "the fields must lie inside the source")
+        require((op.start | sum(op.bits)) % 8 + op.width <= 8, "a field must lie within a byte")
+        require(op.start & sum(op.bits) < unit, "it cannot exchange elements of the source")
+
     def check_Wgmma(self, op: g.Wgmma) -> None:
         self.expect_kind(result_of(op), InFlight, "the result")
         self.expect(op.acc, op.result.type, "the accumulator")
@@ -171,7 +179,7 @@ class GpuVerifier(TileVerifier):
                 self.expect_layout(source, self.layout(value))
         elif isinstance(op, g.Mma | g.Wgmma):
             self.check_operands_of_matmul(op)
-        elif isinstance(op, KeepsThreads | foreign.PerElement | g.Scan | g.ElementsAt):
+        elif isinstance(op, KeepsThreads | g.Unpack | foreign.PerElement | g.Scan | g.ElementsAt):
             for tile in filter(is_tile, op.operands()):
                 self.expect_layout(tile, operand_layout(op, tile, self.layout(op.results[0])))
         elif isinstance(op, g.Load | g.Store | g.Atomic):

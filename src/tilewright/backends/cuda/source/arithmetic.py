@@ -99,12 +99,9 @@ def _elementwise(out: Writer, op: Elementwise) -> Vector:
 def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:
     """How to compute on all the elements of a word at once, if that gives the same bits."""
     function, dtype, capability = op.function, op.args[0].dtype, out.target.capability
-    shift = constant_of(op.args[-1]) if function == "shr" and not dtype.is_signed else None
-    if isinstance(shift, int) and shift < dtype.bitwidth:
-        mask = sum((dtype.limits[1] >> shift) << at for at in range(0, 32, dtype.bitwidth))
-        return lambda word, _: f"{word} >> {shift} & {mask:#x}"
     if not dtype.is_float:
-        return _BITWISE[function].format if function in _BITWISE else None
+        template = _BITWISE.get(function) or _packed_integers(function, dtype, constant_of(op.args[-1]))
+        return template.format if template else None
     if function in ("neg", "abs"):
         return ("{} ^ 0x80008000" if function == "neg" else "{} & 0x7fff7fff").format
     if function in _EXTREMES and capability >= 80:
@@ -112,6 +109,30 @@ def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:
     if function in ("add", "sub", "mul") and op.rounding not in _DIRECTED:
         opcode = f"{function}{'.rn' * (op.rounding is not None)}.{dtype.short}x2"
         return None if dtype is bfloat16 and capability < 90 else partial(out.instruction, opcode, "u32", "u32")
+    return None
+
+
+def _packed_integers(function: str, dtype: DType, last: float | None) -> str | None:
+    """The template for a whole word. Masks keep shifts and carries from reaching the next element."""
+    bits = dtype.bitwidth
+    ones, sign = (1 << bits) - 1, 1 << bits - 1
+
+    def each(number: int) -> str:
+        return f"{sum((number & ones) << at for at in range(0, 32, bits)):#x}"
+
+    if function in ("shl", "shr") and isinstance(last, int) and 0 <= last < bits:
+        if function == "shl":
+            return f"{{0}} << {last} & {each(ones << last)}" if bits == 8 else None
+        shifted = f"{{0}} >> {last} & {each(ones >> last)}"
+        if not dtype.is_signed:
+            return shifted
+        # The old sign bit, flipped, is carried through all the bits above it if it was clear.
+        extended = f"((({shifted}) ^ {each(sign >> last)}) + {each(sign - (sign >> last))}) ^ {each(sign)}"
+        return extended if bits == 8 else None
+    if function == "add" and bits == 8:
+        return f"(({{0}} & {each(~sign)}) + ({{1}} & {each(~sign)})) ^ (({{0}} ^ {{1}}) & {each(sign)})"
+    if function == "sub" and bits == 8:
+        return f"(({{0}} | {each(sign)}) - ({{1}} & {each(~sign)})) ^ (({{0}} ^ ~{{1}}) & {each(sign)})"
     return None
 
 

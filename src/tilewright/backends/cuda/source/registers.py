@@ -1,5 +1,7 @@
 """Rules for operations that only name, rearrange or hold registers."""
 
+from functools import partial
+
 from tilewright.backends.cuda.source.syntax import Register, asm, c_type
 from tilewright.backends.cuda.source.vectors import (
     Array,
@@ -11,7 +13,7 @@ from tilewright.backends.cuda.source.vectors import (
     linear,
 )
 from tilewright.backends.cuda.source.writer import Writer
-from tilewright.core.dtypes import DType, int32
+from tilewright.core.dtypes import DType, int32, uint32
 from tilewright.ir import arith
 from tilewright.ir.rules import Rules
 from tilewright.thread import ops
@@ -93,6 +95,20 @@ def reinterpret(out: Writer, source: Vector, dtype: DType, size: int) -> Vector:
     view = Reinterpreted(source, dtype, size)
     copies = isinstance(source, Uniform) and dtype.bitwidth > source.dtype.bitwidth
     return out.extract(view, 0) if size == 1 or copies else view
+
+
+@rules(ops.PermuteBytes)
+def _permute_bytes(out: Writer, op: ops.PermuteBytes) -> Vector:
+    return out.map(uint32, partial(out.instruction, "prmt.b32", "u32", "u32"), *(out[each] for each in op.operands()))
+
+
+@rules(ops.Lop3)
+def _lop3(out: Writer, op: ops.Lop3) -> Vector:
+    """From C++'s operators, ptxas makes two instructions if two operands are constants."""
+    name, inputs = f"lop3_{op.table:02x}", [Register("u32", letter) for letter in "abc"]
+    statement = asm("lop3.b32 $0, $1, $2, $3, $4", Register("u32", "r", "="), *inputs, op.table, volatile=False)
+    out.helpers[name] = f"DEVICE u32 {name}(u32 a, u32 b, u32 c) {{ u32 r; {statement} return r; }}"
+    return out.map(uint32, f"{name}({{}}, {{}}, {{}})".format, *(out[each] for each in op.operands()))
 
 
 @rules(ops.Variable)

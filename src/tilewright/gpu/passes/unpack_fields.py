@@ -1,0 +1,107 @@
+"""Makes one operation of all that takes small numbers out of a packed tile and converts them to 16-bit floats.
+
+    codes = ct.cat((both & 15, both >> 4), axis=1).astype(bfloat16) - 8
+
+becomes `g.unpack %both start=0 bits=[8, ..., 4, ...] width=4 encoding=u8 addend=-8`, which gives two elements in about
+three instructions, and has no integer tile in between.
+"""
+
+from tilewright.core import dtypes
+from tilewright.gpu.analysis.bit_fields import BYTE, BitFields, Tracer
+from tilewright.gpu.analysis.matmuls import feeds_matmul
+from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.analysis.ranges import Range, Ranges, Rearranging
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.editing import instead_of
+from tilewright.gpu.ir.module import Module
+from tilewright.gpu.options import Context
+from tilewright.ir.arith import Cast, Elementwise
+from tilewright.ir.nodes import Op, Value
+from tilewright.ir.passes import remove_dead
+
+FLOATS = dtypes.float16, dtypes.bfloat16, dtypes.float32
+
+
+def unpack_fields(module: Module, context: Context) -> None:
+    program = Program(module)
+    conversions = [op for op in program.all(Cast) if _converts_small_numbers(program, op)]
+    if not conversions:
+        return
+    finder = Finder(program)
+    found = {op: unpack for op in conversions if (unpack := finder.unpack_for(op))}
+    found = {op: unpack for op, unpack in found.items() if context.allows("packed_conversions", op)}
+    if not found:
+        return
+
+    # What is then added to the floats, or joins them, may be part of the unpacking too.
+    unpacked = {op.result for op in found if op.result.dtype is not dtypes.float32}
+    for op in program.ops:
+        follows = isinstance(op, Rearranging | Elementwise) and not unpacked.isdisjoint(op.operands())
+        if follows and (unpack := finder.unpack_for(op)):
+            found[op] = unpack
+            unpacked.add(op.result)
+
+    for op, unpack in found.items():
+        if not isinstance(op, Reindexing):
+            _replace(program, op, unpack)
+    remove_dead(module.body)
+    for op in Program(module).all(g.Unpack):
+        context.explain(op, f"{op.width}-bit numbers are unpacked and converted two at a time")
+
+
+def _converts_small_numbers(program: Program, op: Cast) -> bool:
+    old, new = op.source.dtype, op.result.dtype
+    if new not in FLOATS or op.result.size == 1:
+        return False
+    if old in (dtypes.float8_e4m3fn, dtypes.float8_e5m2):  # These gain only in how a stage is read.
+        return new is not dtypes.float32 and feeds_matmul(program, op.result)
+    return old.is_integer or old is dtypes.float4_e2m1fn
+
+
+class Finder:
+    def __init__(self, program: Program) -> None:
+        self.program, self.tracer, self.ranges = program, Tracer(), Ranges(program.ops)
+
+    def unpack_for(self, op: Op) -> g.Unpack | None:
+        """The operation that gives the same numbers, if there is one."""
+        traced = self.tracer.fields(op.result)
+        unpack = traced and _as_operation(traced, op.result)
+        if not unpack and isinstance(op, Cast) and (known := self.ranges[op.source]):
+            computed = _within(op.source, known)
+            unpack = computed and _as_operation(computed, op.result)
+        if not unpack:
+            return None
+        if op.result.dtype is dtypes.float32 and unpack.source.size == op.result.size:
+            return None  # With nothing to take apart, the way through float16 gains nothing.
+        is_index = unpack.source in self.program.rematerialised and not feeds_matmul(self.program, op.result)
+        return None if is_index else unpack
+
+
+def _within(tile: Value, known: Range) -> BitFields | None:
+    """A computed integer that is small is the number in its own low bits."""
+    if not tile.dtype.is_integer or tile.dtype.bitwidth > 32:
+        return None
+    if known.low >= 0:
+        return BitFields.at_bottom(tile, max(known.high.bit_length(), 1), dtypes.uint8)
+    return BitFields.at_bottom(tile, max(~known.low, known.high).bit_length() + 1, dtypes.int8)
+
+
+def _as_operation(fields: BitFields, result: Value) -> g.Unpack | None:
+    """Each field must lie within a byte, and no element of the source may have to change places with another."""
+    half = dtypes.float16 if result.dtype is dtypes.float32 else result.dtype
+    if not fields.encoding or not fields.fit(half) or (fields.positions % BYTE + fields.width > BYTE).any():
+        return None
+    if not (found := fields.as_linear_map()):
+        return None
+    start, bits = found
+    if start >= fields.source.dtype.bitwidth:
+        return None
+    return g.Unpack(fields.source, start, bits, fields.width, fields.encoding, fields.addend)
+
+
+def _replace(program: Program, op: Op, unpack: g.Unpack) -> None:
+    with instead_of(program.blocks[op], op) as b:
+        if op.result.dtype is dtypes.float32:
+            b.block.ops.append(g.in_place_of(op, Cast(b.value(unpack, dtypes.float16, op.result.shape))))
+        else:
+            b.block.ops.append(g.in_place_of(op, unpack))
