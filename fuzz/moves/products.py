@@ -123,6 +123,16 @@ def _trip_test(w: Writer, k: str, most: int, count: str) -> str:
     return w.mostly(test, f"not ({test})", f"b > 0 and ({test})", f"b == 1 or ({test})")
 
 
+def _loop_header(w: Writer, k: str, most: int, count: str) -> str:
+    """Mostly a plain `for`. Or else a loop whose body lies under a branch."""
+    plain = f"for {k} in range({_trips(w, count)}):"
+    if w.chance(0.75):
+        return plain
+    test = w.choice([_trip_test(w, k, most, count), f"({k} + b) % 3 == {w.randrange(3)}"])
+    counted = f"{k} = -1\nwhile {k} + 1 < {count}:\n    {k} += 1"
+    return w.choice([counted, *(f"{plain}\n    if {test}:\n        {leave}" for leave in ("break", "continue"))])
+
+
 @move(4)
 def product_loop(w: Writer) -> None:
     if w.depth > 1:
@@ -164,7 +174,7 @@ def product_loop(w: Writer) -> None:
                 update = f"{total} = ct.mma({parts[0]}, {parts[1]}, {total})"
             w.write(f"if {_trip_test(w, k, trips, count)}:\n    {update}" if w.chance(0.12) else update)
         w.go_on(w.mostly(0, 1, 2))
-    w.write(f"for {k} in range({_trips(w, count)}):", body=tuple(body))
+    w.write(_loop_header(w, k, trips, count), body=tuple(body))
     for total in totals:
         if w.chance(0.7):
             w.write(w.storing(total.to(w.mostly(result, dt.float32))))
@@ -209,5 +219,5 @@ def chained_products(w: Writer) -> None:
         start = w.mostly(f"{result} * {decay}", result.text)
         w.write(f"{result} = ct.mma({weights}.astype(ct.{operand}), {values}, {start})\n{peak} = {higher}")
         w.go_on(w.chance(0.1))
-    w.write(f"for {k} in range({_trips(w, count)}):", body=tuple(body))
+    w.write(_loop_header(w, k, trips, count), body=tuple(body))
     w.write(w.storing(result.moved(f"({result} + {total})", result.shape)))

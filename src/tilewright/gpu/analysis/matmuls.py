@@ -5,11 +5,11 @@ from typing import TypeGuard
 
 from tilewright.core.target import Target
 from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.instructions import MOST_UNROLLED_FMAS, choose_tiling
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile, memory_layout_of
 from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
-from tilewright.ir.control import For
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout import linear
 from tilewright.layout.mma import MmaTiling, Unit
@@ -136,7 +136,8 @@ def needs_two_copies(program: Program, op: g.ToShared) -> bool:
 
 def may_stay_in_flight(program: Program, op: Op | None) -> bool:
     """Whether `op` is a wgmma whose result only the next iteration of its loop needs."""
-    if not is_wgmma(op):
+    if not is_wgmma(op) or not (loop := program.loop_around(op)):
         return False
-    loop = program.parents.get(op)
-    return isinstance(loop, For) and program.users.get(op.result) == [loop.body.ops[-1]]
+    work = working_block(loop)
+    is_only_yielded = program.users.get(op.result) == [work.block.ops[-1]]
+    return is_only_yielded and any(work.update_of(old) is op.result for old in loop.carried)

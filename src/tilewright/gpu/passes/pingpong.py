@@ -9,6 +9,7 @@ from tilewright.core.target import WARPGROUP_THREADS
 from tilewright.gpu.analysis.hazards import has_barrier
 from tilewright.gpu.analysis.matmuls import is_chained
 from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.ir.module import Module
@@ -23,15 +24,20 @@ def pingpong(module: Module, context: Context) -> None:
         return
     program = Program(module, module.partitions[0])
     chained = [op for op in program.all(g.Wgmma) if is_chained(program, op)]
-    around = dict.fromkeys(program.parents.get(op) for op in chained)
-    loops = [op for op in around if isinstance(op, For) and context.allows("pingpong", op)]
+    loops: list[For | Loop] = []
     for op in chained:
-        if program.loop_around(op) and not isinstance(program.parents[op], For):
-            context.explain(op, "no turns at the tensor cores for it: it is under a branch, or in a `while` loop")
+        if (loop := program.loop_around(op)) is None or loop in loops:
+            continue
+        work = working_block(loop)
+        if op not in work.block.ops or any(map(has_barrier, work.rest)):
+            context.explain(op, "no turns at the tensor cores for it: its loop also works outside its branch")
+        elif context.allows("pingpong", loop):
+            loops.append(loop)
     for loop in loops:
+        body = working_block(loop).block
         with before(program.blocks[loop], loop) as b:
             b.emit(g.TakeTurn())
-        _pass_turns(loop.body)
+        _pass_turns(body)
         with after(program.blocks[loop], loop) as b:
             b.emit(g.GiveTurn())
         context.explain(loop, "the warpgroups take turns at the tensor cores")
@@ -63,4 +69,4 @@ def _blocks(op: Op, following: list[Op]) -> bool:
     if isinstance(op, g.WgmmaWait):
         next_op = next(each for each in following if not isinstance(each, g.Release))
         return not (op.pending and isinstance(next_op, g.Wgmma))
-    return has_barrier(op) or isinstance(op, If | For | Loop | g.Send | g.Receive)
+    return has_barrier(op) or isinstance(op, If | For | Loop | g.Send | g.Receive | g.TakeTurn)

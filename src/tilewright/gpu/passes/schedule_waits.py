@@ -12,6 +12,8 @@ An accumulator that only the next iteration needs stays in flight into it, and t
       g.release %pipe %held
       yield [%next, %full]
     }
+
+The same goes for a `while` loop. If the wgmma lies under branches, their other arms hand both on as they are.
 """
 
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from dataclasses import dataclass, field
 
 from tilewright.gpu.analysis import matmuls
 from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.working_blocks import WorkingBlock, other_arm, working_block
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after
 from tilewright.gpu.ir.module import Module
@@ -27,7 +30,7 @@ from tilewright.gpu.options import Context
 from tilewright.ir.arith import constant_of
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, If, Loop, Yield
-from tilewright.ir.nodes import Block, Op, Value
+from tilewright.ir.nodes import Block, Op, Value, Values, types_of
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Type
 
@@ -45,8 +48,8 @@ def schedule_waits(module: Module, context: Context) -> None:
     for op in matmul_ops:
         if op.result in overlapping:
             context.explain(op, "stays in flight into the next iteration")
-        elif isinstance(loop := program.loop_around(op), Loop) or (loop and program.parents[op] is not loop):
-            context.explain(op, "waited for within its iteration: it lies in a branch or a `while` loop")
+        elif (loop := program.loop_around(op)) and op not in working_block(loop).block.ops:
+            context.explain(op, "waited for within its iteration: its loop also works on tiles outside its branch")
     unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
     Scheduler(program.body, program.users, overlapping, unchained).run()
     remove_dead(module.body)
@@ -100,8 +103,8 @@ class Scheduler(Builder):
             return (readers[-1].releases if readers else self.block.ops).append(op)
         if isinstance(op, If | For | Loop | g.ForEachBlock):
             self.retire_through(lambda group: True)
-            if isinstance(op, For) and not self.overlapping.isdisjoint(op.updated):
-                return self.overlap(op)
+            if isinstance(op, For | Loop) and not self.overlapping.isdisjoint(working_block(op).block.yielded):
+                return self.overlap(working_block(op))
             for region in op.regions():
                 self.nested(region).run()
         elif isinstance(op, g.Wait):  # If operands take turns, the stage may be one that this iteration still holds.
@@ -154,26 +157,28 @@ class Scheduler(Builder):
 
     # ---- Loops that leave wgmmas in flight
 
-    def overlap(self, loop: For) -> None:
-        """ptxas serialises every wgmma if a path that skips the loop reaches the wait after it. So both are guarded."""
-        types = [
-            _in_flight(new.op) if new in self.overlapping and isinstance(new.op, g.Mma) else old.type
-            for old, new in zip(loop.carried, loop.updated)
-        ]
-        initial, results = loop.initial, loop.results
-        deferred = self.nested(loop.body)._overlap_body(loop, types)
+    def overlap(self, work: WorkingBlock) -> None:
+        loop, rest = work.loop, work.rest
+        arriving: dict[Value, Value] = {}
+        for old in loop.carried:
+            if (new := work.update_of(old)) and new in self.overlapping and isinstance(new.op, g.Mma):
+                arriving[old] = Value(_in_flight(new.op), name=old.name)
+                self.users[old] = [user for user in self.users.get(old, ()) if user not in rest]
+        deferred, held = self.nested(work.block)._overlap_body(arriving)
+        _hand_on_through_branches(work, arriving, held)
+        loop.body.args = (*(arriving.get(arg, arg) for arg in loop.body.args), *held)
+        if isinstance(loop, Loop):
+            return self._run_and_wait(loop, deferred)
 
-        def repeat() -> list[Value]:
+        # ptxas serialises every wgmma if a path that skips the loop reaches the wait after it. So both are guarded.
+        initial, results = loop.initial, loop.results
+        inside = loop.define(*types_of(results)).results
+
+        def repeat() -> Values:
             inner = self.nested(self.block)
             inner.loc = loop.loc
-            loop.initial += tuple(inner.emit(g.NoStage(), STAGE)[0] for _ in deferred)
-            outcome = inner.emit(loop, *types, *[STAGE] * len(deferred))
-            ready = [Value(old.type) if isinstance(new.type, InFlight) else new for old, new in zip(results, outcome)]
-            last = Group({tile: new for tile, new in zip(ready, outcome) if tile is not new}, set())
-            last.releases = [_released_instead(*pair) for pair in zip(deferred, outcome[len(results) :])]
-            inner.groups.append(last)
-            inner.retire(1)
-            return ready
+            inner._run_and_wait(loop, deferred)
+            return inside
 
         self.if_(self.apply("lt", loop.start, loop.stop), repeat, lambda: initial)
         guard = self.block.ops[-1]
@@ -181,13 +186,22 @@ class Scheduler(Builder):
         for result in results:
             result.op = guard
 
-    def _overlap_body(self, loop: For, types: list[Type]) -> list[g.Release]:
-        """Gives the releases that are left to the next iteration, whose stages the loop now carries."""
-        arriving = {old: Value(type, name=old.name) for old, type in zip(loop.carried, types) if type != old.type}
-        staged = {op.result for op in loop.body.ops if isinstance(op, g.ToShared)}
+    def _run_and_wait(self, loop: For | Loop, deferred: list[g.Release]) -> None:
+        """The loop starts without stages. Its results that are now in flight become those of the wait after it."""
+        loop.initial += tuple(self.emit(g.NoStage(), STAGE)[0] for _ in deferred)
+        pairs = zip(loop.results, loop.carried)
+        pending = {result: Value(own.type, loop) for result, own in pairs if isinstance(own.type, InFlight)}
+        stages = tuple(Value(STAGE, loop) for _ in deferred)
+        loop.results = (*(pending.get(result, result) for result in loop.results), *stages)
+        self.block.ops.append(loop)
+        self.groups.append(Group(pending, set(), [_released_instead(*pair) for pair in zip(deferred, stages)]))
+        self.retire(1)
+
+    def _overlap_body(self, arriving: dict[Value, Value]) -> tuple[list[g.Release], Values]:
+        """Gives the releases that are left to the next iteration, and the names that their stages have there."""
+        staged = {op.result for op in self.block.ops if isinstance(op, g.ToShared)}
         previous = Group(dict(arriving), staged)
         self.groups.append(previous)
-        self.block.args = tuple(arriving.get(arg, arg) for arg in self.block.args)
 
         last = self._all_but_the_yield()
         self.make_readable(*(value for value in last.values if value not in self.overlapping))
@@ -197,11 +211,26 @@ class Scheduler(Builder):
         self.block.ops.append(last)
 
         held = tuple(Value(STAGE, name="held") for _ in deferred)
-        self.block.args += held
         assert previous.retired_by is not None
         with after(self.block, previous.retired_by) as b:
             b.block.ops += [_released_instead(*pair) for pair in zip(deferred, held)]
-        return deferred
+        return deferred, held
+
+
+def _hand_on_through_branches(work: WorkingBlock, arriving: dict[Value, Value], held: Values) -> None:
+    """The working block yields accumulators in flight and stages. An iteration that skips it yields those it got."""
+    outer = work.loop.body
+    for branch, arm in work.branches:
+        skipping = other_arm(branch, arm).ops[-1]
+        for result, old in zip(branch.results, skipping.operands()):
+            result.type = arriving.get(old, result).type
+        skipping.substitute(arriving)
+        stages = tuple(Value(STAGE, branch) for _ in held)
+        branch.results += stages
+        for last, more in (skipping, held), (outer.ops[-1], stages):
+            assert isinstance(last, Yield)
+            last.values += more
+        outer = arm
 
 
 def _in_flight(op: g.Mma) -> InFlight:

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tilewright.gpu.analysis.matmuls import is_wgmma, memory_read_by
+from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import STAGE, InFlight, Memory, Shared, memory_layout_of
@@ -124,7 +125,7 @@ class Checker:
         last = block.ops[-1]
         require(not self.groups, last, "a wgmma is still in flight")
         require(self.held.keys() == self.outer, last, "a stage has not been handed on")
-        require(not any(_is_linear(value) for value in last.operands()), last, "only a `for` carries what is in use")
+        require(not any(_is_linear(value) for value in last.operands()), last, "only a loop carries what is in use")
 
     def _visit_all(self, block: Block) -> None:
         for op in block.ops:
@@ -172,7 +173,7 @@ class Checker:
                     group.overwritten.append(op)
             case If() | For() | Loop() | g.ForEachBlock():
                 require(not self.groups, op, "a wgmma is in flight across it")
-                if isinstance(op, For) and any(map(_is_linear, op.carried)):
+                if isinstance(op, For | Loop) and any(map(_is_linear, op.carried)):
                     return self._visit_overlapping(op)
                 for region in op.regions():
                     Checker(self.module, self.held).run(region)
@@ -197,10 +198,18 @@ class Checker:
         if owner:
             owner.accumulators.remove(accumulator)
 
-    def _visit_overlapping(self, loop: For) -> None:
-        """The body starts with one group in flight, which reads the carried stages, and must end the same way."""
+    def _visit_overlapping(self, loop: For | Loop) -> None:
+        """The working block starts with one group in flight, which reads the carried stages, and must end the same way.
+
+        The rest of the loop touches no tile and no pipeline, and must hand both on as they are.
+        """
+        work, updated = working_block(loop), []
+        for old, yielded in zip(loop.carried, loop.updated):
+            new = work.update_of(old)
+            require(new or not _is_linear(old), loop, "an iteration that skips its work must hand on what is in use")
+            updated.append(new or yielded)
         positions = [i for i, value in enumerate(loop.carried) if value.type == STAGE]
-        pipes = [getattr(loop.updated[i].op, "pipe", None) for i in positions]
+        pipes = [getattr(updated[i].op, "pipe", None) for i in positions]
         for i in positions:
             require(loop.initial[i] in self.held.keys() - self.outer, loop, "it takes a stage that is not held")
             del self.held[loop.initial[i]]
@@ -211,13 +220,13 @@ class Checker:
             checker.groups.append(Group({each for each in values if isinstance(each.type, InFlight)}, set(stages)))
             return checker.groups[-1]
 
-        body, last = Checker(self.module, self.held), loop.body.ops[-1]
+        body, last = Checker(self.module, self.held), work.block.ops[-1]
         previous = arrive(body, loop.carried)
-        body._visit_all(loop.body)
+        body._visit_all(work.block)
         require(previous not in body.groups, last, "the iteration before has not been waited for")
-        handed_on = [loop.updated[i] for i in positions]
+        handed_on = [updated[i] for i in positions]
         require(sorted(map(id, body.held.keys() - body.outer)) == sorted(map(id, handed_on)), last, "a stage is lost")
-        for new, old in zip(loop.updated, loop.carried):
+        for new, old in zip(updated, loop.carried):
             if isinstance(new.type, InFlight):
                 require(isinstance(old.type, InFlight), last, "it hands on an accumulator in flight as a readable one")
                 body._claim(last, new, body.groups)

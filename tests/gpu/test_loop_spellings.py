@@ -1,0 +1,94 @@
+"""A wgmma stays in flight from one iteration into the next, however the loop is spelled."""
+
+import numpy as np
+import pytest
+from gpu.ir_text import HOPPER as TARGET
+from gpu.ir_text import run_pass, text_before, tile_ir
+from gpu.running import HOPPER, run
+from gpu.test_handshakes import report, signs
+
+import tilewright as ct
+from tilewright.core.errors import TileInternalError
+from tilewright.gpu.compile import lower
+from tilewright.gpu.ir import ops as g
+from tilewright.gpu.passes.allocate import allocate
+from tilewright.gpu.passes.schedule_waits import schedule_waits
+from tilewright.gpu.verify import verify
+from tilewright.ir.control import If
+
+SPELLINGS = ["while", "break", "continue", "break after"]
+
+
+def step(a, b, k, acc, chained):
+    left, right = ct.load(a, (0, k), (acc.shape[0], 32), latency=1), ct.load(b, (k, 0), (32, 32), latency=1)
+    if chained:
+        left = ct.mma(left, right, ct.zeros(acc.shape, ct.float32)).astype(a.dtype)
+    return ct.mma(left, right, acc)
+
+
+@ct.kernel
+def masked_sum(a, b, wanted, out, how: ct.Constant, rows: ct.Constant, chained: ct.Constant):
+    """Each block has a row of `wanted`, which says which steps to take or where to stop."""
+    acc, me = ct.load(out, (ct.bid(0), 0), (rows, 32)), ct.bid(0)
+    if how == "while":
+        k = 0
+        while ct.load(wanted, (me, k), (), padding_mode=ct.PaddingMode.ZERO):
+            acc, k = step(a, b, k, acc, chained), k + 1
+    else:
+        for k in range(wanted.shape[1]):
+            if how == "break" and not ct.load(wanted, (me, k), ()):
+                break
+            if how == "continue" and not ct.load(wanted, (me, k), ()):
+                continue
+            acc = step(a, b, k, acc, chained)
+            if how == "break after" and not ct.load(wanted, (me, k), ()):
+                break
+    ct.store(out, (me, 0), acc)
+
+
+def arguments(how, rows=64, chained=False):
+    wanted = np.array([[1, 1, 1, 1, 1, 0, 1], [0] * 7, [1, 0, 0, 1, 0, 1, 1]], np.int32)
+    return signs(rows, 224), signs(224, 32), wanted, signs(3 * rows, 32, dtype="f"), how, rows, chained
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("how", "chained"), [*((how, False) for how in SPELLINGS), ("continue", True)])
+def test_the_sum_is_right_whichever_iterations_run(place, how, chained):
+    a, b, wanted, out, *_ = args = arguments(how, 128 if chained else 64, chained)
+    taken = wanted if how == "continue" else wanted.cumprod(1)
+    if how == "break after":
+        taken = np.pad(taken, ((0, 0), (1, 0)), constant_values=1)[:, :-1]
+    lefts, rights = a.astype("f").reshape(-1, 7, 32).swapaxes(0, 1), b.astype("f").reshape(7, 32, 32)
+    terms = lefts @ rights @ rights if chained else lefts @ rights
+    expected = out + np.tensordot(taken, terms, 1).reshape(out.shape)
+    run(place, masked_sum, (3,), args)
+    assert (out == expected).all()
+
+
+@pytest.mark.parametrize("how", SPELLINGS)
+def test_the_wgmma_stays_in_flight(how):
+    result = run_pass(schedule_waits, text_before(schedule_waits, masked_sum, arguments(how)))
+    assert result.has_in_order("g.wgmma %\ng.wgmma_wait 1\ng.release %pipe %held\ng.wgmma_wait 0")
+
+
+def test_warpgroups_take_turns_under_a_branch():
+    assert "take turns" in report(masked_sum, arguments("break", 128, chained=True))
+
+
+def test_the_verifier_sees_a_stage_that_a_skipped_iteration_loses():
+    module = run_pass(allocate, text_before(allocate, masked_sum, arguments("continue"))).module
+    *_, branch = (op for op in module.partitions[0].walk() if isinstance(op, If))
+    no_stage = next(op for op in module.body.walk() if isinstance(op, g.NoStage))
+    skipping = min(branch.regions(), key=lambda arm: len(arm.ops)).ops[-1]
+    skipping.values = (*skipping.values[:-1], no_stage.result)
+    with pytest.raises(TileInternalError, match="must hand on what is in use"):
+        verify(module)
+
+
+@pytest.mark.parametrize("how", ["while", "continue"])
+def test_ptxas_does_not_serialise_it(how):
+    pytest.importorskip("cuda.bindings")
+    from tilewright.backends.cuda import nvrtc, source
+
+    kernel = lower(tile_ir(masked_sum, arguments(how, 128, chained=how == "while")), TARGET).kernel
+    assert not nvrtc.compile(source.emit(kernel), TARGET).diagnostics
