@@ -72,16 +72,23 @@ def sum_and_more(a, b, out, flag, WHAT: ct.Constant[str]):
         ct.atomic_add(out, (0, 0), 1.0, memory_order=RELAXED)
 
 
-@pytest.mark.parametrize(("what", "reason"), [("release", "ordered with other blocks"), ("atomic", "other atomics")])
-def test_a_sum_that_others_could_tell_from_tma_goes_in_vectors(what, reason):
+def sum_and_more_explained(what):
     a, b, out = normal(64, 128), normal(128, 64), normal(64, 64, dtype=np.float32)
     expected = out + a.astype(np.float32) @ b.astype(np.float32)
     expected[0, 0] += 2 * (what == "atomic")
     args = a, b, out, np.zeros(1, np.int32), what
     run("sim sm_90", sum_and_more, (2,), args)
     assert distance(out, expected) < 1e-5
-    report = explained(sum_and_more, args)
-    assert reason in str(report) and ".add.v2.f32" in report.ptx and not re.search(REDUCE, report.ptx)
+    return explained(sum_and_more, args)
+
+
+def test_a_release_waits_for_a_sum_by_tma():
+    assert re.search(rf"(?s){REDUCE}.*wait_group 0.*bar\.sync.*red\.release", sum_and_more_explained("release").ptx)
+
+
+def test_a_sum_that_others_could_tell_from_tma_goes_in_vectors():
+    report = sum_and_more_explained("atomic")
+    assert "other atomics" in str(report) and ".add.v2.f32" in report.ptx and not re.search(REDUCE, report.ptx)
 
 
 @ct.kernel

@@ -8,7 +8,7 @@ from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.gpu.analysis import windows
 from tilewright.gpu.analysis.contiguity import SECTOR
 from tilewright.gpu.analysis.corners import odd_bits
-from tilewright.gpu.analysis.program import Program, acquires, releases
+from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box, leading
 from tilewright.gpu.options import Context
@@ -180,8 +180,8 @@ def _store_obstacle(program: Program, op: g.Store | g.Atomic) -> str | None:
         return "its tiles may overlap each other"
     # TMA writes through another proxy, and later than the program says. Nothing may be able to tell.
     for other in program.function.body.walk():
-        if acquires(other) or releases(other) or isinstance(other, ops.GridBarrier):
-            return "it must be ordered with other blocks"
+        if isinstance(other, ops.GridBarrier):
+            return "it must be ordered with a grid barrier"
         if isinstance(other, ops.Access) and other is not op and not _can_coexist(program, op, other):
             return "other accesses to the array must be ordered with it"
         if isinstance(other, PerBlock | PerElement) and any(arg.dtype.is_pointer for arg in other.args):
@@ -190,11 +190,14 @@ def _store_obstacle(program: Program, op: g.Store | g.Atomic) -> str | None:
 
 
 def _can_coexist(program: Program, op: g.Store | g.Atomic, other: ops.Access) -> bool:
-    """Reductions of one kind commute. For the partition's own loads, `select_stores` adds fences and barriers."""
+    """Reductions of one kind commute. For the partition's own accesses, `select_stores` adds fences and barriers."""
     if not program.aliasing.may_overlap(op, other):
         return True
     if isinstance(op, g.Atomic):
         return isinstance(other, g.Atomic) and other.function == op.function
+    if isinstance(other, g.Store) and other.order is MemoryOrder.WEAK:  # Between two loops, a fence is paid only once.
+        loops = [set(program.loops_around(store)) for store in (op, other)]
+        return all(loops) and loops[0].isdisjoint(loops[1])
     if isinstance(other, g.TmaLoad):  # It has landed before a later store, and follows an earlier one only by a signal.
         return not program.has(g.Send)
     return isinstance(other, g.Load) and other.order is MemoryOrder.WEAK and other in program.blocks

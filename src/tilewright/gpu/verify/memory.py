@@ -8,7 +8,7 @@ from tilewright.gpu.analysis.flow import ForwardFlow
 from tilewright.gpu.analysis.hazards import Hazards, Pending, has_barrier
 from tilewright.gpu.analysis.matmuls import is_wgmma, memory_read_by
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
-from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
 from tilewright.gpu.ir.module import Module
@@ -81,7 +81,8 @@ class Unordered(NamedTuple):
 class GlobalProxies(ForwardFlow[Unordered]):
     """Between a store by TMA and a thread's access to the same array, there must be a fence and then a barrier.
 
-    So there must between two runs of a store to a slice, in which different warps may write one element.
+    So there must between two stores by TMA, or two runs of one to a slice, in which different warps may write one
+    element. An acquire before it and a release after it count as accesses to every array.
     """
 
     def __init__(self, program: Program) -> None:
@@ -103,8 +104,11 @@ class GlobalProxies(ForwardFlow[Unordered]):
                 crosses = isinstance(earlier, g.TmaStore) != isinstance(op, g.TmaStore)
                 if earlier is op and isinstance(op, g.TmaStore):
                     crosses = op.box.is_window and not op.reduction
-                message = f"no fence and barrier lie between it and a `{earlier.mnemonic}` of the same array"
-                require(not (crosses and self.aliasing.may_overlap(op, earlier)), op, message)
+                elif isinstance(op, g.TmaStore) and isinstance(earlier, g.TmaStore):
+                    crosses = not (op.reduction and earlier.reduction)
+                is_ordered = acquires(earlier) or releases(op) or self.aliasing.may_overlap(op, earlier)
+                message = f"no fence and barrier lie between it and a `{earlier.mnemonic}` that it must follow"
+                require(not (crosses and is_ordered), op, message)
             return facts | {Unordered(op)}
         return facts
 
