@@ -182,6 +182,19 @@ def product_loop(w: Writer) -> None:
             w.define(total.reshaped(w.shape(total.size)))
 
 
+@move(0.7)
+def products_of_results(w: Writer) -> Tile:
+    """A chain in which each matmul may take any earlier results as its operands, whose buffers are then reused."""
+    operand, side = w.choice([dt.float16, dt.bfloat16]), w.choice([64, 64, 128])
+    shape = (side, side)
+    tiles = [w.define(w.fresh(shape, operand, (-1, 1)), stand_ins=False)]
+    for _ in range(w.randint(3, 7)):
+        left, right = (w.mostly(tiles[-1], *tiles).text + w.mostly("", ".transpose()") for _ in "ab")
+        result = f"ct.mma({left}, {right}, ct.zeros({shape}, ct.float32))"
+        tiles.append(w.define(Tile(f"({result} % 3 - 1).astype(ct.{operand})", operand, shape, -1, 1), stand_ins=False))
+    return tiles[-1]
+
+
 @move(1)
 def chained_products(w: Writer) -> None:
     """Attention's shape in whole numbers: a product, a running maximum along its rows, and a product of the result."""

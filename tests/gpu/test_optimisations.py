@@ -9,6 +9,7 @@ from gpu import test_atomics as atomics
 from gpu import test_chains as chains
 from gpu import test_contractions as contractions
 from gpu import test_handshakes as handshakes
+from gpu import test_operand_buffers as buffers
 from gpu import test_packed as packed
 from gpu import test_resources as resources
 from gpu import test_work_queues as work_queues
@@ -173,6 +174,7 @@ CASES = {
     "vector_atomics": added_rows,
     "in_flight": small_matmul,
     "own_stages": causal_attention,
+    "reused_buffers": buffers.powers,
     "late_reductions": causal_attention,
     "matmul_order": backward_pass,
     "pingpong": causal_attention,
@@ -186,6 +188,7 @@ NOT_IN_THE_WORKLOADS = [
     "pipelined_rows",
     "pipelined_tiles",
     "handshakes",
+    "reused_buffers",
     "swapped_operands",
     "transposed_chains",
     "deferred_reductions",

@@ -44,6 +44,8 @@ class Config:
     """Whether operands that an iteration reads one after another take turns in the same stages."""
     stages_left_operands: bool = True
     """Whether there is room to hand wgmma a left operand through shared memory, where registers would also do."""
+    reused_buffers: bool = False
+    """Whether the operands that threads write to shared memory take turns in the same buffers."""
     scratch_bytes: int = LARGEST_SCRATCH
     """The most that one round of a conversion may take."""
 

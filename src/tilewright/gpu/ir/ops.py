@@ -121,11 +121,15 @@ class Alloc(Op):
 
 @operation("g.to_shared", Effect.READ)
 class ToShared(Op):
-    """Writes a tile to `memory`. If that holds two `copies`, successive runs write them in turn."""
+    """Writes a tile to `memory`. If that holds two `copies`, successive runs write them in turn.
+
+    Those with the same `buffer` get the same memory.
+    """
 
     source: Value
     memory: Value | None = None
     copies: int = 1
+    buffer: int | None = None
 
 
 @operation("g.shared_view")

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from tilewright.gpu.analysis.operand_buffers import copy_bytes
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import before
 from tilewright.gpu.ir.module import Module, Phase
-from tilewright.gpu.ir.types import Memory, memory_layout_of
+from tilewright.gpu.ir.types import Memory
 from tilewright.gpu.options import Context
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout.shared import aligned
@@ -19,9 +20,15 @@ def allocate(module: Module, context: Context) -> None:
     channels = program.all(g.Channel)
     used = _place_stages([each for each in module.pipelines if each not in channels], used)
 
+    buffers: dict[int | Op, list[g.ToShared]] = {}
     for op in program.all(g.ToShared):
-        size = op.copies * memory_layout_of(op.result).bytes
-        op.memory = _alloc(program.blocks[op], op, g.Alloc(used), size)
+        buffers.setdefault(op if op.buffer is None else op.buffer, []).append(op)
+    for writers in buffers.values():
+        first, size = writers[0], writers[0].copies * copy_bytes(writers)
+        block = program.blocks[first] if len(writers) == 1 else module.partitions[0].body
+        memory = _alloc(block, first if len(writers) == 1 else block.ops[0], g.Alloc(used), size)
+        for op in writers:
+            op.memory = memory
         used += aligned(size)
 
     if stores := program.all(g.TmaStore):

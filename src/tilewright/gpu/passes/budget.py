@@ -15,7 +15,7 @@ from tilewright.core.target import (
     WARPGROUP_THREADS,
     Feature,
 )
-from tilewright.gpu.analysis import matmuls
+from tilewright.gpu.analysis import matmuls, operand_buffers
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
@@ -28,7 +28,7 @@ from tilewright.gpu.estimate.resources import Resource
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Box
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import is_tile, memory_layout_of
+from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
 from tilewright.layout.shared import WORD, aligned
 
@@ -208,9 +208,10 @@ class Budget:
         """All but the pipelines of loads. `allocate` lays out exactly this."""
         total = self.config.warps * staging
         total += sum(op.stage_bytes + 2 * BARRIER_BYTES for op in self.module.pipelines if isinstance(op, g.Channel))
-        for staged in self.program.all(g.ToShared):
-            copies = 2 if in_flight and matmuls.needs_two_copies(self.program, staged) else 1
-            total += aligned(copies * memory_layout_of(staged.result).bytes)
+        staged = self.program.all(g.ToShared)
+        doubled = [op for op in staged if in_flight and matmuls.needs_two_copies(self.program, op)]
+        for writers in operand_buffers.buffers(self.program, doubled, self.config.reused_buffers):
+            total += aligned((2 if writers[0] in doubled else 1) * operand_buffers.copy_bytes(writers))
         for partition in self.module.partitions:
             scratch, sizes = Scratch(self.module, partition.thread_bits), []
             for op in partition.body.walk():

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
 from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
-from tilewright.gpu.analysis import matmuls, pipelining, registers, scratch
+from tilewright.gpu.analysis import matmuls, operand_buffers, pipelining, registers, scratch
 from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, Plan, StageGroup
 from tilewright.gpu.analysis.program import Program, origin
@@ -21,7 +21,7 @@ from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout.linear import log2
-from tilewright.layout.mma import MmaTiling, Unit
+from tilewright.layout.mma import Unit
 from tilewright.layout.shared import CHUNK, aligned
 from tilewright.tile import foreign, ops
 
@@ -91,6 +91,7 @@ def _candidates(program: Program, context: Context, groups: list[StageGroup], ba
     suitable = [op for op in matmuls.major_matmuls(program) if isinstance(op, ops.Mma) and not wgmma_obstacle(op)]
     wgmma = bool(suitable) and all([context.allows("wgmma", op) for op in suitable])
     fastest = _with_warps(program, context, base, wgmma)
+    fastest = replace(fastest, reused_buffers=_reuses_buffers(program, context, fastest, groups))
     if groups:
         first = groups[0].loads[0].op
         if not (context.options.obstacle("in_flight") and not context.allows("own_stages", first)):
@@ -109,6 +110,8 @@ def _explain(program: Program, context: Context, config: Config, groups: list[St
             context.explain(load.op, "not pipelined: even one stage does not fit in shared memory")
     if config.shared_stages:
         context.explain(None, "operands take turns in the same stages, since they cannot each have their own")
+    if config.reused_buffers:
+        context.explain(None, "computed operands take turns in the same shared memory")
     if config.tile_blocks > 1:
         context.explain(None, f"each block's tiles are spread over a cluster of {config.tile_blocks} multiprocessors")
 
@@ -197,15 +200,16 @@ def _shared_bytes(program: Program, context: Context, config: Config, plan: Plan
     tilings = matmuls.tilings(program, context.target, config.thread_bits, config.wgmma)
     fixed = [op for op, tiling in tilings.items() if tiling.unit is Unit.FMA], program.all(foreign.PerBlock)
     fixed_scratch = max((scratch.fixed_bytes(op) for kind in fixed for op in kind), default=0)
-    required, optional = _staged_bytes(program, tilings, groups)
+    required, optional = _staged_bytes(program, context, config, groups)
     return aligned(stages, CHUNK) + small_scratch + aligned(fixed_scratch) + required, optional
 
 
-def _staged_bytes(program: Program, tilings: dict[ops.Mma, MmaTiling], groups: list[StageGroup]) -> tuple[int, int]:
-    """Of wgmma's operands that threads must write to shared memory, and of those that may stay in registers."""
+def _staged_bytes(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> tuple[int, int]:
+    """Of wgmma's operands that threads must write to shared memory, and what those that may stay in registers add."""
+    tilings = matmuls.tilings(program, context.target, config.thread_bits, config.wgmma)
     landed = {load.tile: load.tile_layout for group in groups for load in group.loads}
-    required: dict[tuple[str, Op | Value], int] = {}
-    optional: dict[tuple[str, Op | Value], int] = {}
+    required: dict[tuple[str, Op | Value], Value] = {}
+    optional: dict[tuple[str, Op | Value], Value] = {}
     for op, tiling in tilings.items():
         for name, tile in (("a", op.a), ("b", op.b)):
             in_place = matmuls.reads_in_place(tiling, name, matmuls.layout_in_memory(tile, landed))
@@ -213,8 +217,20 @@ def _staged_bytes(program: Program, tilings: dict[ops.Mma, MmaTiling], groups: l
                 # One copy serves all the matmuls that use a tile, unless each of them computes it for itself.
                 key = name, op if origin(tile) in program.rematerialised else tile
                 chosen = required if name == "b" or program.is_invariant(op, tile) else optional
-                chosen[key] = aligned(tile.size * tile.dtype.bytes)
-    return sum(required.values()), sum(optional.values())
+                chosen[key] = tile
+    least = operand_buffers.most_bytes(program, list(required.values()), config.reused_buffers)
+    most = operand_buffers.most_bytes(program, [*required.values(), *optional.values()], config.reused_buffers)
+    return least, most - least
+
+
+def _reuses_buffers(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> bool:
+    """Reuse costs waits and barriers. So it is for chains, where it halves the buffers, and where they crowd stages."""
+    if not config.wgmma:
+        return False
+    own, _ = _staged_bytes(program, context, config, groups)
+    reused, _ = _staged_bytes(program, context, replace(config, reused_buffers=True), groups)
+    is_worth_it = reused < own and (2 * reused <= own or 2 * own > context.shared_bytes)
+    return is_worth_it and context.allows("reused_buffers", None)
 
 
 def _scratches(config: Config) -> int:

@@ -19,9 +19,11 @@ The same goes for a `while` loop. If the wgmma lies under branches, their other 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tilewright.gpu.analysis import matmuls
+from tilewright.gpu.analysis import matmuls, operand_buffers
+from tilewright.gpu.analysis.operand_buffers import share_memory
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.working_blocks import WorkingBlock, other_arm, working_block
+from tilewright.gpu.config import Config
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after
 from tilewright.gpu.ir.module import Module
@@ -43,8 +45,7 @@ def schedule_waits(module: Module, context: Context) -> None:
     overlapping = {
         op.result for op in matmul_ops if module.config.in_flight and matmuls.may_stay_in_flight(program, op)
     }
-    for staged in program.all(g.ToShared):
-        staged.copies = 2 if module.config.in_flight and matmuls.needs_two_copies(program, staged) else 1
+    _choose_buffers(program, module.config)
     for op in matmul_ops:
         if op.result in overlapping:
             context.explain(op, "stays in flight into the next iteration")
@@ -53,6 +54,14 @@ def schedule_waits(module: Module, context: Context) -> None:
     unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
     Scheduler(program.body, program.users, overlapping, unchained).run()
     remove_dead(module.body)
+
+
+def _choose_buffers(program: Program, config: Config) -> None:
+    doubled = [op for op in program.all(g.ToShared) if config.in_flight and matmuls.needs_two_copies(program, op)]
+    for number, writers in enumerate(operand_buffers.buffers(program, doubled, config.reused_buffers)):
+        for op in writers:
+            op.copies = 2 if op in doubled else 1
+            op.buffer = number if len(writers) > 1 else None
 
 
 @dataclass(eq=False)
@@ -110,7 +119,7 @@ class Scheduler(Builder):
         elif isinstance(op, g.Wait):  # If operands take turns, the stage may be one that this iteration still holds.
             self.retire_through(lambda group: any(release.pipe is op.pipe for release in group.releases))
         elif isinstance(op, g.ToShared) and op.copies == 1:
-            self.retire_through(lambda group: op.result in group.reads)
+            self.retire_through(lambda group: any(share_memory(op.result, read) for read in group.reads))
         self.make_readable(*(operand for inner in op.walk() for operand in inner.operands()))
         self.block.ops.append(op)
 

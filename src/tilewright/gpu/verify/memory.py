@@ -139,6 +139,22 @@ def check_allocation(module: Module) -> None:
         are_apart = one.start + one.size <= other.start or other.start + other.size <= one.start
         take_turns = one.partition is not None and one.partition is other.partition
         require(are_apart or take_turns, other.op, f"its memory overlaps that of a `{one.op.mnemonic}`")
+    if staged := [op for op in module.body.walk() if isinstance(op, g.ToShared)]:
+        Overwritten(staged).run(module.partitions[0].body)
+
+
+class Overwritten(ForwardFlow[Value]):
+    """The results of ToShared whose memory another has written since."""
+
+    def __init__(self, staged: list[g.ToShared]) -> None:
+        super().__init__()
+        self.staged = staged
+
+    def step(self, op: Op, facts: frozenset[Value]) -> frozenset[Value]:
+        if isinstance(op, g.ToShared):
+            return (facts | {other.result for other in self.staged if other.memory is op.memory}) - {op.result}
+        require(not (is_wgmma(op) and facts & memory_read_by(op)), op, "another operand has taken this one's memory")
+        return facts
 
 
 def check_barriers(module: Module) -> None:

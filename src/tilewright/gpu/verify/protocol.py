@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tilewright.gpu.analysis.matmuls import is_wgmma, memory_read_by
+from tilewright.gpu.analysis.operand_buffers import share_memory
 from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
@@ -170,6 +171,8 @@ class Checker:
                 del self.groups[:retired]
             case g.ToShared() if op.copies == 1:
                 for group in self.groups:
+                    is_read = any(share_memory(op.result, read) for read in group.reads)
+                    require(not is_read, op, "a wgmma in flight still reads this memory")
                     group.overwritten.append(op)
             case If() | For() | Loop() | g.ForEachBlock():
                 require(not self.groups, op, "a wgmma is in flight across it")
@@ -232,7 +235,8 @@ class Checker:
                 body._claim(last, new, body.groups)
         still_read = {memory for group in body.groups for memory in group.reads}
         for store in previous.overwritten:
-            require(store.result not in still_read, store, "the iteration before may still be reading this memory")
+            is_read = any(share_memory(store.result, read) for read in still_read)
+            require(not is_read, store, "the iteration before may still be reading this memory")
         arrive(self, loop.results).reads |= still_read & self.held.keys()
 
 
