@@ -95,8 +95,8 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     configure,
     choose_schedule,
     prefetch,
-    select_mma,
     pipeline_loads,
+    select_mma,
     schedule_blocks,
     partition_warps,
     # Where each tile lies

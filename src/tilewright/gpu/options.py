@@ -1,11 +1,15 @@
 """What the lowering is told besides the kernel, and what it says back."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tilewright.core.target import Feature, Target
 from tilewright.ir.nodes import Op
 from tilewright.thread.kernel import Decision
 from tilewright.tile.function import Function
+
+if TYPE_CHECKING:
+    from tilewright.gpu.analysis.pipelining import Plan
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Context:
     target: Target
     options: Options = field(default_factory=Options)
     decisions: list[Decision] = field(default_factory=list)
+    plan: "Plan | None" = None
+    """What `configure` has chosen to pipeline. It names operations, which stay in place until `pipeline_loads`."""
 
     @property
     def shared_bytes(self) -> int:

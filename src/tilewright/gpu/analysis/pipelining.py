@@ -13,6 +13,7 @@ from tilewright.gpu.analysis.program import Program, origin, releases
 from tilewright.gpu.analysis.work_queues import early_atomics
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
+from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
 from tilewright.ir.arith import Cast
@@ -121,6 +122,13 @@ def plan(program: Program, context: Context, side_tiles: bool) -> Plan:
         group.loads.sort(key=lambda load: program.ops.index(load.op))
     groups += [StageGroup(program.blocks[op], op, op, [_as_number(op)]) for op in atomics]
     return Plan(sorted(groups, key=lambda group: program.ops.index(group.first)), handshakes)
+
+
+def chosen_plan(module: Module, context: Context) -> Plan:
+    """The plan that `configure` has left. For a module that was read from text since, it is made again."""
+    if not module.config.pipelined:
+        return Plan()
+    return context.plan or plan(Program(module), context, module.config.side_tiles)
 
 
 def pipelines(program: Program, groups: list[StageGroup], shared_stages: bool) -> list[list[StageGroup]]:

@@ -20,7 +20,7 @@ from tilewright.tile import ops
 
 def choose_schedule(module: Module, context: Context) -> None:
     program, config = Program(module), module.config
-    plan = pipelining.plan(program, context, config.side_tiles) if config.pipelined else pipelining.Plan()
+    plan = pipelining.chosen_plan(module, context)
     groups = plan.groups
     loads = [load.op for group in groups for load in group.loads]
     structures = {outer for op in loads for outer in program.enclosing(op)}

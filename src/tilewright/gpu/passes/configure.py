@@ -46,7 +46,7 @@ def configure(module: Module, context: Context) -> None:
     program = Program(module)
     side_tiles = _has_room_for_side_tiles(program, context)
     plan = pipelining.plan(program, context, side_tiles) if _may_pipeline(program, context) else Plan()
-    groups = plan.groups
+    context.plan, groups = plan, plan.groups
     needed = 0
     for config in _candidates(program, context, groups, replace(module.config, side_tiles=side_tiles)):
         least, optional = _shared_bytes(program, context, config, plan)

@@ -37,7 +37,7 @@ def pipeline_loads(module: Module, context: Context) -> None:
     if not module.config.pipelined:
         return
     program, declarations = Program(module), Builder(Block())
-    plan = pipelining.plan(program, context, module.config.side_tiles)
+    plan = pipelining.chosen_plan(module, context)
     pipelines = pipelining.pipelines(program, plan.groups, module.config.shared_stages)
     declarations.loc = module.loc
     _signal_producer(program, context, plan, declarations)

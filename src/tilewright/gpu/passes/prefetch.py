@@ -7,7 +7,7 @@ small grid, and those whose tiles fill the registers.
 from tilewright.core.dtypes import int32
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.analysis.matmuls import major_matmuls
-from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.program import Program, acquires
 from tilewright.gpu.analysis.registers import overflows
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
@@ -40,6 +40,8 @@ def prefetch(module: Module, context: Context) -> None:
         loop = next((outer for outer in program.enclosing(op) if isinstance(outer, For)), None)
         if loop in around_matmuls or not _comes_from_dram(program, op):
             continue
+        if loop and any(map(acquires, loop.walk())):
+            continue  # Its next tile is another block's message: not yet written, or else still in L2.
         b = Builder(Block())
         b.loc = op.loc
         if loop:
