@@ -7,12 +7,19 @@ ifneq ($(shell uname),Darwin)
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q "CUDA Version: 12" && echo cu12 || echo cu13)
 endif
 
-.PHONY: demo test test-windows test-arm test-pythons lint dist clean
+.PHONY: demo test test-all pytest test-windows test-arm test-pythons lint dist clean
 
 demo: .venv/.run
 	$(BIN)/tilewright demo
 
-test: lint
+test: .venv/.dev
+	$(MAKE) -j2 lint pytest
+
+# Every case, where `test` takes a sample.
+test-all:
+	CONFORMANCE=all $(MAKE) test
+
+pytest: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --timeout 600
 
 # Under Wine and QEMU. docs/platforms.md says what they need.
@@ -44,6 +51,6 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[$(CUDA:%=%,)dev]'
+	$(BIN)/pip install -q --no-compile -e '.[$(CUDA:%=%,)dev]'
 	$(BIN)/python -m compileall -q src
 	@touch $@ .venv/.run

@@ -1,9 +1,25 @@
+import gc
+import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from tilewright.backends.cuda import driver
+
+
+def pytest_configure():
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has a core
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_garbage():
+    """Keeps the collector from walking, again and again, all that earlier files have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,5 @@
 """Kernels past a limit are refused soon, and long ones below it translate."""
 
-import gc
 import time
 
 import numpy as np
@@ -14,14 +13,6 @@ from tilewright.tile.passes import optimize
 
 START = "z = ct.bid(0)\nt = ct.arange(64, dtype=ct.int32)\n"
 MILLION_TIMES = "for i in ct.static_iter(range(1000)):\n  for j in ct.static_iter(range(1000)):\n    "
-
-
-@pytest.fixture(autouse=True)
-def own_garbage():
-    """Keeps the collector from walking all that other tests have imported, on this test's clock."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def elifs(count):

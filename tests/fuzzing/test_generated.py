@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from sampling import IS_THOROUGH, sample
 
 from fuzz import harness
 from fuzz.harness import examine
@@ -39,7 +40,7 @@ def agree(text, subject, arch, monkeypatch):
 @pytest.mark.parametrize(
     ("subject", "arch", "seed"),
     [
-        *((*subject, seed) for subject, seeds in SEEDS.items() for seed in seeds),
+        *((*subject, seed) for subject, seeds in SEEDS.items() for seed in sample(seeds, 2)),
         *(pytest.param("cuda", "", seed, marks=pytest.mark.gpu) for seed in range(30)),
     ],
 )
@@ -82,6 +83,8 @@ def test_a_result_that_is_wrong_in_one_run_of_many_is_found(monkeypatch):
 @pytest.mark.parametrize(("subject", "arch"), [*SEEDS, GPU])
 @pytest.mark.parametrize("path", sorted(ROOT.glob("fuzz/regressions/*.py")), ids=lambda path: path.stem)
 def test_regression(path, subject, arch, monkeypatch):
+    if "wgmma" in path.stem and subject != "cuda" and (subject, arch) != ("sim", "sm_90") and not IS_THOROUGH:
+        pytest.skip("large, and about what only Hopper runs")
     agree(path.read_text(), subject, arch, monkeypatch)
 
 

@@ -1,6 +1,7 @@
 """Without any one of a kernel's fences, barriers and waits, the simulator objects, or there is a reason here."""
 
 import pytest
+from sampling import IS_THOROUGH
 
 from fuzz.mutants import KERNELS, verdicts
 
@@ -19,9 +20,10 @@ NOT_NEEDED = {
     ("sm_80", "small_matmul"): {*LAST_COPIES},
     ("sm_80", "attention"): {*LAST_COPIES},
 }
+SLOW = {("sm_90", "attention"), ("sm_80", "attention")}
 
 
-@pytest.mark.parametrize(("arch", "name"), NOT_NEEDED)
+@pytest.mark.parametrize(("arch", "name"), [key for key in NOT_NEEDED if IS_THOROUGH or key not in SLOW])
 def test_every_instruction_that_is_needed_is_missed(arch, name, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_ARCH", arch)
     found = list(verdicts(*KERNELS[name]()))

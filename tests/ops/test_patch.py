@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from ops.reference import BF16, F32, assert_close
+from sampling import sample
 
 import tilewright as ct
 from tilewright import ops
@@ -72,7 +73,7 @@ def assert_same_training(ours, stock, inputs):
 
 
 @pytest.mark.parametrize("family", MODELS)
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", sample([True, False], 2))
 def test_loss_and_gradients(device, family, padded):
     assert_same_training(*twins(device, family), batch(device, padded))
 

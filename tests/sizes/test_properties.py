@@ -7,6 +7,7 @@ from frontend.snippets import kernel_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from sampling import IS_THOROUGH
 from sizes.running import INTERPRETED, check, launch, numbers
 
 SIDES = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 17, 24])
@@ -14,7 +15,9 @@ SHAPES = st.lists(SIDES, min_size=1, max_size=3).map(tuple)
 
 
 def for_any(test):
-    return settings(max_examples=25, deadline=None, derandomize=True, database=None)(given(st.data())(test))
+    return settings(max_examples=100 if IS_THOROUGH else 12, deadline=None, derandomize=True, database=None)(
+        given(st.data())(test)
+    )
 
 
 def holds(expression, expected, **inputs):

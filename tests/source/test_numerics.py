@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from sampling import sample
 from source import host, sweeps
 
 from tilewright.backends.cuda import nvrtc, source
@@ -14,7 +15,7 @@ from tilewright.core.target import Target
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.parametrize(
-    ("make", "dtype"), [*sweeps.ALL, (sweeps.long_movement, bfloat16)], ids=lambda each: each.__name__
+    ("make", "dtype"), [*sample(sweeps.ALL, 2), (sweeps.long_movement, bfloat16)], ids=lambda each: each.__name__
 )
 def test_on_the_host(make, dtype, tmp_path):
     """The oldest target does the most in software."""

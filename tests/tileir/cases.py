@@ -1,7 +1,5 @@
 """The conformance cases, run from bytecode instead of from Python."""
 
-import os
-
 from conformance.test_cases import CASES
 
 import tilewright as ct
@@ -14,10 +12,6 @@ from tilewright.tile.passes import optimize
 
 VALID = [case for case in CASES if "raises" not in case]
 HOPPER = Target(90)
-
-
-def sample(cases, step):
-    return cases if os.environ.get("CONFORMANCE") == "all" else cases[::step]
 
 
 def arguments_of(case, home=None):

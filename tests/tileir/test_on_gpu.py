@@ -2,7 +2,8 @@
 
 import pytest
 from conformance.test_cases import check, each
-from tileir.cases import VALID, sample
+from sampling import sample
+from tileir.cases import VALID
 
 import tilewright as ct
 from tilewright.backends.tileir import assembler

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from conformance.test_cases import each
-from tileir.cases import EARLY_RETURNS, VALID, check, sample
+from sampling import sample
+from tileir.cases import EARLY_RETURNS, VALID, check
 
 import tilewright as ct
 from tilewright.backends.tileir.bytecode import decode, encode, tables

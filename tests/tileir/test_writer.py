@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conformance.test_cases import each
-from tileir.cases import HOPPER, VALID, check, function_of, sample
+from sampling import sample
+from tileir.cases import HOPPER, VALID, check, function_of
 
 import tilewright as ct
 from fuzz.harness import Case
@@ -56,7 +57,7 @@ def test_unrolled_scans(case):
 
 
 @pytest.mark.parametrize("form", ["bytecode", "text"])
-@pytest.mark.parametrize("seed", sample(range(500), 25))
+@pytest.mark.parametrize("seed", sample(range(500), 63))
 def test_random_kernels_survive_the_round_trip(seed, form, monkeypatch):
     def there_and_back(kernel, specs, target, checked):
         function = translate(kernel, specs, target)

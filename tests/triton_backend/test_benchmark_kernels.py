@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from sampling import sample
 from triton.backends.compiler import GPUTarget
 
 import tilewright as ct
@@ -95,7 +96,7 @@ def launch(name, device):
     return out, expected.double()
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", sample(WORKLOADS, 2))
 def test_result(name, device):
     out, expected = launch(name, device)
     assert (out.double() - expected).norm() / expected.norm() < TOLERANCES[out.dtype]

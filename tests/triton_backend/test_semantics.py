@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from sampling import sample
 from triton.backends.compiler import GPUTarget
 
 import tilewright as ct
@@ -240,7 +241,7 @@ def test_exported_source_stands_alone_and_quotes_the_kernel(tmp_path):
     assert printed == b"[-2, -1, 1, 2] False\n"
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sample(range(20), 3))
 def test_random_kernel(seed):
     failure = examine(str(generate(seed)), "triton")
     assert failure is None or "Triton cannot express" in failure.detail, failure.detail
