@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import run_pass, text_before, tile_ir
-from gpu.running import HOPPER, run
+from gpu.running import HOPPER
 from gpu.test_handshakes import report, signs
+from gpu.test_workloads import check
 
 import tilewright as ct
 from tilewright.core.errors import TileInternalError
@@ -16,11 +17,15 @@ from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.verify import verify
 from tilewright.ir.control import If
 
-SPELLINGS = ["while", "break", "continue", "break after"]
+SPELLINGS = ["while", "break", "continue", "break after", "if"]
+
+
+def operands(a, b, k, rows):
+    return ct.load(a, (0, k), (rows, 32), latency=1), ct.load(b, (k, 0), (32, 32), latency=1)
 
 
 def step(a, b, k, acc, chained):
-    left, right = ct.load(a, (0, k), (acc.shape[0], 32), latency=1), ct.load(b, (k, 0), (32, 32), latency=1)
+    left, right = operands(a, b, k, acc.shape[0])
     if chained:
         left = ct.mma(left, right, ct.zeros(acc.shape, ct.float32)).astype(a.dtype)
     return ct.mma(left, right, acc)
@@ -29,11 +34,16 @@ def step(a, b, k, acc, chained):
 @ct.kernel
 def masked_sum(a, b, wanted, out, how: ct.Constant, rows: ct.Constant, chained: ct.Constant):
     """Each block has a row of `wanted`, which says which steps to take or where to stop."""
-    acc, me = ct.load(out, (ct.bid(0), 0), (rows, 32)), ct.bid(0)
+    acc, me = ct.full((rows, 32), 1, ct.float32), ct.bid(0)
     if how == "while":
         k = 0
         while ct.load(wanted, (me, k), (), padding_mode=ct.PaddingMode.ZERO):
             acc, k = step(a, b, k, acc, chained), k + 1
+    elif how == "if":
+        for k in range(wanted.shape[1]):
+            left, right = operands(a, b, k, rows)
+            if ct.load(wanted, (me, k), ()):
+                acc = ct.mma(left, right, acc)
     else:
         for k in range(wanted.shape[1]):
             if how == "break" and not ct.load(wanted, (me, k), ()):
@@ -51,18 +61,20 @@ def arguments(how, rows=64, chained=False):
     return signs(rows, 224), signs(224, 32), wanted, signs(3 * rows, 32, dtype="f"), how, rows, chained
 
 
-@pytest.mark.parametrize("place", HOPPER)
-@pytest.mark.parametrize(("how", "chained"), [*((how, False) for how in SPELLINGS), ("continue", True)])
-def test_the_sum_is_right_whichever_iterations_run(place, how, chained):
+def masked(how="if", chained=False):
     a, b, wanted, out, *_ = args = arguments(how, 128 if chained else 64, chained)
-    taken = wanted if how == "continue" else wanted.cumprod(1)
+    taken = wanted if how in ("continue", "if") else wanted.cumprod(1)
     if how == "break after":
         taken = np.pad(taken, ((0, 0), (1, 0)), constant_values=1)[:, :-1]
     lefts, rights = a.astype("f").reshape(-1, 7, 32).swapaxes(0, 1), b.astype("f").reshape(7, 32, 32)
     terms = lefts @ rights @ rights if chained else lefts @ rights
-    expected = out + np.tensordot(taken, terms, 1).reshape(out.shape)
-    run(place, masked_sum, (3,), args)
-    assert (out == expected).all()
+    return masked_sum, (3,), args, out, 1 + np.tensordot(taken, terms, 1).reshape(out.shape), 0
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("how", "chained"), [*((how, False) for how in SPELLINGS), ("continue", True)])
+def test_the_sum_is_right_whichever_iterations_run(place, how, chained):
+    check(place, lambda: masked(how, chained))
 
 
 @pytest.mark.parametrize("how", SPELLINGS)
@@ -92,3 +104,18 @@ def test_ptxas_does_not_serialise_it(how):
 
     kernel = lower(tile_ir(masked_sum, arguments(how, 128, chained=how == "while")), TARGET).kernel
     assert not nvrtc.compile(source.emit(kernel), TARGET).diagnostics
+
+
+@ct.kernel
+def asserting(a, b, out):
+    ct.assert_(a.shape[1] > 0)
+    acc = ct.zeros((256, 256), ct.float32)
+    for k in range(a.shape[1] // 64):
+        acc = ct.mma(ct.load(a, (0, k), (256, 64)), ct.load(b, (k, 0), (64, 256)), acc)
+    ct.assert_(acc < 1e9)
+    ct.store(out, (0, 0), acc)
+
+
+def test_an_assertion_prevents_neither_strip_mining_nor_wgmma():
+    said = report(asserting, (signs(256, 64), signs(64, 256), signs(256, 256, dtype="f")))
+    assert "runs in 2 parts" in said and "matmul by wgmma" in said and "a kernel that makes a call" in said

@@ -9,6 +9,7 @@ from gpu import test_atomics as atomics
 from gpu import test_chains as chains
 from gpu import test_contractions as contractions
 from gpu import test_handshakes as handshakes
+from gpu import test_loop_spellings as loop_spellings
 from gpu import test_operand_buffers as buffers
 from gpu import test_packed as packed
 from gpu import test_resources as resources
@@ -173,6 +174,7 @@ CASES = {
     "tma_reductions": split_matmul,
     "vector_atomics": added_rows,
     "in_flight": small_matmul,
+    "sunk_loads": loop_spellings.masked,
     "own_stages": causal_attention,
     "reused_buffers": buffers.powers,
     "late_reductions": causal_attention,
@@ -188,6 +190,7 @@ NOT_IN_THE_WORKLOADS = [
     "pipelined_rows",
     "pipelined_tiles",
     "handshakes",
+    "sunk_loads",
     "reused_buffers",
     "swapped_operands",
     "transposed_chains",

@@ -35,6 +35,7 @@ from tilewright.gpu.passes.schedule_blocks import schedule_blocks
 from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
+from tilewright.gpu.passes.sink_loads import sink_loads
 from tilewright.gpu.passes.unpack_fields import unpack_fields
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
@@ -92,6 +93,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     unpack_fields,
     widen_atomics,
     scale_blocks,
+    sink_loads,
     configure,
     choose_schedule,
     prefetch,

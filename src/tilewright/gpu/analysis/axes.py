@@ -37,7 +37,7 @@ def classes(pairs: Iterable[Tie]) -> Iterator[set[Axis]]:
 def ties(op: Op) -> Iterator[Tie]:
     """The pairs of axes that an operation of the tile IR needs to be cut alike."""
     match op:
-        case Constant() | ops.Iota() | Yield():
+        case Constant() | ops.Iota() | ops.Assert() | Yield():
             pass
         case Elementwise() | Cast() | Select() | ops.Broadcast():
             yield from _in_step(op.result, *op.operands())

@@ -58,8 +58,8 @@ class WorkingBlock:
 def working_block(loop: For | Loop) -> WorkingBlock:
     branches: list[tuple[If, Block]] = []
     block = loop.body
-    while len(work := list(filter(_works, block.ops))) == 1 and isinstance(branch := work[0], If):
-        arms = [arm for arm in branch.regions() if any(map(_works, arm.ops))]
+    while len(work := list(filter(works, block.ops))) == 1 and isinstance(branch := work[0], If):
+        arms = [arm for arm in branch.regions() if any(map(works, arm.ops))]
         if len(arms) != 1:
             break
         branches.append((branch, block := arms[0]))
@@ -70,7 +70,7 @@ def other_arm(branch: If, arm: Block) -> Block:
     return branch.otherwise if arm is branch.then else branch.then
 
 
-def _works(op: Op) -> bool:
+def works(op: Op) -> bool:
     """Whether it does more than compute and load numbers, with the barriers that this takes, or hand values on."""
 
     def is_about_numbers(inner: Op) -> bool:

@@ -35,6 +35,7 @@ from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.nodes import Block, Op, Value, Values, types_of
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Type
+from tilewright.tile import ops
 
 
 def schedule_waits(module: Module, context: Context) -> None:
@@ -51,6 +52,8 @@ def schedule_waits(module: Module, context: Context) -> None:
             context.explain(op, "stays in flight into the next iteration")
         elif (loop := program.loop_around(op)) and op not in working_block(loop).block.ops:
             context.explain(op, "waited for within its iteration: its loop also works on tiles outside its branch")
+    for call in program.all(ops.Assert, ops.Print) if matmul_ops else ():
+        context.explain(call, "ptxas waits for each wgmma by itself in a kernel that makes a call, as this does")
     unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
     Scheduler(program.body, program.users, overlapping, unchained).run()
     remove_dead(module.body)
