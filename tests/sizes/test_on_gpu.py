@@ -2,18 +2,29 @@
 
 import numpy as np
 import pytest
+from frontend.snippets import kernel_of
+from gpu.ir_text import tile_ir
 from gpu.running import HOPPER, PLACES, bf16, distance, empty, normal, run
 
 import tilewright as ct
+from tilewright.compilation import ir
 from tilewright.core.target import Target
+from tilewright.gpu.analysis.corners import odd_bits
+from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.compile import lower
+from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.text import format_module, parse_module
+from tilewright.gpu.ir.types import is_tile, memory_layout_of
+from tilewright.gpu.options import Context
+from tilewright.gpu.tiling.strip_mine import strip_mine
 from tilewright.gpu.verify import verify
 from tilewright.runtime import pipeline
 from tilewright.runtime.arguments import bind
+from tilewright.runtime.buffers import HOST, Buffer
 from tilewright.thread import ops as t
 from tilewright.tile.passes import optimize
+from tilewright.tile.text import format_function
 
 f32 = np.float32
 Int, ZERO = ct.Constant[int], ct.PaddingMode.ZERO
@@ -51,6 +62,21 @@ def product(a, b, TM, TN, TK):
 @ct.kernel
 def matmul(a, b, out, TM: Int, TN: Int, TK: Int):
     ct.store(out, (ct.bid(0), ct.bid(1)), product(a, b, TM, TN, TK).astype(out.dtype))
+
+
+@ct.kernel
+def matmul_with_nans_in_its_padding(a, b, out, TM: Int, TN: Int, TK: Int):
+    acc = ct.zeros((TM, TN), a.dtype)
+    for k in range(ct.cdiv(a.shape[1], TK)):
+        poison = ct.sqrt((TK - 1 - ct.arange(TK, dtype=ct.int32)).astype(a.dtype)) * 0
+        left = ct.load(a, (ct.bid(0), k), (TM, TK), padding_mode=ZERO) + poison
+        acc = ct.mma(left, ct.load(b, (k, ct.bid(1)), (TK, TN), padding_mode=ZERO), acc)
+    ct.store(out, (ct.bid(0), ct.bid(1)), acc.astype(out.dtype))
+
+
+@ct.kernel
+def exponentials(x, WIDTH: Int):
+    ct.store(x, (ct.bid(0), 0), ct.exp2(ct.load(x, (ct.bid(0), 0), (1, WIDTH))))
 
 
 def operands(tile, transposed="", dtype=bf16):
@@ -128,6 +154,68 @@ def test_mma_sync_leaves_out_the_padding():
     assert len(instructions(kernel, t.Mma)) * computing_warps == (96 // 16) * (96 // 8) * (48 // 16)
 
 
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_deep_tile_is_split_by_its_odd_factor(place):
+    tile = 128, 64, 192
+    check_matmul(place, tile)
+    low = lowered(matmul, *operands(tile), *tile)
+    assert len(instructions(low.kernel, t.Wgmma)) == 4 and low.module.pipelines[0].stages >= 3
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_padded_side_is_strip_mined(place):
+    tile = 384, 160, 16
+    a, b, out = normal(384, 16), normal(16, 160), empty(384, 160, dtype=f32)
+    run(place, matmul, (1,), (a, b, out, *tile))
+    assert distance(out, a.astype(f32) @ b.astype(f32)) < 1e-6
+    low = lowered(matmul, a, b, out, *tile)
+    assert "runs in 2 parts" in report(low.kernel) and low.module.config.warps == 12
+
+
+HALVED = {
+    "store": "ct.store(out, (1, 0), tile + row)",
+    "scatter": "ct.scatter(out, (row + 96, ct.arange(384, dtype=ct.int32)[None, :]), tile + row)",
+    "reshaped": "ct.store(out, (1, 0), (tile.reshape((3, 32, 3, -1)) + row.reshape((3, 32, 1, 1))).reshape((96, 384)))",
+}
+
+
+@pytest.mark.parametrize("name", HALVED)
+def test_halves_of_padded_sides_cover_the_tile(name):
+    start = "tile, row = ct.load(x, (0, 0), (96, 384)), ct.arange(96, dtype=ct.int32)[:, None]"
+    kernel = kernel_of(f"{start}\n{HALVED[name]}", "x, out")
+    x, out = normal(128, 512, dtype=f32), np.zeros((256, 512), f32)
+    function, context = tile_ir(kernel, (x, out)), Context(Target(90))
+    strip_mine(function, context)
+    with ct.backend("interp"):
+        ct.launch(None, (1,), ir.kernel_of(function), (x, out))
+    expected = x[:96, :384] + np.arange(96, dtype=f32)[:, None]
+    assert (out == np.pad(expected, ((96, 64), (0, 128)))).all()
+    assert any("parts" in decision.text for decision in context.decisions) == (name == "store")
+
+
+def test_ordinary_arithmetic_leaves_out_the_padding():
+    tile = 96, 96, 12
+    low = lowered(matmul, *operands(tile, dtype=f32), *tile)
+    (tiling,) = (op.tiling for op in low.module.body.walk() if op.mnemonic == "g.mma")
+    assert sum(tiling.columns) * low.module.config.threads == 96 * 96
+    assert sum(getattr(op, "function", "") == "fma" for op in low.kernel.body.walk()) == 12
+
+
+@pytest.mark.parametrize("place", ["sim sm_75", pytest.param("cuda sm_75", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tile"), [(np.float64, (20, 18, 21)), (f32, (20, 18, 150))])
+def test_ordinary_arithmetic_stops_at_the_real_depth(dtype, tile, place):
+    check_matmul(place, tile, dtype=dtype, kernel=matmul_with_nans_in_its_padding)
+
+
+def test_the_estimate_counts_real_elements():
+    def estimate(width):
+        x = Buffer(1 << 40, ct.float32, (1 << 16, width), (width, 1), HOST, None)
+        return ct.explain(exponentials, (x, width), gpu_code="sm_90", grid=(1 << 16,)).estimate.busy
+
+    real, padded = estimate(3072), estimate(4096)
+    assert real["special functions"] / padded["special functions"] == pytest.approx(0.75)
+
+
 def test_an_awkward_depth_is_reported():
     tile = 64, 64, 40
     assert "K is not a multiple of 16" in report(lowered(matmul, *operands(tile), *tile).kernel)
@@ -187,6 +275,43 @@ def test_attention(d, tm, tn, place):
 def test_half_the_staging_keeps_a_wgmma_in_flight():
     config = lowered(attention, *(empty(352, 128) for _ in "qkvo"), 128, 128, 176).module.config
     assert config.in_flight and config.tma_stores
+
+
+def traces_of_sizes(function, capability=90):
+    """All by which a pass can tell that a kernel has padding. Where there is none, each takes its usual course."""
+    found, texts = set(), [format_function(function)]
+
+    def look(name, result):
+        if not isinstance(result, Module):
+            texts.append(format_function(result))
+            if name in ("fit_depths", "fit_results") and texts[-1] != texts[-2]:
+                found.add("fitted")
+        elif name in ("from_tile_ir", "report_hints"):
+            program = Program(result)
+            values = [value for op in program.ops for value in op.results if is_tile(value)]
+            traces = {
+                "sides": any(getattr(op, "sides", None) for op in program.ops),
+                "tilings": any(op.tiling.sides for op in program.all(g.Mma, g.Wgmma)),
+                "corners": any(program.corners[value] != value.shape for value in values),
+                "odd bits": any(odd_bits(op) for op in program.ops if isinstance(op, g.Locate)),
+                "trims": any(memory_layout_of(op.result).trim for op in program.all(g.Slot)),
+                "absent warps": result.config.has_absent_warps,
+            }
+            found.update(trace for trace, is_there in traces.items() if is_there)
+
+    lower(function, Target(capability), observe=look)
+    return found
+
+
+def test_powers_of_two_meet_nothing_that_is_there_for_other_sides():
+    def traces(kernel, *args, capability=90):
+        return traces_of_sizes(tile_ir(kernel, args), capability)
+
+    heads = [empty(512, 128) for _ in "qkvo"]
+    assert not traces(attention, *heads, 128, 128, 64) and not traces(copy, *heads[:2], 64, 128)
+    assert not traces(matmul, *heads[:3], 256, 256, 128) and not traces(matmul, *heads[:3], 64, 64, 32, capability=80)
+    everything = {"fitted", "sides", "tilings", "corners", "odd bits", "trims", "absent warps"}
+    assert traces(matmul, *heads[:3], 190, 96, 48) == everything
 
 
 @ct.kernel

@@ -67,9 +67,9 @@ from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
     find_contractions,
-    fit_depths,
     split_loads,
     legalise_matmuls,
+    fit_depths,
     shorten_exponentials,
     transpose_chains,
     swap_operands,

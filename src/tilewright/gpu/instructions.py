@@ -137,17 +137,28 @@ def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_row
     if not is_oversized(op) and (found := mma_sync_shape(op, target)):
         warps = _deal(real, found, warp_bits, by_rows)
         return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
-    return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, _deal_to_threads(shape, thread_bits))
+    threads = _deal_to_threads(shape, real_m, real_n, thread_bits)
+    return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, threads, real if op.sides else None)
 
 
-def _deal_to_threads(shape: tuple[int, int, int, int], count: int) -> Labels:
+def _deal_to_threads(shape: tuple[int, int, int, int], real_m: int, real_n: int, count: int) -> Labels:
     """Gives each thread a nearly square share, of runs of four columns.
 
     A warp's lanes then make 8 rows by 4 runs, in the order in which neighbours share their 16-byte loads.
+    Threads take the lowest bits of a side, so most of its padding lies in registers that nothing computes.
     """
+    _, m, n, _ = shape
     dealt = _deal(shape, (1, 1, 1), count, by_rows=False)
     row_bits, column_bits = (sum(label[0] == dimension for label in dealt) for dimension in "mn")
-    run_bits = min(FMA_RUN_BITS, log2(shape[2]) - column_bits)
+
+    def computed(split: tuple[int, int]) -> int:
+        """The elements that all threads compute, if they have so many bits of the rows and of the columns."""
+        return aligned(real_m, 1 << split[0]) * min(aligned(real_n, 1 << FMA_RUN_BITS + split[1]), n)
+
+    splits = [(row_bits + moved, column_bits - moved) for moved in (0, 1, -1)]
+    possible = [(rows, columns) for rows, columns in splits if 0 <= rows <= log2(m) and 0 <= columns <= log2(n)]
+    row_bits, column_bits = min(possible, key=computed)
+    run_bits = min(FMA_RUN_BITS, log2(n) - column_bits)
     rows, columns = labels("m", 0, row_bits), labels("n", run_bits, run_bits + column_bits)
     return *columns[:1], *rows[:3], *columns[1:], *rows[3:], *(label for label in dealt if label[0] not in "mn")
 

@@ -30,6 +30,8 @@ def check(name: str, /, *args: Any, **kwargs: Any) -> None:
         Extension.FUNCTION.refuse(f"{name}()")
     if name.startswith("atomic_") and args:
         _atomic(name, args[0], kwargs)
+        if name.startswith("atomic_store_"):
+            _tile_access(*args, **kwargs)
     elif name.startswith("."):
         _attribute(name[1:], *args)
     elif (rule := _RULES.get(name.removeprefix("bitwise_"))) and args:
@@ -108,11 +110,16 @@ def _tile_access(array: Any, index: Any = (), *rest: Any, **options: Any) -> Non
         _signed(*as_tuple(index))
 
 
+def _part(tile: Any, index: Any = (), *rest: Any, **options: Any) -> None:
+    _signed(*as_tuple(index))
+
+
 _RULES: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("and", "or", "xor"), _bitwise),
     **dict.fromkeys(("lshift", "rshift"), _shift),
     **dict.fromkeys(("neg", "pos"), _sign),
     **dict.fromkeys(("load", "store"), _tile_access),
+    **dict.fromkeys(("extract", "insert"), _part),
     "astype": _astype,
     "cat": _cat,
     "divmod": _divmod,

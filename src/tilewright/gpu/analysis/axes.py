@@ -54,7 +54,6 @@ def ties(op: Op) -> Iterator[Tie]:
         case ops.Mma(a, b, acc):
             rows = len(acc.shape) - 2
             yield from _in_step(op.result, acc)
-            yield from (((acc, i), WHOLE) for _, i in _axes(acc) if op.multiplied[i] < acc.shape[i])
             yield from (((a, i), WHOLE if i > rows else (acc, i)) for _, i in _axes(a))
             yield from (((b, i), WHOLE if i == rows else (acc, i)) for _, i in _axes(b))
         case If() | For() | Loop():
@@ -62,7 +61,7 @@ def ties(op: Op) -> Iterator[Tie]:
                 yield from _in_step(value, *sources)
         case _ if isinstance(op, Tiled):
             for tile, i in _axes(tile_of(op)):
-                yield (tile, i), (tile, i) if op.steps[i] == op.accessed[i] == tile.shape[i] else WHOLE
+                yield (tile, i), (tile, i) if op.steps[i] == op.accessed[i] else WHOLE
         case _ if isinstance(op, Indexed):
             yield from _in_step(tile_of(op), *op.operands())
         case _:

@@ -41,6 +41,15 @@ class Corners:
     def size(self, tile: Value) -> int:
         return math.prod(self[tile])
 
+    def count(self, tile: Value, registers: Bases) -> int:
+        """How many of the registers that these index bits count hold a needed element, in the first thread."""
+        count = 1 << len(registers)
+        for axis, side in enumerate(self[tile]):
+            if side < tile.shape[axis]:
+                steps = linear.without(linear.compose(linear.coordinate(tile.shape, axis), registers), ())
+                count = (count >> len(steps)) * sum(position < side for position in linear.span(steps))
+        return count
+
     def unmasked(self, tile: Value) -> Value:
         """The tile that this one is, but for a constant in its padding. They share their registers."""
         match tile.op:

@@ -95,7 +95,7 @@ def reads_in_place(tiling: MmaTiling, operand: str, layout: SharedLayout | None)
     if layout is None:
         return False
     if tiling.unit is Unit.FMA:
-        return not layout.trim and 1 << len(tiling.repeats + tiling.steps) <= MOST_UNROLLED_FMAS
+        return sum(tiling.columns) * len(tiling.real_steps) <= MOST_UNROLLED_FMAS
     return tiling.unit is Unit.MMA or tiling.descriptor(operand, layout) is not None
 
 

@@ -102,7 +102,8 @@ def _by_threads(e: Emitter, op: g.Mma) -> Value:
         if isinstance(tile.type, Shared):
             tiles[name] = SharedTile.of(e, tile)
             continue
-        order = tiling.layout(name, whole=False).bits + tiling.bits(name, tiling.steps)
+        depth = tiling.all_of("k") if tiling.sides else tiling.steps  # the padding must come last
+        order = tiling.layout(name, whole=False).bits + tiling.bits(name, depth)
         layout = SharedLayout.ordered(order, tiling.element)
         tiles[name] = SharedTile(scratch.take(layout.bytes), layout, tile.dtype)
         tiles[name].write(e, e[tile], e.layout(tile))
@@ -123,7 +124,7 @@ def _looped_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
     def iteration(k: Value, total: Value) -> list[Value]:
         return [_multiply_add(e, op, factor("a", k), factor("b", k), total)]
 
-    return e.for_(e.int32(0), e.int32(depth), e.int32(1), [e[op.acc]], iteration)[0]
+    return e.for_(e.int32(0), e.int32(op.multiplied[-1]), e.int32(1), [e[op.acc]], iteration)[0]
 
 
 def _unrolled_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Value:
@@ -138,9 +139,11 @@ def _unrolled_steps(e: Emitter, op: g.Mma, tiles: dict[str, SharedTile]) -> Valu
         wanted = tiling.bits(name, tiling.repeats)
         return [e.arrange(loaded, part.registers, wanted, at) for at in linear.span(tiling.bits(name, run))]
 
-    for number in range(1 << len(runs)):
-        for left, right in zip(factors("a", number), factors("b", number)):
-            total = _multiply_add(e, op, left, right, total)
+    real_steps = set(tiling.real_steps)
+    for number in sorted({step >> len(run) for step in real_steps}):
+        for step, (left, right) in enumerate(zip(factors("a", number), factors("b", number)), number << len(run)):
+            if step in real_steps:
+                total = _multiply_add(e, op, left, right, total)
     return total
 
 

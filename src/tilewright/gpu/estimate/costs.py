@@ -1,5 +1,6 @@
 """What one execution of an operation asks of its multiprocessor. `traffic.py` adds what goes to global memory."""
 
+import math
 from functools import cached_property
 
 from tilewright.core.dtypes import float32, float64
@@ -81,6 +82,11 @@ class Costs:
     def layout(self, value: Value) -> Layout:
         return layout_of(value, self.partition.thread_bits)
 
+    def share(self, tile: Value) -> float:
+        """Of a thread's registers for a tile, those that are not just padding."""
+        corners, layout = self.program.corners, self.layout(tile)
+        return corners.count(corners.unmasked(tile), layout.registers) / layout.count
+
     def _by_default(self, op: Op) -> Cost:
         tiles = [value for value in op.results or op.operands() if isinstance(value.type, Distributed)]
         cost = self.issued(SIMPLE * (sum(self.layout(tile).count for tile in tiles) or 1))
@@ -113,7 +119,7 @@ class Costs:
     def computed(self, value: Value) -> int:
         """How many of a thread's elements are computed. Copies are not, nor the indices within a vector."""
         differing = self._differing.get(value, -1) & self._needed.get(value, -1)
-        return 1 << sum(bool(bit & differing) for bit in self.layout(value).registers)
+        return self.program.corners.count(value, tuple(bit for bit in self.layout(value).registers if bit & differing))
 
     @cached_property
     def _differing(self) -> dict[Value, int]:
@@ -182,7 +188,7 @@ class Costs:
         for step in reduction.steps(layout, combined_bits(op, layout))[0]:
             cost = sum((self._conversion(tile, step.arriving, step.layout) for tile in op.sources), cost)
             if step.bit in step.layout.registers:
-                cost += combining(step.layout.count // 2)
+                cost += combining(math.ceil(step.layout.count // 2 * self.share(op.sources[0])))
             else:
                 cost += combining(step.layout.count) + self._shuffles(step.layout.count * len(op.sources))
         return cost * 2 + combining(layout.count) if isinstance(op, ops.Scan) else cost
@@ -221,7 +227,10 @@ class Costs:
             slots *= max(
                 sum(isinstance(step, Elementwise | Select) and not self._is_fused(step) for step in op.body.ops), 1
             )
-        words = sum(tiling.layout(name).count for name in "ab") * tiling.element / WORD
+        elements = (
+            self.program.corners.count(tile, tiling.layout(name).registers) for name, tile in zip("ab", (op.a, op.b))
+        )
+        words = sum(elements) * tiling.element / WORD
         staged = sum(tile.size * tile.dtype.bytes for tile in (op.a, op.b) if not isinstance(tile.type, Shared))
         moving = Cost.of(shared=words * self.warps + staged / (WARP_THREADS * WORD))
         return self.issued(SIMPLE * (slots + words / 4)) + moving + self._barrier() * bool(staged)

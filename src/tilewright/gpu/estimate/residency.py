@@ -9,7 +9,7 @@ from tilewright.gpu.estimate.cards import SCHEDULERS
 from tilewright.gpu.estimate.costs import Arithmetic
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import Distributed, layout_of
+from tilewright.gpu.ir.types import Distributed, layout_of, memory_layout_of
 from tilewright.ir.arith import Bitcast
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Op, Value
@@ -64,14 +64,16 @@ def _pressure(module: Module, defers_loads: bool) -> Pressure:
     def holder(value: Value) -> Value:
         while isinstance(value.op, Reindexing | ops.Broadcast | Bitcast):
             value = value.op.source
-        return value
+        unmasked = program.corners.unmasked(value)
+        return value if unmasked is value else holder(unmasked)
 
     def held(op: Op) -> set[Value]:
         tiles = {holder(operand) for inner in op.walk() for operand in inner.operands()}
         return {tile for tile in tiles if isinstance(tile.type, Distributed)} - program.rematerialised - deferred
 
     def words(tile: Value) -> int:
-        return -(-layout_of(tile, partition.thread_bits).count * tile.dtype.bitwidth // (8 * WORD))
+        count = program.corners.count(tile, layout_of(tile, partition.thread_bits).registers)
+        return -(-count * tile.dtype.bitwidth // (8 * WORD))
 
     most, where, tiles = 0, None, set[Value]()
 
@@ -151,7 +153,7 @@ def shared_occupants(module: Module) -> tuple[Occupant, ...]:
         if slot and isinstance(slot.op, g.Slot):
             pipeline = slot.op.holder.pipeline
             what = f"{pipeline.stages} stage{'s' * (pipeline.stages > 1)} of {_described(slot)}"
-            size = pipeline.stages * slot.size * slot.dtype.bytes
+            size = pipeline.stages * memory_layout_of(slot).bytes
             slots.setdefault((pipeline, slot.op.offset), Occupant(what, op.loc, size))
     found = list(slots.values())
     users = {value.op: op for op in reversed(everything) for value in op.operands() if isinstance(value.op, g.Alloc)}

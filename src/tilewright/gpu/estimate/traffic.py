@@ -222,14 +222,14 @@ class Traffic:
 
     def _in_bulk(self, access: Access, costs: Costs) -> Cost:
         staged = [value for value in access.op.operands() if isinstance(value.type, Distributed)]
-        words = sum(costs.layout(tile).count * tile.dtype.bytes for tile in staged) / 4
+        words = sum(costs.layout(tile).count * costs.share(tile) * tile.dtype.bytes for tile in staged) / 4
         writing = costs.issued(SIMPLE * words) + Cost.of(shared=words * costs.warps)
         return costs.issued(SIMPLE * 4 * CONTROL_SLOTS) + writing + Cost.of(shared=access.bytes / BANK_BYTES)
 
     def _by_threads(self, access: Access, costs: Costs) -> Cost:
         op, where = access.op, access.op.where
         layout, vector, rank = costs.layout(op.at), vector_of(op), len(op.array.strides)
-        instructions = layout.count >> len(vector)
+        instructions = math.ceil((layout.count >> len(vector)) * costs.share(op.at))
         # An instruction needs its address and its predicate, and elements narrower than a word need packing.
         addressing = 2 + 2 * rank if isinstance(where, g.ElementsAt) else 2
         packing = where.footprint.element << len(vector) < 4

@@ -33,18 +33,14 @@ class DepthFitter(Mover):
         self.context = context
 
     def visit(self, op: Op) -> None:
-        if isinstance(op, ops.Mma) and op.sides:
+        if isinstance(op, ops.Mma) and op.sides and _is_for_tensor_cores(op, self.context):
             self._fit(op)
         self.block.ops.append(op)
 
     def _fit(self, op: ops.Mma) -> None:
         *result, real = op.multiplied
         granule = depth_granule(op.a.dtype)
-        if is_oversized(op) or not mma_sync_shape(op, self.context.target):
-            self.context.explain(op, "its padding is multiplied too: only the tensor cores' instructions leave it out")
-            self.zero_extra_depth(op)
-            op.sides = None
-        elif (depth := min(aligned(real, granule), op.a.shape[-1])) > real:
+        if (depth := min(aligned(real, granule), op.a.shape[-1])) > real:
             self.context.explain(op, f"its operands are padded with zeros: K is not a multiple of {granule}")
             self.zero_extra_depth(op)
             op.sides = (*result, depth)
@@ -52,12 +48,17 @@ class DepthFitter(Mover):
 
 def fit_results(function: Function, context: Context) -> None:
     for op in Program(function).all(ops.Mma):
-        if op.sides:
+        if op.sides and _is_for_tensor_cores(op, context):
             *batch, m, n, k = op.sides
             if not wgmma_obstacle(op) and not context.obstacle("wgmma"):
                 m = _rows_of_warpgroups(op, m, context)
             rounded = *batch, m, aligned(n, column_granule(op.a.dtype))
             op.sides = (*map(min, rounded, op.acc.shape), k)
+
+
+def _is_for_tensor_cores(op: ops.Mma, context: Context) -> bool:
+    """Ordinary arithmetic takes one element at a time, so any sides fit it."""
+    return not is_oversized(op) and mma_sync_shape(op, context.target) is not None
 
 
 def _rows_of_warpgroups(op: ops.Mma, rows: int, context: Context) -> int:

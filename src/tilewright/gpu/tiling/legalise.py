@@ -10,6 +10,7 @@ from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.passes.rewriter import Replacement, Rewriter
+from tilewright.ir.types import Shape
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
@@ -48,7 +49,7 @@ class Legaliser(Rewriter):
             return self._outer_product(op) if op.a.shape[-1] == 1 else self._in_slices(op, operand_bytes)
         return None
 
-    def _matmul(self, op: ops.Mma, **changes: Value | bool) -> Value:
+    def _matmul(self, op: ops.Mma, **changes: Value | bool | Shape | None) -> Value:
         return self.emit(replace(op, **changes), changes.get("acc", op.acc).type)[0]  # type: ignore[arg-type,union-attr]
 
     def _outer_product(self, op: ops.Mma) -> Value:
@@ -59,19 +60,21 @@ class Legaliser(Rewriter):
     def _in_slices(self, op: ops.Mma, operand_bytes: int) -> Value:
         """Ordinary arithmetic reads both operands from shared memory, so it takes as much of K at a time as fits."""
         depth = op.a.shape[-1]
-        count = min(1 << ((operand_bytes - 1) // LARGEST_SCRATCH).bit_length(), depth)
+        side = depth // min(1 << ((operand_bytes - 1) // LARGEST_SCRATCH).bit_length(), depth)
+        count, rest = divmod(op.multiplied[-1], side)
 
-        def add_slice(number: Value, acc: Value) -> list[Value]:
-            a, b = self._slice(op.a, -1, number, depth // count), self._slice(op.b, -2, number, depth // count)
-            return [self._matmul(op, a=a, b=b, acc=acc)]
+        def add_slice(number: Value, acc: Value, real: int = side) -> list[Value]:
+            a, b = self._slice(op.a, -1, number, side), self._slice(op.b, -2, number, side)
+            return [self._matmul(op, a=a, b=b, acc=acc, sides=op.sides and (*op.sides[:-1], real))]
 
+        acc = op.acc
         if count > MOST_UNROLLED_SLICES:
             start, stop, step = (self.constant(bound, dtypes.int32) for bound in (0, count, 1))
-            return self.for_(start, stop, step, [op.acc], add_slice)[0]
-        acc = op.acc
-        for number in range(count):
-            (acc,) = add_slice(self.constant(number, dtypes.int32), acc)
-        return acc
+            (acc,) = self.for_(start, stop, step, [acc], add_slice)
+        else:
+            for number in range(count):
+                (acc,) = add_slice(self.constant(number, dtypes.int32), acc)
+        return add_slice(self.constant(count, dtypes.int32), acc, rest)[0] if rest else acc
 
     def _slice(self, tile: Value, axis: int, number: Value, side: int) -> Value:
         index, shape = [self.constant(0, dtypes.int32)] * len(tile.shape), list(tile.shape)

@@ -1,6 +1,7 @@
 """Splits the K tile of a matmul loop, so that more pipeline stages fit in shared memory.
 
-The loop then takes twice the iterations, over operands of half the depth.
+The loop then takes twice the iterations, over operands of half the depth. A depth of odd x 2^k is first split by its
+odd factor: 192 gives three of 64, whose rows are as wide in memory, where two of 96 would take TMA twice the boxes.
 """
 
 import math
@@ -10,10 +11,11 @@ from tilewright.core.dtypes import unsigned
 from tilewright.gpu.analysis.axes import WHOLE, Tie, classes, ties
 from tilewright.gpu.analysis.program import Program, is_load
 from tilewright.gpu.options import Context
-from tilewright.gpu.tiling.halves import take_half
+from tilewright.gpu.tiling.parts import can_cut, real_side, take_part
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For
 from tilewright.ir.nodes import Block, Effect, Op, Value
+from tilewright.layout.linear import twos
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
@@ -36,7 +38,7 @@ def split_k_tiles(function: Function, context: Context) -> None:
                 break
             if not context.allows("split_k_tile", loop):
                 break
-            _double_iterations(program.blocks[loop], loop, axes)
+            _multiply_iterations(program.blocks[loop], loop, axes, _parts(loop, axes))
             context.explain(loop, "its K tile is split, so that three stages fit in shared memory")
 
 
@@ -56,10 +58,7 @@ def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
     if any(op.regions() or op.effect not in (Effect.NONE, Effect.READ) for op in body):
         return "the loop has branches, reductions or stores"
     if loop.index.dtype.bitwidth < 32:
-        return "the loop's index is too narrow to count twice as far"
-
-    if any(op.multiplied[-1] < op.a.shape[-1] for op in matmuls):
-        return "its depth is not a power of two"
+        return "the loop's index is too narrow to count further"
 
     def ties_but_for_depth(op: Op) -> Iterator[Tie]:
         return (tie for tie in ties(op) if op not in matmuls or tie[1] != WHOLE)
@@ -74,24 +73,36 @@ def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
         return "an operand comes from outside the loop"
     if any(tile.shape[axis] <= SHALLOWEST for tile, axis in found):
         return "it is shallow already"
+    if (real_side(body, axes) or 0) % SHALLOWEST:
+        return f"its depth is not a multiple of {SHALLOWEST}"
+    if not can_cut(body, axes, _parts(loop, axes)):
+        return "its operands are not all loaded as tiles of its depth"
     return axes
 
 
-def _double_iterations(outer: Block, loop: For, axes: dict[Value, int]) -> None:
-    """Counts half-iterations from zero. The arithmetic is unsigned, so that no range of the index overflows it."""
+def _parts(loop: For, axes: dict[Value, int]) -> int:
+    """The odd factor of a padded depth, and else two."""
+    depth = real_side(loop.body.ops, axes)
+    return depth >> twos(depth) if depth else 2
+
+
+def _multiply_iterations(outer: Block, loop: For, axes: dict[Value, int], parts: int) -> None:
+    """Counts the parts from zero. The arithmetic is unsigned, so that no range of the index overflows it."""
     before, inside = Builder(Block()), Builder(Block())
     before.loc = inside.loc = loop.loc
     counter, wide = Value(loop.index.type, name="step"), unsigned(loop.index.dtype.bitwidth)
     length = before.cast(before.apply("sub", before.apply("max", loop.start, loop.stop), loop.start), wide)
     iterations = before.cast(before.apply("cdiv", length, before.cast(loop.step, wide)), counter.dtype)
 
-    index = inside.apply("add", loop.start, inside.apply("mul", inside.apply("shr", counter, 1), loop.step))
+    iteration = inside.apply("shr", counter, 1) if parts == 2 else inside.apply("div", counter, parts)
+    index = inside.apply("add", loop.start, inside.apply("mul", iteration, loop.step))
     for op in loop.body.ops:
         op.substitute({loop.index: index})
-    take_half(loop.body, axes, inside.apply("and", counter, 1))
+    number = inside.apply("and", counter, 1) if parts == 2 else inside.apply("rem", counter, parts)
+    take_part(loop.body, axes, number, parts)
     loop.body.args = (counter, *loop.carried)
     loop.body.ops[:0] = inside.block.ops
     loop.start, loop.step = before.constant(0, counter.dtype), before.constant(1, counter.dtype)
-    loop.stop = before.apply("mul", iterations, 2)
+    loop.stop = before.apply("mul", iterations, parts)
     position = outer.ops.index(loop)
     outer.ops[position:position] = before.block.ops

@@ -12,7 +12,7 @@ from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir.editing import before
 from tilewright.gpu.ir.ops import in_place_of
 from tilewright.gpu.options import Context
-from tilewright.gpu.tiling.halves import doubled
+from tilewright.gpu.tiling.parts import index_of_part
 from tilewright.ir.arith import constant_of
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Op
@@ -53,6 +53,6 @@ def _load_of_part(b: Builder, load: ops.Load, part: ops.Extract) -> Op:
     index = []
     for whole, number, side, length in zip(load.index, part.index, part.result.shape, load.result.shape):
         for bit in reversed(range(log2(length // side))):
-            whole = doubled(b, whole, b.constant(int(constant_of(number) or 0) >> bit & 1, int32))
+            whole = index_of_part(b, whole, b.constant(int(constant_of(number) or 0) >> bit & 1, int32))
         index.append(whole)
     return replace(load, index=tuple(index), steps=part.result.shape)

@@ -14,7 +14,8 @@ from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import overflows, peak_words, resident_blocks
 from tilewright.gpu.analysis.scaling import tiles_scaled_away
 from tilewright.gpu.options import Context
-from tilewright.gpu.tiling.halves import take_half
+from tilewright.gpu.tiling.fit_sides import fit_results
+from tilewright.gpu.tiling.parts import can_cut, take_part
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, Loop, Yield
 from tilewright.ir.nodes import Block, Effect, Value
@@ -28,7 +29,7 @@ from tilewright.tile.function import Function
 PART = "<part>"
 """Starts the name of a last parameter, 0 or 1, that `split_blocks` adds. The function must run for both values."""
 MOST_KEPT = 7 / 8
-"""Of the registers, by a halving that is worth it. A padded axis cannot be halved, and may leave only small ones."""
+"""Of the registers, by a halving that is worth it. An odd side cannot be halved, and may leave only small ones."""
 
 
 def split_blocks(function: Function, context: Context) -> None:
@@ -43,7 +44,8 @@ def split_blocks(function: Function, context: Context) -> None:
         if axes is None:
             break
         half = Value(Type(int32), name="half")
-        take_half(function.body, axes, half)
+        take_part(function.body, axes, half)
+        fit_results(function, context)
         function.body.args += (half,)
         function.parameters += (Parameter(f"{PART}{bit}", ScalarSpec(int32)),)
 
@@ -58,6 +60,7 @@ def strip_mine(function: Function, context: Context) -> None:
         if (axes := _axes_to_halve(Program(twin), context, parts)) is None:
             break
         _run_in_halves(twin, axes)
+        fit_results(twin, context)
         if not _is_lighter(Program(twin), program):
             context.explain(function, "not strip-mined: the tiles that fill the registers cannot be halved")
             break
@@ -69,7 +72,7 @@ def strip_mine(function: Function, context: Context) -> None:
 
 def _run_in_halves(function: Function, axes: dict[Value, int]) -> None:
     inner, half = function.body, Value(Type(int32), name="half")
-    take_half(inner, axes, half)
+    take_part(inner, axes, half)
     function.body, inner.args = Block(inner.args), (half,)
     b = Builder(function.body)
     b.loc = function.loc
@@ -94,6 +97,8 @@ def _axes_to_halve(program: Program, context: Context, parts: int) -> dict[Value
     def is_usable(axes: set[Axis]) -> bool:
         tiles = dict(axes)
         if WHOLE in axes or len(tiles) < len(axes) or any(tile_of(op) not in tiles for op in stores):
+            return False
+        if not can_cut(program.ops, tiles):
             return False
         if any(tiles.get(tile_of(op)) != tiles[tile_of(store)] for op, store in clashes):
             return False
