@@ -82,9 +82,9 @@ def fused_loss(make, dtype):
     return ops.linear_cross_entropy(make(TOKENS, WIDTH, dtype=dtype), make(8192, WIDTH, dtype=dtype), indices(TOKENS))
 
 
-def experts():
-    weights = (learnt(4, WIDTH, WIDTH) for _ in range(3))
-    return ops.mixture_of_experts(learnt(512, WIDTH), *weights, indices(512, 2), learnt(512, 2))
+def experts(make):
+    weights = (make(4, WIDTH, WIDTH) for _ in range(3))
+    return ops.mixture_of_experts(make(512, WIDTH), *weights, indices(512, 2), make(512, 2))
 
 
 def rotary_projections():
@@ -109,7 +109,8 @@ LAYERS = {
     "gated_mlp": lambda: ops.gated_mlp(learnt(TOKENS, WIDTH), *(learnt(WIDTH, WIDTH) for _ in range(3))),
     "linear_cross_entropy": partial(fused_loss, learnt, torch.bfloat16),
     "evaluated_loss": partial(fused_loss, fixed, torch.float16),
-    "experts": experts,
+    "experts": partial(experts, learnt),
+    "evaluated_experts": partial(experts, fixed),
     "attention_64": partial(attention, 64),
     "attention_128": partial(attention, 128, is_causal=True),
     "attention_256": partial(attention, 256, is_causal=True),
@@ -144,8 +145,9 @@ def launches_of(layer, capability, monkeypatch):
 @pytest.mark.parametrize(("layer", "capability"), EVERY_CASE if os.environ.get("SMALL_CARDS") == "all" else SAMPLE)
 def test_nothing_spills(layer, capability, monkeypatch):
     launches = launches_of(layer, capability, monkeypatch)
-    spills = [(kernel.__name__, ct.explain(kernel, args, f"sm_{capability}").spill_bytes) for kernel, args in launches]
-    assert spills and not [each for each in spills if each[1]]
+    reports = [(kernel.__name__, ct.explain(kernel, args, f"sm_{capability}")) for kernel, args in launches]
+    spills = [(name, report.spill_bytes) for name, report in reports if report.spill_bytes != 0]
+    assert not spills and reports
 
 
 def test_the_layers_reach_every_kernel(monkeypatch):

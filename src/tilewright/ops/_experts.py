@@ -74,6 +74,13 @@ def _route(choices: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor]:
     return slots.view(choices.shape), torch.searchsorted(ends, numbers, right=True, out_int32=True)
 
 
+def _tile(tokens: int, x: Tensor, is_trained: bool) -> tuple[int, int, int]:
+    """For an expert with so many tokens. Without wgmma, the backward kernels hold their operands in registers too."""
+    target = machine(x)
+    tallest, columns = (64, 128) if is_trained and target.is_gpu and not target.has_wgmma else (128, 256)
+    return side(tokens, tallest, 64 if target.is_gpu else 8), columns, 128 // x.element_size()
+
+
 def mixture_of_experts(
     input: Tensor, gate: Tensor, up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor
 ) -> Tensor:
@@ -100,15 +107,15 @@ def mixture_of_experts(
         rule = "each token must have as many weights as choices"
         raise wrong_shapes(_NAME, rule, input=input, topk_ids=topk_ids, topk_weights=topk_weights)
     x, (experts, hidden, width) = as_rows(input), gate.shape
-    tm, tk = side(topk_ids.numel() // max(experts, 1), 128, 64 if machine(x).is_gpu else 8), 128 // x.element_size()
+    is_trained = needs_gradient(x, gate, up, down, topk_weights)
+    tm, tn, tk = _tile(topk_ids.numel() // max(experts, 1), x, is_trained)
     slots, owners = _route(as_rows(topk_ids), experts, tm)
     tiles, chunk = len(owners), side(width, 2048)
     spread, activations, out = x.new_zeros(tiles * tm, width), x.new_empty(tiles * tm, hidden), x.new_empty(x.shape)
     by_token = len(x), cdiv(width, chunk)
-    is_trained = needs_gradient(x, gate, up, down, topk_weights)
     launch, results = (run_derived, torch.empty_like(spread)) if is_trained else (run, spread)
     launch(dispatch, by_token, x, slots, spread, chunk)
-    launch(expert_product, (tiles * cdiv(hidden, 128),), spread, (gate, up), owners, activations, (tm, 128, tk))
-    launch(expert_product, (tiles * cdiv(width, 256),), activations, (down,), owners, results, (tm, 256, tk))
+    launch(expert_product, (tiles * cdiv(hidden, tn // 2),), spread, (gate, up), owners, activations, (tm, tn // 2, tk))
+    launch(expert_product, (tiles * cdiv(width, tn),), activations, (down,), owners, results, (tm, tn, tk))
     launch(combine, by_token, results, slots, as_rows(topk_weights), out, chunk)
     return out.view(input.shape)
