@@ -6,12 +6,14 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from gpu.ir_text import tile_ir
 from gpu.running import bf16, empty
 
 import tilewright as ct
 from tilewright.backends.cuda import nvrtc
 from tilewright.bench.kernels import classic as kernels
 from tilewright.core.target import Target
+from tilewright.gpu.compile import lower
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -84,6 +86,13 @@ def test_on_other_architectures(arch, present, absent):
 @pytest.mark.parametrize(("case", "stages"), [(matmul(128, 256), 3), (attention(128, 128, 64, False), 2)])
 def test_in_99_kib_stages_come_before_the_staging_of_stores(case, stages):
     assert f"TMA, into a pipeline of {stages} stages" in str(ct.explain(*case, gpu_code="sm_120"))
+
+
+@pytest.mark.parametrize(("features", "is_held"), [(64, False), (128, True), (256, False)])
+def test_in_99_kib_queries_stay_in_registers_if_stages_are_short_and_registers_are_not(features, is_held):
+    target = Target(120)
+    decisions = lower(tile_ir(*attention(features, 128, 64, False), target), target).kernel.decisions
+    assert any("it stays in registers" in decision.text for decision in decisions) == is_held
 
 
 @ct.kernel

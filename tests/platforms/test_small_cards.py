@@ -1,6 +1,6 @@
 """The library's kernels fit Turing, Ampere and Ada: they compile, and ptxas spills nothing.
 
-All the layers on all three cards take minutes, so by default a few stand for them. SMALL_CARDS=all runs the rest too.
+All the layers on all three cards take minutes, so they run only under `make test-small-cards`.
 """
 
 import importlib
@@ -114,7 +114,8 @@ LAYERS = {
     "attention_64": partial(attention, 64),
     "attention_128": partial(attention, 128, is_causal=True),
     "attention_256": partial(attention, 256, is_causal=True),
-    "float32_attention": partial(attention, 64, dtype=torch.float32),
+    "float32_attention_64": partial(attention, 64, dtype=torch.float32),
+    "float32_attention_128": partial(attention, 128, dtype=torch.float32),
     "decoding": partial(attention, 128, queries=1, make=fixed),
     "packed_attention": packed_attention,
     "paged_attention": paged_attention,
@@ -125,7 +126,7 @@ LAYERS = {
     "fft": lambda: ops.fft(fixed(64, 1024, dtype=torch.complex64)),
     "long_fft": lambda: ops.fft(fixed(2, LONG_ROW, dtype=torch.complex64)),
 }
-SAMPLE = [("attention_128", 86)]
+SAMPLE = [("paged_attention", 75)]
 EVERY_CASE = [(layer, capability) for layer in LAYERS for capability in CAPABILITIES]
 
 

@@ -77,7 +77,9 @@ def _route(choices: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor]:
 def _tile(tokens: int, x: Tensor, is_trained: bool) -> tuple[int, int, int]:
     """For an expert with so many tokens. Without wgmma, the backward kernels hold their operands in registers too."""
     target = machine(x)
-    tallest, columns = (64, 128) if is_trained and target.is_gpu and not target.has_wgmma else (128, 256)
+    tallest, columns = 128, 256
+    if is_trained and target.is_gpu and not target.has_wgmma:
+        tallest, columns = 64, 128 if target.capability >= 80 else 64
     return side(tokens, tallest, 64 if target.is_gpu else 8), columns, 128 // x.element_size()
 
 

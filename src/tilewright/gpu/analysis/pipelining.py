@@ -8,6 +8,7 @@ from tilewright.core.dtypes import float32, tfloat32
 from tilewright.core.modes import MemoryOrder, RoundingMode
 from tilewright.gpu.analysis import tma
 from tilewright.gpu.analysis.handshakes import Handshakes, Producer
+from tilewright.gpu.analysis.held_operands import held_operands
 from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
 from tilewright.gpu.analysis.program import Program, origin, releases
 from tilewright.gpu.analysis.work_queues import early_atomics
@@ -91,6 +92,8 @@ def plan(program: Program, context: Context, side_tiles: bool) -> Plan:
     rows = [op for op in side_inputs if _is_row(op) and context.allows("pipelined_rows", op)]
     tiles = [op for op in side_inputs if side_tiles and not _is_row(op) and context.allows("pipelined_tiles", op)]
     candidates = [op for op in program.all(g.Load) if op in tiles or _is_operand(program, op)] + rows
+    held = held_operands(program, context, candidates)
+    candidates = [op for op in candidates if op not in held]
     if not candidates:
         return Plan()
     if reason := context.obstacle("pipeline") or _kernel_obstacle(program):
