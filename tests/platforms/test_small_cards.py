@@ -1,6 +1,6 @@
 """The library's kernels fit Turing, Ampere and Ada: they compile, and ptxas spills nothing.
 
-All the layers on all three cards take minutes, so they run only under `make test-small-cards`.
+All the layers on all three cards take minutes, so they run only under `make test-all`.
 """
 
 import importlib
@@ -143,7 +143,7 @@ def launches_of(layer, capability, monkeypatch):
     return launches
 
 
-@pytest.mark.parametrize(("layer", "capability"), EVERY_CASE if os.environ.get("SMALL_CARDS") == "all" else SAMPLE)
+@pytest.mark.parametrize(("layer", "capability"), EVERY_CASE if os.environ.get("CONFORMANCE") == "all" else SAMPLE)
 def test_nothing_spills(layer, capability, monkeypatch):
     launches = launches_of(layer, capability, monkeypatch)
     reports = [(kernel.__name__, ct.explain(kernel, args, f"sm_{capability}")) for kernel, args in launches]
