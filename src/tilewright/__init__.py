@@ -58,6 +58,7 @@ from tilewright.lang.annotations import (
     ScalarFloat64,
     ScalarInt64,
 )
+from tilewright.profiler import profile
 from tilewright.runtime.choice import backend
 from tilewright.runtime.explain import explain
 from tilewright.runtime.kernel import kernel
@@ -72,7 +73,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
-    "kernel", "launch", "backend", "compiler_timeout", "explain", "install", "trace",
+    "kernel", "launch", "backend", "compiler_timeout", "explain", "install", "profile", "trace",
     "multicast_array_from_torch_symmetric_memory",
     "ArrayAnnotation", "ByTarget", "Constant", "ConstantAnnotation", "IndexedWithInt64", "ListAnnotation",
     "ScalarFloat64", "ScalarInt64",

@@ -20,6 +20,7 @@ COMMANDS = [
     "check",
     "trace",
     "explain",
+    "profile",
     "backward",
     "compile",
     "bench",

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +36,21 @@ class Location:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+def listing(*places: Location | None) -> list[SourceLine]:
+    """The lines of each function that has one of the places, from its `def` to the last of those."""
+    functions: dict[tuple[str, str], list[int]] = {}
+    for place in (each for loc in places if loc for each in loc.chain()):
+        functions.setdefault((place.file, place.function), []).append(place.line)
+    shown: dict[tuple[str, int], None] = {}
+    for (file, name), lines in functions.items():
+        headers = (line for line in range(min(lines), 0, -1) if f"def {name}(" in linecache.getline(file, line))
+        shown |= dict.fromkeys((file, line) for line in range(next(headers, min(lines)), max(lines) + 1))
+    return [SourceLine(file, line, linecache.getline(file, line).rstrip()) for file, line in shown]

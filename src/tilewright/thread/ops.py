@@ -400,6 +400,13 @@ class GridDependency(Op):
     action: str
 
 
+@operation("t.time", Effect.OTHER)
+class Time(Op):
+    """The multiprocessor's cycles as a uint32, or else the uint64 `nanoseconds` that the whole card agrees on."""
+
+    nanoseconds: bool = False
+
+
 @operation("t.printf", Effect.OTHER)
 class Printf(Op):
     """C's printf, on scalars that are 32- or 64-bit integers or float64."""

@@ -212,6 +212,9 @@ class ThreadVerifier(Verifier):
         require(len(op.pointees) == len(op.args), "it needs a pointee, or none, for each argument")
         require(len(op.results) <= 1, "it has at most one result")
 
+    def check_Time(self, op: ops.Time) -> None:
+        self.gives(op, uint64 if op.nanoseconds else uint32)
+
     def check_Printf(self, op: ops.Printf) -> None:
         for arg in op.args:
             wide = arg.dtype.bitwidth >= (64 if arg.dtype.is_float else 32)

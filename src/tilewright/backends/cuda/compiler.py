@@ -57,18 +57,20 @@ def compile_stages(function: Function, target: Target, options: Options | None =
     return _settled(function, options, lower(function, target, options))
 
 
-def shipping_kernel(function: Function, target: Target, options: Options) -> Kernel:
-    """The thread IR that `compile_stages` ends with, for the simulator. It asks NVRTC only where that could matter."""
+def shipping(function: Function, target: Target, options: Options) -> Lowered:
+    """The IR that `compile_stages` ends with, for the simulator. It asks NVRTC only where that could matter."""
     first = lower(function, target, options)
     if not first.is_near_register_limit or not _has_nvrtc(target):
-        return first.kernel
-    return _settled(function, options, first).kernel
+        return first
+    settled = _settled(function, options, first)
+    assert settled.module is not None
+    return Lowered(settled.module, settled.kernel)
 
 
 def _settled(function: Function, options: Options, first: Lowered) -> Stages:
     target = first.kernel.target
     try:
-        tried = [_compiled(first, options)]
+        tried = [compile_lowered(first, options)]
     except TileCompilerExecutionError as refusal:
         reason = next((line for line in refusal.message.splitlines() if "ptxas" in line), None)
         if reason is None or not (first.module.config.wgmma or first.module.config.pipelined):
@@ -82,11 +84,11 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
     if first.is_near_register_limit and _spilled(tried[0]) > BEARABLE_SPILL:
         smaller = lower(function, target, replace(options, spilled=True))
         if smaller.module.config != first.module.config:
-            tried.append(_compiled(smaller, options))
+            tried.append(compile_lowered(smaller, options))
     return min(tried, key=_spilled)
 
 
-def _compiled(lowered: Lowered, options: Options) -> Stages:
+def compile_lowered(lowered: Lowered, options: Options) -> Stages:
     kernel = lowered.kernel
     with located(lowered.module.loc):
         cuda = source.emit(kernel, watchdog=settings.current().watchdog)

@@ -98,21 +98,30 @@ def _check_resources(kernel: Kernel) -> None:
             raise TileCheckError(f"tensor map {number} of {kernel.name} is illegal: {fault}") from None
 
 
-class LoweredFunction:
-    """A tile kernel, lowered as for a GPU. Its accesses are held to its arguments' memory."""
+class BoundedSimulation(Simulation):
+    """The thread IR of a tile kernel, whose accesses are held to its arguments' memory."""
 
-    def __init__(self, function: Function, target: Target, options: Options) -> None:
-        from tilewright.backends.cuda.compiler import shipping_kernel
-
-        self.function, self.target, self.options = function, target, options
-        self.reaches_anywhere = arguments.has_foreign_pointers(function)
-        scatters = [op.loc for op in function.body.walk() if isinstance(op, Scatter)]
-        self.simulation = Simulation(shipping_kernel(function, target, options), None, None, scatters)
+    def __init__(self, kernel: Kernel, function: Function) -> None:
+        super().__init__(kernel, None, None, [op.loc for op in function.body.walk() if isinstance(op, Scatter)])
+        self.function, self.reaches_anywhere = function, arguments.has_foreign_pointers(function)
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         space = arguments.whole_process() if self.reaches_anywhere else arguments.argument_space(self.function, slots)
+        self.run(grid, slots, space, dependent)
+
+
+class LoweredFunction:
+    """A tile kernel, lowered as for a GPU."""
+
+    def __init__(self, function: Function, target: Target, options: Options) -> None:
+        from tilewright.backends.cuda.compiler import shipping
+
+        self.function, self.target, self.options = function, target, options
+        self.simulation = BoundedSimulation(shipping(function, target, options).kernel, function)
+
+    def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
         try:
-            self.simulation.run(grid, slots, space, dependent)
+            self.simulation.launch(grid, slots, stream, dependent)
         except TensorMapError:  # As on a GPU, arrays that TMA cannot address take the plain path.
             if not self.options.arrays_suit_tma:
                 raise

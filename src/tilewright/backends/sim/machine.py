@@ -113,6 +113,7 @@ class Warp:
         self.wait: Wait | None = None
         self.spinning: tuple[int, Op] | None = None  # the launch's version, and the loop that goes nowhere
         self.exited = False
+        self.instructions = 0  # counted only in a kernel that asks for the time
 
         self.agent = launch.agents.of_warp(block.rank, index)
         self.place = Place(launch.listing, block.position, block.cluster.number, block.rank, index, self.agent)

@@ -3,12 +3,15 @@
 import re
 import sys
 
+import numpy as np
+
 from tilewright.backends.sim.faults import Fault
 from tilewright.backends.sim.machine import Step, Warp
 from tilewright.backends.sim.program import Program, rules
 from tilewright.backends.sim.releases import PREVIOUS_LAUNCH, Reach
 from tilewright.core.errors import TileAssertionError
 from tilewright.core.modes import MemoryOrder
+from tilewright.ir.numerics import host_dtype
 from tilewright.thread import ops
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh|h|ll|l|z|)([diuoxXcpeEfFgGaA%])")
@@ -37,6 +40,17 @@ def c_format(template: str, numbers: list[int | float]) -> str:
         raise Fault(f"printf's format has {wanted} conversions for {len(numbers)} values")
     left = iter(numbers)
     return _CONVERSION.sub(lambda m: "%" if m[3] == "%" else _converted(m[1], m[2], m[3], next(left)), template)
+
+
+@rules(ops.Time)
+def time(program: Program, op: ops.Time) -> Step:
+    """In either unit, the instructions that the warp has run. So waiting takes no time."""
+    out, dtype = program.slot(op.result), host_dtype(op.result.dtype)
+
+    def step(warp: Warp) -> None:
+        warp.values[out] = np.array([[warp.instructions]]).astype(dtype)
+
+    return step
 
 
 @rules(ops.Printf)

@@ -49,6 +49,21 @@ def run(steps: Steps, warp: Warp) -> Coroutine:
             raise warp.error(op, fault) from None
 
 
+def _counting(op: Op) -> Step:
+    """The simulator's time passes by instructions. An operation is one for each element or address, or else one."""
+    if isinstance(op, ops.Pick | ops.Concat | arith.Bitcast | arith.Constant) or op.region_fields:
+        count = 0
+    elif isinstance(op, ops.Load | ops.Store | ops.Atomic):
+        count = op.addresses.size
+    else:
+        count = op.results[0].size if isinstance(op, (*_PURE, ops.Shuffle)) else 1
+
+    def step(warp: Warp) -> None:
+        warp.instructions += count
+
+    return step
+
+
 class Program:
     """`scatters` are the source lines whose stores may overwrite each other in any order."""
 
@@ -64,6 +79,7 @@ class Program:
         self.invariant: set[Value] = set(kernel.body.args)
         self.accumulators = Accumulators(kernel.body)
         self.prologue: Steps = []
+        self.is_timed = any(isinstance(op, ops.Time) for op in kernel.body.walk())
         self.body = self.compile(kernel.body)
 
     # ---- For rules
@@ -101,6 +117,7 @@ class Program:
                 self.prologue.append((op, step))
             else:
                 steps += [(op, each) for each in self.accumulators.guarded(op, step, self.slot)]
+                steps += [(op, _counting(op))] if self.is_timed else []
         return steps
 
     def _is_invariant(self, op: Op) -> bool:

@@ -15,6 +15,7 @@ from tilewright.gpu.emit import (  # noqa: F401 (each adds its rules)
     mma,
     partitions,
     pipelines,
+    probes,
     reductions,
     shapes,
     tma,

@@ -10,7 +10,8 @@ import enum
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -73,6 +74,27 @@ launch: Callable[[Any, Any, Any, Any, Any], bool] = _miss
 _native: Any = None
 _first_use = threading.Lock()
 
+Interceptor = Callable[[kernel, Launch, bool], None]
+"""Runs a prepared launch of a kernel, which may be a programmatic dependent, in its own way."""
+_interceptors: list[Interceptor] = []
+
+
+@contextmanager
+def intercepted(run: Interceptor) -> Iterator[None]:
+    """Meanwhile, `launch` misses in every thread and learns nothing, and the latest interceptor gets the launches."""
+    _interceptors.append(run)
+    _choose_launch()
+    try:
+        yield
+    finally:
+        _interceptors.remove(run)
+        _choose_launch()
+
+
+def _choose_launch() -> None:
+    global launch
+    launch = _native.launch if _native and not _interceptors else _miss
+
 
 def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: Arguments, dependent: bool) -> None:
     """Serves a launch that `launch` has missed. That only knows arguments that are complete and in order."""
@@ -80,6 +102,8 @@ def launch_and_teach(stream: Any, grid: Sequence[int], function: kernel, args: A
     if ordered is not args and launch(stream, grid, function, ordered, dependent):
         return
     prepared = prepare(stream, grid, function, ordered)
+    for run in _interceptors[-1:]:
+        return run(function, prepared, dependent)
     prepared.run(dependent)
     teach(stream, function, ordered, prepared)
 
@@ -114,11 +138,12 @@ def extension() -> Any:
 
 def connected() -> Any:
     """The C module, ready to launch, or None. The first thread to ask connects it, and no other waits for that."""
-    global _native, launch
+    global _native
     if _first_use.acquire(blocking=False) and (native := extension()):
         found = (int(driver.call("cuGetProcAddress", name, _DRIVER_VERSION, 0)) for name in _DRIVER_FUNCTIONS)
         native.connect(array.array("Q", found).tobytes(), devices.stream_handle, _describe, choice.override)
-        _native, launch = native, native.launch
+        _native = native
+        _choose_launch()
     if _native and "torch" in sys.modules:
         _accept_tensors()
     return _native

@@ -1,7 +1,7 @@
 """Rules for what threads say to each other, to the hardware and to the user."""
 
 from tilewright.backends.cuda.source.registers import special
-from tilewright.backends.cuda.source.syntax import Register, asm, string
+from tilewright.backends.cuda.source.syntax import Register, asm, c_type, string
 from tilewright.backends.cuda.source.vectors import Uniform, Vector
 from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import bool_
@@ -114,6 +114,14 @@ def _grid_dependency(out: Writer, op: ops.GridDependency) -> None:
     out.line("#if __CUDA_ARCH__ >= 900")
     out.line(asm(f"griddepcontrol.{op.action}"))
     out.line("#endif")
+
+
+@rules(ops.Time)
+def _time(out: Writer, op: ops.Time) -> Vector:
+    time = out.declare(op.result.dtype, 1)
+    template = "mov.u64 $0, %globaltimer" if op.nanoseconds else "mov.u32 $0, %clock"
+    out.line(asm(template, Register(c_type(time.dtype), time.element(0), "=")))
+    return time
 
 
 @rules(ops.Printf)

@@ -1,12 +1,11 @@
 """One HTML file that holds a trace and the script that draws it."""
 
 import json
-import linecache
 from importlib import resources
 from typing import Any
 
 from tilewright.backends.interp.trace.recorder import Recorder, Trace, drawing_order
-from tilewright.core.location import Location
+from tilewright.core.location import listing
 from tilewright.ir.nodes import Effect
 
 
@@ -20,8 +19,8 @@ def render(trace: Trace, title: str) -> str:
 
 def _launch(recorder: Recorder) -> dict[str, Any]:
     function = recorder.function
-    listing = _listing([function.loc, *(op.loc for op in function.body.walk())])
-    row_of = {(row["file"], row["line"]): number for number, row in enumerate(listing)}
+    source = listing(function.loc, *(op.loc for op in function.body.walk()))
+    row_of = {(row.file, row.line): number for number, row in enumerate(source)}
     sites = {op: number for number, op in enumerate(dict.fromkeys(touch.op for touch in recorder.touches))}
     width, height, _ = recorder.grid
     touches: dict[Any, list[Any]] = {array: [] for array in recorder.arrays}
@@ -32,7 +31,7 @@ def _launch(recorder: Recorder) -> dict[str, Any]:
         "kernel": function.name,
         "grid": recorder.grid,
         "cut": recorder.room <= 0,
-        "listing": listing,
+        "listing": [row._asdict() for row in source],
         "sites": [
             {
                 "what": op.mnemonic,
@@ -52,15 +51,3 @@ def _launch(recorder: Recorder) -> dict[str, Any]:
             for array, found in touches.items()
         ],
     }
-
-
-def _listing(places: list[Location | None]) -> list[dict[str, Any]]:
-    """The lines of each function that contributes an operation, from its `def` to the last of those."""
-    functions: dict[tuple[str, str], list[int]] = {}
-    for place in (each for loc in places if loc for each in loc.chain()):
-        functions.setdefault((place.file, place.function), []).append(place.line)
-    shown: dict[tuple[str, int], None] = {}
-    for (file, name), lines in functions.items():
-        headers = (line for line in range(min(lines), 0, -1) if f"def {name}(" in linecache.getline(file, line))
-        shown |= dict.fromkeys((file, line) for line in range(next(headers, min(lines)), max(lines) + 1))
-    return [{"file": file, "line": line, "text": linecache.getline(file, line).rstrip()} for file, line in shown]

@@ -1,0 +1,80 @@
+"""What a profile means, in the words that the printed report and the page share."""
+
+import os
+
+from tilewright.core.location import Location
+from tilewright.gpu.analysis.stretches import Activity
+from tilewright.profiler.reading import Line
+from tilewright.profiler.results import KernelProfile
+
+NEAR_THE_PEAK = 0.75
+"""From this share on, the work itself is named and no line. Starting and ending a launch take much of the rest."""
+WORTH_NAMING = 0.15
+"""The least share of the computing warps' time that a finding is about."""
+MOST_NAMED = 3
+
+MEANINGS = {
+    Activity.ARITHMETIC: "computing. Try approximate functions, narrower types, or doing less of it in the loop",
+    Activity.MATMUL: "on the matmul, or waiting for the tensor cores to finish it",
+    Activity.EXCHANGE: "trading elements through shared memory, and waiting for the slowest warp there",
+    Activity.LOAD: "waiting for a load of their own, which nothing fetches ahead",
+    Activity.STORE: "storing",
+    Activity.ATOMIC: "on atomics. Reduce within the block first, or update whole tiles at once",
+    Activity.COPY: "issuing asynchronous loads",
+    Activity.FULL_STAGE: "waiting for the producer's tiles. Larger tiles do more work for each byte",
+    Activity.EMPTY_STAGE: "waiting for the consumers to free a stage",
+    Activity.TURN: "waiting while another warpgroup has the tensor cores",
+    Activity.BARRIER: "waiting for each other, for memory, or for another kernel",
+    Activity.DRAIN: "waiting for TMA to finish their stores",
+    Activity.FOREIGN: "in per-thread code, or printing",
+}
+
+
+def heading(kernel: KernelProfile) -> str:
+    x, y, z = kernel.grid
+    sides = (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)
+    return f"{kernel.name}, grid {' x '.join(map(str, sides))}"
+
+
+def rate(count: float, unit: str) -> str:
+    """
+    >>> rate(7.503e14, "FLOP/s"), rate(2.5e9, "B/s")
+    ('750 TFLOP/s', '2.5 GB/s')
+    """
+    for power, prefix in (15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k"):
+        if count >= 0.9995 * 10**power:
+            return f"{count / 10**power:.3g} {prefix}{unit}"
+    return f"{count:.3g} {unit}"
+
+
+def place(kernel: KernelProfile, loc: Location | None) -> str:
+    """A line's number, after its file's name unless that is the kernel's."""
+    if loc is None:
+        return "?"
+    is_own = kernel._listing and loc.file == kernel._listing[0].file
+    return str(loc.line) if is_own else f"{os.path.basename(loc.file)}:{loc.line}"
+
+
+def findings(kernel: KernelProfile) -> list[str]:
+    """What to look at first. Where warps wait matters only if the card is idle meanwhile."""
+    if kernel.microseconds is not None:
+        if (kernel.share_of_peak_bytes or 0) >= NEAR_THE_PEAK:
+            return ["Memory is busy throughout. To go faster, the kernel has to move fewer bytes."]
+        if (kernel.share_of_peak_flops or 0) >= NEAR_THE_PEAK:
+            return ["The card computes near its peak. To go faster, the kernel needs less work or narrower operands."]
+    computing = [line for line in kernel.lines if line.role == kernel.lines[0].role]
+    named = computing[:1] + [line for line in computing[1:MOST_NAMED] if line.share >= WORTH_NAMING]
+    general = [f"The estimate adds: {each.text}." for each in kernel.estimate.advice if each.loc is None]
+    return [_finding(kernel, line) for line in named] + general[:1]
+
+
+def _finding(kernel: KernelProfile, line: Line) -> str:
+    spent = "instructions" if kernel.microseconds is None else "time"
+    meaning = MEANINGS[Activity(line.activity)]
+    text = f"Line {place(kernel, line.loc)}: the {line.role} warps spend {line.share:.0%} of their {spent} {meaning}."
+    advice = [each.text for each in kernel.estimate.advice if is_same_line(each.loc, line.loc)]
+    return f"{text} The estimate adds: {advice[0]}." if advice else text
+
+
+def is_same_line(one: Location | None, other: Location | None) -> bool:
+    return one is not None and other is not None and (one.file, one.line) == (other.file, other.line)

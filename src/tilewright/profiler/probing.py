@@ -1,0 +1,64 @@
+"""A kernel, compiled once more with probes. That code is kept in memory only, and apart from the kernel's own."""
+
+from dataclasses import dataclass, replace
+
+from tilewright.backends.cuda import compiler
+from tilewright.core.errors import located
+from tilewright.core.target import WARP_THREADS, Target
+from tilewright.gpu.compile import Lowered
+from tilewright.gpu.emit import emit
+from tilewright.gpu.estimate.residency import room_for_blocks
+from tilewright.gpu.options import Options
+from tilewright.gpu.passes.insert_probes import Probes, insert_probes
+from tilewright.tile.function import Function
+
+
+@dataclass(frozen=True)
+class Probed:
+    plain: Lowered
+    """What runs when nobody profiles."""
+    lowered: Lowered
+    probes: Probes
+    stages: compiler.Stages | None = None
+    """For a GPU."""
+    notes: tuple[str, ...] = ()
+    """How else than by their own instructions the probes disturb the kernel."""
+
+
+def for_simulator(function: Function, target: Target, options: Options) -> Probed:
+    return _with_probes(compiler.shipping(function, target, options))
+
+
+def for_gpu(function: Function, target: Target, options: Options) -> Probed:
+    plain = compiler.compile_stages(function, target, options)
+    assert plain.module is not None
+    probed = _with_probes(Lowered(plain.module, plain.kernel))
+    stages = compiler.compile_lowered(probed.lowered, options)
+    return replace(probed, stages=stages, notes=tuple(_disturbances(plain, stages)))
+
+
+def _with_probes(plain: Lowered) -> Probed:
+    module = replace(plain.module, body=plain.module.body.clone({}))
+    with located(module.loc):
+        probes = insert_probes(module)
+        return Probed(plain, Lowered(module, emit(module, [])), probes)
+
+
+def _disturbances(plain: compiler.Stages, probed: compiler.Stages) -> list[str]:
+    notes = []
+    if (spilled := probed.compiled.spill_bytes - plain.compiled.spill_bytes) > 0:
+        notes.append(f"the probes make a thread spill {spilled} bytes of registers")
+    if len(probed.compiled.diagnostics) > len(plain.compiled.diagnostics):
+        notes.append(f"with the probes, ptxas says: {probed.compiled.diagnostics[-1]}")
+    if _resident(probed) < _resident(plain):
+        notes.append(
+            f"the probes' registers leave room for {_resident(probed)} blocks on a multiprocessor, "
+            f"in place of {_resident(plain)}"
+        )
+    return notes
+
+
+def _resident(stages: compiler.Stages) -> int:
+    kernel = stages.kernel
+    limits = room_for_blocks(kernel.target, kernel.threads // WARP_THREADS, stages.compiled.registers, kernel.shared_bytes)
+    return min(limits.values())
