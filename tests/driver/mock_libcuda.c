@@ -89,6 +89,8 @@ int cuMemAllocFromPoolAsync(void **address, size_t size, void *pool, void *strea
     return pool ? cuMemAlloc(address, size) : INVALID_VALUE;
 }
 int cuMemFreeAsync(void *address, void *stream) { free(address), mock_live_allocations--; return OK; }
+int cuMemFree(void *address) { NEEDS_CONTEXT; return cuMemFreeAsync(address, NULL); }
+static int fill(void *to, unsigned char byte, size_t size, void *stream) { NEEDS_CONTEXT; memset(to, byte, size); return OK; }
 static int copy(void *to, const void *from, size_t size, void *stream) { NEEDS_CONTEXT; memcpy(to, from, size); return OK; }
 
 int cuModuleLoadData(Function **module, const void *image) {
@@ -171,7 +173,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
         {"cuStreamCreate", make_handle}, REAL(cuEventCreate), REAL(cuMemPoolCreate), REAL(cuModuleUnload),
         {"cuInit", succeed}, {"cuStreamDestroy", succeed}, REAL(cuStreamWaitEvent), REAL(cuEventQuery),
         REAL(cuEventRecord), REAL(cuEventDestroy), REAL(cuCtxPushCurrent), REAL(cuCtxPopCurrent),
-        {"cuMemPoolSetAttribute", succeed},
+        {"cuMemPoolSetAttribute", succeed}, {"cuEventSynchronize", succeed}, {"cuMemsetD8Async", fill}, REAL(cuMemFree),
     };
     *function = NULL;
     for (size_t i = 0; i < sizeof table / sizeof *table; i++)

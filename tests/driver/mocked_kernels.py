@@ -1,5 +1,6 @@
 """Real kernels, compiled by NVRTC, whose launches the mock driver reads by the cubin's own parameter table."""
 
+import ctypes
 import struct
 
 import pytest
@@ -9,6 +10,8 @@ from mock_driver import Foreign, tensor_map
 import tilewright as ct
 from tilewright.backends.cuda import compiler, nvrtc
 from tilewright.core.errors import TileCompilerExecutionError
+from tilewright.gpu.ir.probes import END, HEAD_RECORDS
+from tilewright.runtime import fastpath
 
 
 def matrix(number, rows, columns, stride=None):
@@ -62,3 +65,45 @@ def test_plainer_code_replaces_what_ptxas_refuses(mock, monkeypatch):
     with pytest.warns(RuntimeWarning, match="without wgmma.*no registers"):
         report = ct.explain(matmul, [matrix(n, 256, 256) for n in (1, 2, 3)])
     assert "mma.sync" in report.ptx and "no registers" in str(report)
+
+
+def write_log(launch):
+    """What block 0 of a kernel without loops would: 6,000 cycles in its first stretch and 2,000 in its second, in 8 us."""
+    address, count = struct.unpack("<Qi", b"".join(launch.parameters[-5:-3]))
+    log, start = (ctypes.c_uint64 * count).from_address(address), (1 << 32) - 1000
+    log[0] = 520_000
+    column = [500_000, start, 1 << 32 | 5000, END << 32 | 7000, 508_000]
+    for row, record in enumerate(column):
+        log[HEAD_RECORDS + row * 128] = record
+
+
+def test_a_profile_leaves_the_kernels_own_code_and_its_warm_path_alone(mock):
+    args, allocations = (*(Foreign(n << 32, (1024,), (4,)) for n in (1, 2, 3)), 256), mock.get("live_allocations")
+    ct.launch(5, (4,), add, args)
+    with ct.profile() as result:
+        for _ in range(2):
+            ct.launch(5, (4,), add, args, programmatic_dependent_launch=True)
+        write_log(mock.launches[-1])
+        mock.set(capturing=5)
+        ct.launch(5, (4,), add, args)
+        mock.set(capturing=0)
+    assert fastpath.launch(5, (4,), add, args, False) and mock.get("live_allocations") == allocations
+    before, first, second, captured, after = mock.launches
+    assert before == captured == after and first == second and first.image != before.image and not first.attributes
+
+    (kernel,) = result.kernels
+    assert (kernel.launches, kernel.microseconds, kernel._megahertz) == (2, 20, 1000)
+    assert [(line.activity, line.share) for line in kernel.lines] == [("load", 0.75), ("store", 0.25)]
+    assert kernel.work.bytes == 3 * 4096 and kernel.share_of_peak_bytes == pytest.approx(12288 / 20e-6 / 3.247e12, 1e-3)
+    assert "20.0 us on the" in str(result) and "add ran once without a profile: it is being captured" in str(result)
+
+
+def test_a_profile_takes_the_variant_that_a_launch_would(mock):
+    with pytest.raises(ZeroDivisionError), ct.profile():
+        for a in matrix(1, 256, 512), matrix(1, 256, 0, stride=512):
+            ct.launch(5, (2, 2), matmul, (a, matrix(2, 512, 256), matrix(3, 256, 256)))
+        ct.launch(5, (2, 70000, 3), number_blocks, (Foreign(1 << 32, (3, 70000, 2), None, "<i4"),))
+        raise ZeroDivisionError
+    with_tma, without, tall = mock.launches
+    assert maps(with_tma) and not maps(without)
+    assert tall.grid == (420000, 1, 1) and b"".join(tall.parameters[-8:-5]) == struct.pack("3i", 2, 70000, 3)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from tilewright.core.errors import TileError, TileUnsupportedFeatureError
+from tilewright.core.errors import TileError, TileInternalError, TileUnsupportedFeatureError
 from tilewright.core.location import listing
 from tilewright.gpu.estimate import launch as estimated
 from tilewright.gpu.estimate.report import estimate
@@ -156,6 +156,8 @@ def _profile_of(kind: Kind) -> KernelProfile:
     if recorder.is_flattened:
         launch = replace(launch, grid=(launch.blocks, 1, 1), slots=(*launch.slots, *grid))
     tracks = sorted(reading.tracks_in(records, probed.probes, recorder.blocks), key=lambda track: track.block)
+    if not tracks:
+        raise TileInternalError(f"the probes of {probed.plain.module.name} recorded nothing")
     is_timed = isinstance(recorder, GpuRecorder)
     notes = list(probed.notes)
     if cut := [track for track in tracks if track.is_cut]:
