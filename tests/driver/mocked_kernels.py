@@ -68,7 +68,7 @@ def test_plainer_code_replaces_what_ptxas_refuses(mock, monkeypatch):
 
 
 def write_log(launch):
-    """What block 0 of a kernel without loops would: 6,000 cycles in its first stretch and 2,000 in its second, in 8 us."""
+    """As block 0 of a kernel without loops might: stretches of 6,000 and 2,000 cycles, in 8 us of the launch's 20."""
     address, count = struct.unpack("<Qi", b"".join(launch.parameters[-5:-3]))
     log, start = (ctypes.c_uint64 * count).from_address(address), (1 << 32) - 1000
     log[0] = 520_000

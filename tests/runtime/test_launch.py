@@ -40,6 +40,7 @@ def fresh():
         ct.backend,
         ct.compiler_timeout,
         ct.explain,
+        ct.profile,
         ct.tune.exhaustive_search,
         ct.tune.autotune,
         ct.jax.cutile_call,

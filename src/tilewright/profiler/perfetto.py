@@ -27,7 +27,11 @@ def trace_of(kernels: Sequence[KernelProfile]) -> dict[str, Any]:
                 where = {"pid": pid, "tid": next(threads)}
                 events.append({"ph": "M", "name": "thread_name", **where, "args": {"name": lane.name}})
                 events += [event | where for event in _events(kernel, lane)]
-    return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"format": "tilewright profile", "version": VERSION}}
+    return {
+        "traceEvents": events,
+        "displayTimeUnit": "ns",
+        "otherData": {"format": "tilewright profile", "version": VERSION},
+    }
 
 
 def _events(kernel: KernelProfile, lane: Lane) -> Iterator[dict[str, Any]]:
@@ -36,7 +40,9 @@ def _events(kernel: KernelProfile, lane: Lane) -> Iterator[dict[str, Any]]:
     labels = []
     for loc, activity in map(chief_cause, kernel._stretches):
         text = source.get((loc.file, loc.line), "") if loc else ""
-        labels.append({"name": f"{activity}, line {findings.place(kernel, loc)}", "cat": activity, "args": {"source": text}})
+        labels.append(
+            {"name": f"{activity}, line {findings.place(kernel, loc)}", "cat": activity, "args": {"source": text}}
+        )
     edges = (lane.edges * 1000).round().tolist()
     for stretch, start, end in zip(lane.stretches.tolist(), edges, edges[1:]):
         if end > start:

@@ -60,5 +60,7 @@ def _disturbances(plain: compiler.Stages, probed: compiler.Stages) -> list[str]:
 
 def _resident(stages: compiler.Stages) -> int:
     kernel = stages.kernel
-    limits = room_for_blocks(kernel.target, kernel.threads // WARP_THREADS, stages.compiled.registers, kernel.shared_bytes)
+    limits = room_for_blocks(
+        kernel.target, kernel.threads // WARP_THREADS, stages.compiled.registers, kernel.shared_bytes
+    )
     return min(limits.values())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.core.location import Location
+from tilewright.gpu.analysis.stretches import Cause
 from tilewright.gpu.ir.probes import CLOSING_ROWS, END, HEAD_RECORDS
 from tilewright.gpu.passes.insert_probes import Probes
 
@@ -92,13 +93,13 @@ def lines_of(tracks: Sequence[Track], probes: Probes) -> Iterator[Line]:
     """For each role in turn, the largest share first."""
     for role in dict.fromkeys(probes.roles):
         own = [track for track in tracks if track.role == role]
-        totals = sum(np.bincount(track.stretches, track.cycles, len(probes.stretches)) for track in own)
-        shares: dict[tuple, float] = defaultdict(float)
-        apportioned: dict[tuple, float] = defaultdict(float)
+        totals = np.sum([np.bincount(track.stretches, track.cycles, len(probes.stretches)) for track in own], axis=0)
+        shares: dict[Cause, float] = defaultdict(float)
+        apportioned: dict[Cause, float] = defaultdict(float)
         for share, causes in zip(totals / max(np.sum(totals), 1), probes.stretches):
             for cause, part in causes.items():
                 shares[cause] += float(share * part)
                 apportioned[cause] += float(share * part) * (part < ALONE)
         for cause, share in sorted(shares.items(), key=lambda pair: -pair[1]):
             if share:
-                yield Line(cause[0], role, str(cause[1]), share, apportioned[cause] > share / 2)
+                yield Line(cause.loc, role, str(cause.activity), share, apportioned[cause] > share / 2)

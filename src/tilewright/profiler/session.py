@@ -126,7 +126,9 @@ def recording_one(launch: Callable[[], None]) -> KernelProfile:
         with fastpath.intercepted(run):
             launch()
         if not session.kinds:
-            raise TileUnsupportedFeatureError("a launch that is traced, or whose tensors have no memory, has no profile")
+            raise TileUnsupportedFeatureError(
+                "a launch that is traced, or whose tensors have no memory, has no profile"
+            )
         return session.profiles()[0]
 
 

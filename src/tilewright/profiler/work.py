@@ -38,7 +38,7 @@ def work_of(module: Module, launch: Launch) -> Work:
     peak_bytes = card.memory_bytes * card.megahertz * 1e6
 
     program = timing.costs[0].program
-    matmuls = [op for op in program.ops if isinstance(op, g.Mma | g.Wgmma) and op.tiling.unit is not Unit.FMA]
+    matmuls = list(filter(_is_on_tensor_cores, program.ops))
     counted = matmuls or [op for op in program.ops if op in timing.spent and _flops(op)]
     blocks = launch.blocks * module.config.parts
     flops = {op: _flops(op) * float(timing.sample.executions(op).mean()) * blocks for op in counted}
@@ -47,6 +47,10 @@ def work_of(module: Module, launch: Launch) -> Work:
     total = sum(flops.values())
     peak = total / seconds if seconds else _peak(module, card, None)
     return Work(total, float(moved), peak, peak_bytes, on_tensor_cores=bool(matmuls))
+
+
+def _is_on_tensor_cores(op: Op) -> bool:
+    return isinstance(op, g.Mma | g.Wgmma) and op.tiling.unit is not Unit.FMA
 
 
 def _flops(op: Op) -> int:

@@ -184,7 +184,7 @@ def _weighed(costs: Costs, op: Op) -> Iterator[tuple[Cause, float]]:
             for each in region.ops:
                 yield from _weighed(costs, each)
     elif isinstance(op, g.Wait | g.Acquire):  # for all the tiles in its stage
-        slots = [user for user in costs.program.users.get(op.result, ()) if isinstance(user, g.Slot)]
+        slots: list[Op] = [user for user in costs.program.users.get(op.result, ()) if isinstance(user, g.Slot)]
         for each in slots or [op]:
             yield Cause(line_of(each.loc), activity), _bytes(each.result)
     elif isinstance(op, g.WgmmaWait):  # for the latest matmul, though it may stand behind that one's loop

@@ -1,4 +1,4 @@
-"""The profiler's probes. Within a kernel's work they are predicated, since a branch would make ptxas serialise wgmma."""
+"""The profiler's probes. Amid a kernel's work they are predicated, as a branch may make ptxas serialise wgmma."""
 
 from tilewright.core.dtypes import uint32, uint64
 from tilewright.core.modes import MemoryOrder, MemoryScope

@@ -20,8 +20,8 @@ class Log:
     """An array of 64-bit records: the slots for the blocks' ends, and then `rows` with a column for each track.
 
     A track is what one thread records for its warpgroup. Its column has the nanosecond of its start, a record for
-    each probe that it passed, and after the probe `END` the nanosecond of its end. A probe's record has the cycle in its
-    low half, and the number of the stretch that begins there in its high one.
+    each probe that it passed, and after the probe `END` the nanosecond of its end. A probe's record has the cycle in
+    its low half, and the number of the stretch that begins there in its high one.
 
     With tracks side by side, all end at the same address. So one register holds a thread's whole state: the offset
     of its next record, which lies beyond that address if the log is full or if the thread records nothing.

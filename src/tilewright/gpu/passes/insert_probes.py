@@ -1,4 +1,4 @@
-"""Adds the profiler's probes to a module that has been through all other passes, and so changes none of their choices."""
+"""Adds the profiler's probes to a module that has been through all other passes, whose choices so stay the same."""
 
 import os
 from dataclasses import dataclass
@@ -106,7 +106,7 @@ def _await_accesses(costs: Costs, block: Block, cursor: Value) -> None:
             for region in op.regions():
                 _await_accesses(costs, region, cursor)
 
-    atomics = [[op] for op in block.ops if isinstance(op, g.Atomic) and op.results]
+    atomics: list[list[Op]] = [[op] for op in block.ops if isinstance(op, g.Atomic) and op.results]
     for run in [*load_runs(costs, block), *atomics]:
         for access in (op for op in run if isinstance(op, g.Access)):
             if user := _first_user(costs, block, access):
