@@ -53,6 +53,11 @@ def test_space():
         ct.tune.space(A=[])
 
 
+def test_explain_shows_the_estimates_first_choice(tmp_path):
+    tuned = ct.tune.autotune(ct.tune.space(TILE=[2, 1024]), grid=by_tiles, measure=0, directory=tmp_path)(double)
+    assert "{'TILE': 1024}, the estimate's first choice" in str(ct.explain(tuned, arrays()))
+
+
 def test_only_the_most_promising_are_timed(searched, tmp_path):
     configs = ct.tune.space(TILE=[2, 1 << 30, 1024, 8, 2048])
     tuned = ct.tune.autotune(configs, grid=by_tiles, measure=2, directory=tmp_path)(double)

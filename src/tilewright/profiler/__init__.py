@@ -31,6 +31,7 @@ __all__ = ["profile"]
 def profile(*paths: str | os.PathLike) -> "AbstractContextManager[Profile]": ...
 @overload
 def profile(stream: Any, grid: Sequence[int] | None, kernel: Kernel | Tuned, args: Arguments, /) -> "KernelProfile": ...
+@hiding_our_frames
 def profile(*args: Any) -> Any:
     """Measures where kernels spend their time, by source line and warp role. Print the result for a report.
 
@@ -76,7 +77,6 @@ def _profiling(paths: Sequence[str | os.PathLike]) -> Iterator["Profile"]:
             result.save(file)
 
 
-@hiding_our_frames
 def _profile_launch(stream: Any, grid: Any, kernel: Kernel | Tuned, args: Arguments) -> "KernelProfile":
     from tilewright.profiler.session import recording_one
 

@@ -114,7 +114,8 @@ def explain(
     """Compiles a kernel for a GPU without running it. This needs no GPU, and all but `ptx` and `sass` need no NVRTC.
 
     `args` are examples, and may be host arrays or meta tensors: their types, alignment and constants decide the code.
-    An autotuned kernel is shown in the configuration that is known to win, or else in the first that compiles.
+    An autotuned kernel is shown in the configuration that is known to win, or else in the first that compiles;
+    with `measure`, that is the estimate's first choice.
     `gpu_code`, such as "sm_80", is by default `TILEWRIGHT_ARCH`, else the arrays' GPU, else "sm_90".
     Print the result for a report, or read its `tile_ir`, `gpu_ir`, `thread_ir`, `cuda`, `ptx` and `sass`.
 
@@ -139,9 +140,15 @@ def explain(
 
 def _explain_tuned(tuned: Tuned, args: Arguments, gpu_code: str | None, grid: Sequence[int] | None) -> Explanation:
     calls, winner = tuned._calls(args), tuned._known_winner(args)
-    standing = "the first that compiles, as none has won yet" if winner is None else "which won the search"
+    numbers: Sequence[int]
+    if winner is not None:
+        numbers, standing = [winner], "which won the search"
+    elif promising := tuned._promising(args):
+        numbers, standing = promising, "the estimate's first choice, as none has won yet"
+    else:
+        numbers, standing = tuned._remaining(args), "the first that compiles, as none has won yet"
     errors = []
-    for number in tuned._remaining(args) if winner is None else [winner]:
+    for number in numbers:
         call = calls[number]
         try:
             report = explain(call.function, call.args, gpu_code, grid=tuned._grid_of(call) if grid is None else grid)

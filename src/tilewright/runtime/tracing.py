@@ -49,6 +49,9 @@ class Tuned(Protocol):
     def _remaining(self, args: Any) -> tuple[int, ...]:
         """The numbers of the configurations that are not pruned for these arguments."""
 
+    def _promising(self, args: Any) -> tuple[int, ...] | None:
+        """The same in the order of the estimate, if the search goes by that."""
+
     def _grid_of(self, call: Call) -> Sequence[int]:
         """The grid for one of `_calls`."""
 

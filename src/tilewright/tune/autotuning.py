@@ -235,6 +235,13 @@ class Autotuned:
             raise ValueError(f"`prune` leaves none of the {len(self.configs)} configurations of {self.kernel.__name__}")
         return numbers
 
+    def _promising(self, args: Arguments) -> tuple[int, ...] | None:
+        if self._policy.measure is None:
+            return None
+        numbers = self._remaining(args)
+        calls = [self._call(number, self._in_order(args)) for number in numbers]
+        return tuple(numbers[each.position] for each in ranked(calls, list(map(self._grid_of, calls)), None))
+
     def _key(self, stream: Any, args: Sequence[Any]) -> tuple:
         """The classes of the arguments and then the user's key, if any; and the settings that choose a back end."""
         handle, own = devices.given_stream(stream), self._policy.key
