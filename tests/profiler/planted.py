@@ -53,4 +53,4 @@ def histogram(x, out, counts):
     squashed = ct.tanh(tile)
     ct.store(out, ct.bid(0), squashed)
     bins = (squashed * 127 + 128).astype(ct.int32)
-    ct.atomic_add(counts, bins, 1)  # planted
+    ct.atomic_add(counts, bins, 1, memory_order=ct.MemoryOrder.RELAXED)  # planted

@@ -43,7 +43,7 @@ def test_loads_that_are_issued_together_are_not_parted():
 
     result, stretches = probed(kernel, *vectors(3))
     assert stretches == [{("load", 1), ("arithmetic", 1), ("load", 2)}, {("store", 3)}]
-    assert result.has_in_order("g.probe\ng.load\ng.load\ng.await_load\ng.await_load\ng.probe\ng.store")
+    assert result.has_in_order("g.start_recording\ng.load\ng.load\ng.await_load\ng.await_load\ng.probe\ng.store")
 
 
 def test_a_load_that_needs_another_is_timed_by_itself():

@@ -41,7 +41,7 @@ def test_it_names_the_line_and_keeps_the_bits(matmul):
     assert plain.any() and plain.tobytes() == probed.tobytes()
     top, line = result.lines[0], planted.planted_line(planted.matmul_with_a_heavy_epilogue)
     assert (top.role, top.activity, top.loc.line, top.is_apportioned) == ("consumer", "arithmetic", line, False)
-    assert f"Line {line}: the consumer warps spend {top.share:.0%} of their instructions computing" in str(result)
+    assert f"Line {line} takes {top.share:.0%} of the consumer warps' instructions, computing" in str(result)
     for role, wait in ("consumer", "wait for data"), ("producer", "wait for room"):
         own = [each for each in result.lines if each.role == role]
         assert sum(each.share for each in own) == pytest.approx(1) and wait in [each.activity for each in own]

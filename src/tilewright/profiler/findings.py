@@ -12,19 +12,21 @@ NEAR_THE_PEAK = 0.75
 WORTH_NAMING = 0.15
 """The least share of the computing warps' time that a finding is about."""
 MOST_NAMED = 3
+NEARLY_ALL = 0.9
 
 MEANINGS = {
     Activity.ARITHMETIC: "computing. Try approximate functions, narrower types, or doing less of it in the loop",
-    Activity.MATMUL: "on the matmul, or waiting for the tensor cores to finish it",
+    Activity.MATMUL: "multiplying, or waiting for the tensor cores to finish",
     Activity.EXCHANGE: "trading elements through shared memory, and waiting for the slowest warp there",
     Activity.LOAD: "waiting for a load of their own, which nothing fetches ahead",
     Activity.STORE: "storing",
-    Activity.ATOMIC: "on atomics. Reduce within the block first, or update whole tiles at once",
+    Activity.ATOMIC: "in atomics. Reduce within the block first, or update whole tiles at once",
     Activity.COPY: "issuing asynchronous loads",
     Activity.FULL_STAGE: "waiting for the producer's tiles. Larger tiles do more work for each byte",
     Activity.EMPTY_STAGE: "waiting for the consumers to free a stage",
     Activity.TURN: "waiting while another warpgroup has the tensor cores",
-    Activity.BARRIER: "waiting for each other, for memory, or for another kernel",
+    Activity.BARRIER: "waiting for each other, or for another kernel",
+    Activity.FENCE: "ordering memory. `memory_order=ct.MemoryOrder.RELAXED` needs no fence, and suits sums and counts",
     Activity.DRAIN: "waiting for TMA to finish their stores",
     Activity.FOREIGN: "in per-thread code, or printing",
 }
@@ -62,19 +64,29 @@ def findings(kernel: KernelProfile) -> list[str]:
             return ["Memory is busy throughout. To go faster, the kernel has to move fewer bytes."]
         if (kernel.share_of_peak_flops or 0) >= NEAR_THE_PEAK:
             return ["The card computes near its peak. To go faster, the kernel needs less work or narrower operands."]
-    computing = [line for line in kernel.lines if line.role == kernel.lines[0].role]
-    named = computing[:1] + [line for line in computing[1:MOST_NAMED] if line.share >= WORTH_NAMING]
+    by_place: dict[str, list[Line]] = {}
+    for line in kernel.lines:
+        if line.role == kernel.lines[0].role:
+            by_place.setdefault(place(kernel, line.loc), []).append(line)
+    ranked = sorted(by_place.values(), key=_share, reverse=True)
+    named = ranked[:1] + [lines for lines in ranked[1:MOST_NAMED] if _share(lines) >= WORTH_NAMING]
     general = [f"The estimate adds: {each.text}." for each in kernel.estimate.advice if each.loc is None]
-    return [_finding(kernel, line) for line in named] + general[:1]
+    return [_finding(kernel, lines) for lines in named] + general[:1]
 
 
-def _finding(kernel: KernelProfile, line: Line) -> str:
-    spent = "instructions" if kernel.microseconds is None else "time"
-    meaning = MEANINGS[Activity(line.activity)]
-    text = f"Line {place(kernel, line.loc)}: the {line.role} warps spend {line.share:.0%} of their {spent} {meaning}."
-    advice = [each.text for each in kernel.estimate.advice if is_same_line(each.loc, line.loc)]
+def _share(lines: list[Line]) -> float:
+    return sum(line.share for line in lines)
+
+
+def _finding(kernel: KernelProfile, lines: list[Line]) -> str:
+    """For the activities at one place, the largest first."""
+    chief, spent = lines[0], "instructions" if kernel.microseconds is None else "time"
+    mostly = "," if chief.share >= NEARLY_ALL * _share(lines) else ", above all"
+    text = f"Line {place(kernel, chief.loc)} takes {_share(lines):.0%} of the {chief.role} warps' {spent}{mostly} "
+    text += f"{MEANINGS[Activity(chief.activity)]}."
+    advice = [each.text for each in kernel.estimate.advice if _is_same_line(each.loc, chief.loc)]
     return f"{text} The estimate adds: {advice[0]}." if advice else text
 
 
-def is_same_line(one: Location | None, other: Location | None) -> bool:
+def _is_same_line(one: Location | None, other: Location | None) -> bool:
     return one is not None and other is not None and (one.file, one.line) == (other.file, other.line)

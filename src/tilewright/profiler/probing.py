@@ -12,6 +12,9 @@ from tilewright.gpu.options import Options
 from tilewright.gpu.passes.insert_probes import Probes, insert_probes
 from tilewright.tile.function import Function
 
+HARMLESS_SPILL = 16
+"""Bytes: the probes' own cursor and a few counters, which stay in L1."""
+
 
 @dataclass(frozen=True)
 class Probed:
@@ -30,10 +33,16 @@ def for_simulator(function: Function, target: Target, options: Options) -> Probe
 
 
 def for_gpu(function: Function, target: Target, options: Options) -> Probed:
+    """If the probes' registers would leave room for fewer blocks, ptxas is asked to make do without them."""
     plain = compiler.compile_stages(function, target, options)
     assert plain.module is not None
     probed = _with_probes(Lowered(plain.module, plain.kernel))
     stages = compiler.compile_lowered(probed.lowered, options)
+    if _resident(stages) < _resident(plain):
+        capped = replace(probed.lowered, kernel=replace(stages.kernel, min_blocks=_resident(plain)))
+        tighter = compiler.compile_lowered(capped, options)
+        if tighter.compiled.spill_bytes <= plain.compiled.spill_bytes + HARMLESS_SPILL:
+            stages = tighter
     return replace(probed, stages=stages, notes=tuple(_disturbances(plain, stages)))
 
 
@@ -46,7 +55,7 @@ def _with_probes(plain: Lowered) -> Probed:
 
 def _disturbances(plain: compiler.Stages, probed: compiler.Stages) -> list[str]:
     notes = []
-    if (spilled := probed.compiled.spill_bytes - plain.compiled.spill_bytes) > 0:
+    if (spilled := probed.compiled.spill_bytes - plain.compiled.spill_bytes) > HARMLESS_SPILL:
         notes.append(f"the probes make a thread spill {spilled} bytes of registers")
     if len(probed.compiled.diagnostics) > len(plain.compiled.diagnostics):
         notes.append(f"with the probes, ptxas says: {probed.compiled.diagnostics[-1]}")

@@ -6,7 +6,6 @@ costs the overlap of one line with the next. The lines of one stretch share its 
 """
 
 import enum
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +24,7 @@ from tilewright.tile import ops
 
 NEGLIGIBLE_CYCLES = 48
 """Arithmetic that takes a warp less than this, which is about two probes, counts towards its neighbour."""
-LONG_CYCLES = int(os.environ.get("LONG", 384))
+LONG_CYCLES = 384
 """Arithmetic is cut where there is this much on either side, so that a probe adds a few percent at most."""
 
 
@@ -42,12 +41,13 @@ class Activity(enum.StrEnum):
     FULL_STAGE = "wait for data"
     EMPTY_STAGE = "wait for room"
     TURN = "wait for turn"
-    BARRIER = "barrier"  # and fences, and waiting for another kernel
+    BARRIER = "barrier"  # and waiting for another kernel
+    FENCE = "fence"  # for the memory order of an access
     DRAIN = "drain"  # of asynchronous stores and copies
     FOREIGN = "foreign code"
 
 
-WAITS = frozenset({Activity.FULL_STAGE, Activity.EMPTY_STAGE, Activity.TURN, Activity.BARRIER, Activity.DRAIN})
+WAITS = {Activity.FULL_STAGE, Activity.EMPTY_STAGE, Activity.TURN, Activity.BARRIER, Activity.FENCE, Activity.DRAIN}
 
 
 class Cause(NamedTuple):
@@ -86,8 +86,10 @@ def activity_of(op: Op) -> Activity:
             return Activity.EMPTY_STAGE
         case g.TakeTurn():
             return Activity.TURN
-        case g.Barrier() | g.Fence() | ops.GridBarrier() | ops.AwaitGrid():
+        case g.Barrier() | ops.GridBarrier() | ops.AwaitGrid():
             return Activity.BARRIER
+        case g.Fence():
+            return Activity.FENCE
         case g.DrainStores() | g.DrainCopies():
             return Activity.DRAIN
         case ops.Mma() | g.Wgmma() | g.WgmmaWait():
@@ -187,6 +189,8 @@ def _weighed(costs: Costs, op: Op) -> Iterator[tuple[Cause, float]]:
         slots: list[Op] = [user for user in costs.program.users.get(op.result, ()) if isinstance(user, g.Slot)]
         for each in slots or [op]:
             yield Cause(line_of(each.loc), activity), _bytes(each.result)
+    elif isinstance(op, g.Barrier) and any(fence.loc == op.loc for fence in costs.program.all(g.Fence)):
+        yield Cause(line_of(op.loc), Activity.FENCE), 1  # one thread's fence stands for all, so they wait for it
     elif isinstance(op, g.WgmmaWait):  # for the latest matmul, though it may stand behind that one's loop
         earlier = costs.program.ops[: costs.program.ops.index(op)]
         latest = next((each for each in reversed(earlier) if isinstance(each, g.Wgmma)), op)

@@ -25,8 +25,9 @@ def start_recording(e: Emitter, op: p.StartRecording) -> Value:
     warpgroup = e.apply("shr", thread, log2(WARPGROUP_THREADS))
     track = e.add(e.apply("mul", place, op.log.tracks_per_block), warpgroup, op.first_track)
     offset = e.apply("mul", e.add(track, p.HEAD_RECORDS), p.RECORD_BYTES)
-    e.if_(records, lambda: e.emit(t.Store(t.Space.GLOBAL, _address(e, op, offset), _nanoseconds(e))))
-    return e.variable(e.select(records, _next_row(e, op, offset), e.constant(NOT_RECORDING, uint32)))
+    second = _next_row(e, op, offset)
+    e.if_(records, lambda: _record_with_nanoseconds(e, op, second, op.stretch, offset))
+    return e.variable(e.select(records, _next_row(e, op, second), e.constant(NOT_RECORDING, uint32)))
 
 
 @rules(p.Probe)
@@ -55,16 +56,13 @@ def await_atomics(e: Emitter, op: p.AwaitAtomics) -> None:
 def stop_recording(e: Emitter, op: p.StopRecording) -> None:
     start, offset = op.start, e.get(e[op.cursor])
 
-    def close_track() -> None:
-        _record(e, start, offset, p.END, None)
-        e.emit(t.Store(t.Space.GLOBAL, _address(e, start, _next_row(e, start, offset)), _nanoseconds(e)))
-
     def report_end() -> None:
         slot = e.cast(e.apply("and", e.special("ctaid.x"), p.END_SLOTS - 1), uint32)
         address = _address(e, start, e.apply("mul", slot, p.END_SLOT_RECORDS * p.RECORD_BYTES))
         e.emit(t.Atomic("max", t.Space.GLOBAL, address, _nanoseconds(e)))
 
-    e.if_(e.apply("ne", offset, NOT_RECORDING), close_track)
+    last = _next_row(e, start, offset)
+    e.if_(e.apply("ne", offset, NOT_RECORDING), lambda: _record_with_nanoseconds(e, start, offset, p.END, last))
     if e.partition is e.module.partitions[0]:
         e.if_(e.apply("eq", e.thread, 0), report_end)
 
@@ -78,6 +76,13 @@ def _position(e: Emitter, op: p.Recording) -> tuple[Value, Value]:
 def _record(e: Emitter, start: p.StartRecording, offset: Value, stretch: int, when: Value | None) -> None:
     halves = e.concat([e.value(t.Time(), uint32), e.constant(stretch, uint32)])
     e.emit(t.Store(t.Space.GLOBAL, _address(e, start, offset), halves, 2, when))
+
+
+def _record_with_nanoseconds(e: Emitter, start: p.StartRecording, offset: Value, stretch: int, other: Value) -> None:
+    """Both clocks are read before either is stored, since a store may have to wait."""
+    nanoseconds = _nanoseconds(e)
+    _record(e, start, offset, stretch, None)
+    e.emit(t.Store(t.Space.GLOBAL, _address(e, start, other), nanoseconds))
 
 
 def _next_row(e: Emitter, start: p.StartRecording, offset: Value) -> Value:

@@ -45,6 +45,7 @@ class StartRecording(Op):
     """Gives a partition's cursor in the log at `base`. Its warpgroups have a block's tracks from `first_track` on.
 
     The hardware's block n takes the place `n * multiplier & mask` among the log's blocks, if there is such a place.
+    This is also the probe for the partition's first `stretch`.
     """
 
     base: Value
@@ -52,6 +53,7 @@ class StartRecording(Op):
     mask: Value
     log: Log
     first_track: int
+    stretch: int
 
 
 class Recording(Op):

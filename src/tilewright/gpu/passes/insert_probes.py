@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewright.core.dtypes import int32, uint32, uint64
 from tilewright.core.signature import ArraySpec, Parameter, ScalarSpec, Size
 from tilewright.core.target import WARP_THREADS, WARPGROUP_THREADS
-from tilewright.gpu.analysis.stretches import Activity, Cause, cycles, is_steady, line_of, load_runs, stretches
+from tilewright.gpu.analysis.stretches import Activity, Cause, Stretch, cycles, is_steady, line_of, load_runs, stretches
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.estimate.cards import card_for
 from tilewright.gpu.estimate.costs import Costs
@@ -54,7 +54,7 @@ def insert_probes(module: Module) -> Probes:
     starts = []
     for partition in module.partitions:
         body = partition.body
-        start = p.StartRecording(base, multiplier, mask, p.Log(0, 0, 0), first_track=len(roles))
+        start = p.StartRecording(base, multiplier, mask, p.Log(0, 0, 0), first_track=len(roles), stretch=len(shares))
         (cursor,) = start.define(Type(int32)).results
         _await_accesses(_costs(module, partition), body, cursor)
         _probe(_costs(module, partition), cursor, shares)
@@ -85,17 +85,15 @@ def _log(module: Module, tracks_per_block: int, probe_count: int) -> p.Log:
 
 
 def _probe(costs: Costs, cursor: Value, shares: list[dict[Cause, float]]) -> None:
-    """Adds a probe before each stretch, and that to `shares`. A partition's time counts from its very start."""
+    """Adds each stretch to `shares`, and a probe before all but the first, which begins with the partition."""
     body = costs.partition.body
     found = list(stretches(costs, body))
-    if found and found[0][0] is body:
-        found[0][1].first = body.ops[0]
-    else:
-        body.ops.insert(0, p.Probe(cursor, len(shares)))
-        shares.append({Cause(line_of(costs.module.loc), Activity.ARITHMETIC): 1.0})
+    if not found or found[0][0] is not body:  # It begins with control flow, so the start is the kernel's own line's.
+        found.insert(0, (body, Stretch(body.ops[0], {Cause(line_of(costs.module.loc), Activity.ARITHMETIC): 1})))
     for block, stretch in found:
-        with before(block, stretch.first) as b:
-            b.emit(p.Probe(cursor, len(shares)))
+        if stretch is not found[0][1]:
+            with before(block, stretch.first) as b:
+                b.emit(p.Probe(cursor, len(shares)))
         shares.append({cause: weight / stretch.weight for cause, weight in stretch.weights.items()})
 
 
