@@ -94,7 +94,7 @@ def activity_of(op: Op) -> Activity:
             return Activity.DRAIN
         case ops.Mma() | g.Wgmma() | g.WgmmaWait():
             return Activity.MATMUL
-        case g.Atomic() | g.TmaStore(reduction=str()) | p.AwaitAtomics():
+        case g.Atomic() | g.TmaStore(reduction=str()):
             return Activity.ATOMIC
         case g.Store() | g.TmaStore():
             return Activity.STORE

@@ -47,11 +47,6 @@ def await_load(e: Emitter, op: p.AwaitLoad) -> None:
     e.emit(t.Store(t.Space.GLOBAL, address, last, 1, has_room, MemoryOrder.RELAXED, MemoryScope.BLOCK))
 
 
-@rules(p.AwaitAtomics)
-def await_atomics(e: Emitter, op: p.AwaitAtomics) -> None:
-    e.if_(_position(e, op)[1], lambda: e.emit(t.Fence("acq_rel.gpu")))
-
-
 @rules(p.StopRecording)
 def stop_recording(e: Emitter, op: p.StopRecording) -> None:
     start, offset = op.start, e.get(e[op.cursor])

@@ -81,13 +81,6 @@ class AwaitLoad(Recording):
     tile: Value
 
 
-@operation("g.await_atomics", Effect.OTHER)
-class AwaitAtomics(Recording):
-    """A thread that records waits until memory has carried out its atomics."""
-
-    cursor: Value
-
-
 @operation("g.stop_recording", Effect.OTHER)
 class StopRecording(Recording):
     cursor: Value

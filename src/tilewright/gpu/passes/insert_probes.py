@@ -1,6 +1,5 @@
 """Adds the profiler's probes to a module that has been through all other passes, whose choices so stay the same."""
 
-import os
 from dataclasses import dataclass
 
 from tilewright.core.dtypes import int32, uint32, uint64
@@ -112,10 +111,6 @@ def _await_accesses(costs: Costs, block: Block, cursor: Value) -> None:
                 with place as b:
                     b.loc = access.loc
                     b.emit(p.AwaitLoad(cursor, access.result))
-    if os.environ.get("FENCE"):
-        for op in [op for op in block.ops if isinstance(op, g.Atomic) and not op.results]:
-            with after(block, op) as b:
-                b.emit(p.AwaitAtomics(cursor))
 
 
 def _first_user(costs: Costs, block: Block, access: Op) -> Op | None:
