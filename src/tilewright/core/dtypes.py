@@ -98,6 +98,8 @@ float8_e5m3fnu = DType("float8_e5m3fnu", "ue5m3", Kind.FLOAT, 8)
 float8_e8m0fnu = DType("float8_e8m0fnu", "ue8m0", Kind.FLOAT, 8)
 float4_e2m1fn = DType("float4_e2m1fn", "e2m1", Kind.FLOAT, 4)  # unpacked: one to a byte, in the low half
 
+FRACTION_BITS = {bfloat16: 7, float16: 10, float32: 23}
+
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))
 _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.short)}
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core import dtypes
-from tilewright.core.dtypes import DType
-from tilewright.gpu.analysis.ranges import FRACTION_BITS, Range, Rearranging, rounds_to_nearest
+from tilewright.core.dtypes import FRACTION_BITS, DType
+from tilewright.gpu.analysis.ranges import Range, Rearranging, rounds_to_nearest
 from tilewright.ir import numerics
 from tilewright.ir.arith import Bitcast, Cast, Constant, Elementwise, Select
 from tilewright.ir.nodes import Op, Value

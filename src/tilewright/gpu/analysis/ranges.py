@@ -5,13 +5,11 @@ from itertools import product
 from typing import NamedTuple
 
 from tilewright.core import dtypes
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import FRACTION_BITS, DType
 from tilewright.core.modes import RoundingMode
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select
 from tilewright.ir.nodes import Op, Value
 from tilewright.tile import ops
-
-FRACTION_BITS = {dtypes.bfloat16: 7, dtypes.float16: 10, dtypes.float32: 23}
 
 Rearranging = ops.Reshape | ops.Permute | ops.Broadcast | ops.Cat
 """The operations whose elements are those of their operands."""

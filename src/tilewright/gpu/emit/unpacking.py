@@ -9,10 +9,9 @@ folds them or takes them out of loops.
 """
 
 from tilewright.core import dtypes
-from tilewright.core.dtypes import DType, uint16, uint32
+from tilewright.core.dtypes import FRACTION_BITS, DType, uint16, uint32
 from tilewright.core.modes import RoundingMode
 from tilewright.gpu.analysis.bit_fields import BYTE
-from tilewright.gpu.analysis.ranges import FRACTION_BITS
 from tilewright.gpu.emit.builder import vector
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.ir import ops as g
@@ -105,7 +104,7 @@ def _from_integers(e: Emitter, op: g.Unpack, pairs: Pairs) -> Value:
     """A field that lies within the fraction is not even shifted: a smaller exponent gives its last bit the value 1."""
     half, fraction = op.result.dtype, FRACTION_BITS[op.result.dtype]
     highest = (op.start | sum(op.bits)) % BYTE
-    shifted = highest + op.width > fraction
+    shifted = highest + op.width > fraction or op.addend == op.plain_addend
     low, high = [e.constant(0, uint32)] * 2 if shifted else pairs.within_bytes()
 
     def in_both(number: int) -> Value:
@@ -115,6 +114,8 @@ def _from_integers(e: Emitter, op: g.Unpack, pairs: Pairs) -> Value:
     powers = e.apply("sub", ((EXPONENT_BIAS[half] + fraction) << fraction) * BOTH_HALVES, lowered)
     sign = op.encoding.is_signed << op.width - 1  # flipping it adds as much to a signed number
     biased = _and_then_xor(e, pairs.in_halves(shifted), in_both((1 << op.width) - 1), e.add(powers, in_both(sign)))
+    if op.addend == op.plain_addend:
+        return e.bitcast(biased, half)
 
     has_room = 0 <= sign - op.addend < 1 << (fraction if shifted else fraction - highest)
     excess = e.add(powers, in_both(sign - op.addend if has_room else sign))

@@ -7,7 +7,7 @@ wait at a barrier of their own, and read it back; any other ordering between thr
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import FRACTION_BITS, DType
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.config import Schedule
@@ -173,6 +173,14 @@ class Unpack(Op):
     def mapping(self) -> Bases:
         """From the result's index to that of the element that holds the field."""
         return tuple(bit // self.source.dtype.bitwidth for bit in self.bits)
+
+    @property
+    def plain_addend(self) -> int | None:
+        """The addend that costs no arithmetic: with it, integers are the last digits of the float's fraction."""
+        fraction = FRACTION_BITS[self.result.dtype]
+        if self.encoding.is_float or self.width > fraction:
+            return None
+        return (1 << fraction) + (self.encoding.is_signed << self.width - 1)
 
 
 # ---- Global memory

@@ -10,14 +10,15 @@ from tilewright.core import dtypes
 from tilewright.gpu.analysis.bit_fields import BYTE, BitFields, Tracer
 from tilewright.gpu.analysis.matmuls import feeds_matmul
 from tilewright.gpu.analysis.program import Program, Reindexing
-from tilewright.gpu.analysis.ranges import Range, Ranges, Rearranging
+from tilewright.gpu.analysis.ranges import Range, Ranges, Rearranging, rounds_to_nearest
 from tilewright.gpu.ir import ops as g
-from tilewright.gpu.ir.editing import instead_of
+from tilewright.gpu.ir.editing import before, instead_of
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
 from tilewright.ir.arith import Cast, Elementwise
 from tilewright.ir.nodes import Op, Value
 from tilewright.ir.passes import remove_dead
+from tilewright.tile import ops
 
 FLOATS = dtypes.float16, dtypes.bfloat16, dtypes.float32
 
@@ -45,8 +46,11 @@ def unpack_fields(module: Module, context: Context) -> None:
         if not isinstance(op, Reindexing):
             _replace(program, op, unpack)
     remove_dead(module.body)
-    for op in Program(module).all(g.Unpack):
+    program = Program(module)
+    for op in program.all(g.Unpack):
+        _merge_with_zero_points(program, finder.ranges, op)
         context.explain(op, f"{op.width}-bit numbers are unpacked and converted two at a time")
+    remove_dead(module.body)
 
 
 def _converts_small_numbers(program: Program, op: Cast) -> bool:
@@ -105,3 +109,22 @@ def _replace(program: Program, op: Op, unpack: g.Unpack) -> None:
             b.block.ops.append(g.in_place_of(op, Cast(b.value(unpack, dtypes.float16, op.result.shape))))
         else:
             b.block.ops.append(g.in_place_of(op, unpack))
+
+
+def _merge_with_zero_points(program: Program, ranges: Ranges, op: g.Unpack) -> None:
+    """Converting ends in a subtraction. If whole zero points are subtracted next, that one serves for both."""
+    tile, half = op.result, op.result.dtype
+    while len(users := program.users.get(tile, ())) == 1 and isinstance(users[0], Reindexing):
+        tile = users[0].result
+    if len(users) != 1 or not isinstance(difference := users[0], Elementwise) or difference.function != "sub":
+        return
+    zeros = difference.args[1].op
+    if not (op.plain_addend and isinstance(zeros, ops.Broadcast) and rounds_to_nearest(difference)):
+        return
+    if not (known := ranges[zeros.source]):
+        return
+    excess = op.plain_addend - op.addend
+    if Range.around((excess, known.low + excess, known.high + excess)).fits(half):
+        with before(program.blocks[difference], difference) as b:
+            raised = b.value(ops.Broadcast(b.apply("add", zeros.source, excess)), half, tile.shape)
+        difference.args, op.addend = (tile, raised), op.plain_addend
