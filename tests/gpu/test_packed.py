@@ -8,6 +8,7 @@ from gpu.ir_text import run_pass, run_tile_pass, text_before, tile_ir
 from gpu.running import HOPPER, bf16, empty, run
 
 import tilewright as ct
+from tilewright.core.target import Target
 from tilewright.gpu.compile import lower
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile
@@ -41,8 +42,8 @@ def assert_same_bits(place, kernel, args, out):
     np.testing.assert_array_equal(out.view(f"u{out.itemsize}"), expected.view(f"u{out.itemsize}"))
 
 
-def operations(kernel, args, kind):
-    return [op for op in lower(tile_ir(kernel, args), TARGET).module.body.walk() if isinstance(op, kind)]
+def operations(kernel, args, kind, target=TARGET):
+    return [op for op in lower(tile_ir(kernel, args, target), target).module.body.walk() if isinstance(op, kind)]
 
 
 # ---- Conversions
@@ -65,6 +66,8 @@ def every_conversion(x, out):
         (signed >> 4).astype(half) - 3,
         (signed >> 1).astype(half),
         (((wide & 15) ^ 8) - 8).astype(half),
+        ct.where(wide >> 4 > 7, (wide >> 4) - 16, wide >> 4).astype(half),
+        ct.where(wide >> 4 > 8, (wide >> 4) - 16, wide >> 4).astype(half),  # no sign's extension
         ((byte & 15) - 8).astype(half),  # wraps around
         ((signed >> 4).astype(ct.uint8) & 63).astype(half),
         ((wide & 15) | (wide >> 6) << 4).astype(half),
@@ -80,7 +83,7 @@ def every_conversion(x, out):
 
 
 def conversions(half=bf16):
-    x, out = empty(256, dtype=np.uint8), empty(20, 256, dtype=half)
+    x, out = empty(256, dtype=np.uint8), empty(22, 256, dtype=half)
     x[...] = np.arange(256)
     return x, out
 
@@ -99,6 +102,10 @@ def test_only_numbers_that_may_round_keep_their_cast():
     assert result.has_in_order("""
         g.unpack %byte…start=0…width=4 encoding=u8 addend=-8
         g.unpack %byte…start=4…width=4 encoding=u8 addend=100
+        g.unpack %byte…start=4…width=4 encoding=i8 addend=-3
+        g.unpack %byte…start=0…width=4 encoding=i8
+        g.unpack %byte…start=4…width=4 encoding=i8
+        g.unpack %byte…start=0…width=4 encoding=e2m1
         g.unpack %byte…start=2…width=3 encoding=u8
         g.unpack %byte…start=4…width=4 encoding=u8
         g.unpack %byte…start=0…width=4 encoding=i8
@@ -140,7 +147,9 @@ def packed_matmul(a, packed, zeros, out, how: How):
             right = (codes - nibbles(ct.load(zeros, (k, 0), (1, 16)), eight).reshape((1, 128))).astype(half)
         elif how == "awq":
             codes = nibbles(ct.load(packed, (k, 0), (64, 16)), eight // 2 + eight % 2 * 4)
-            right = codes.reshape((64, 128)).astype(half) - 8
+            groups = ct.load(zeros, (k, 0), (2, 16))
+            zero = nibbles(groups, eight).reshape((2, 1, 128)).astype(half)
+            right = (codes.reshape((2, 32, 128)).astype(half) - zero).reshape((64, 128))
         elif how == "fp4":
             flat = ct.load(packed, (0, k), (128, 32)).reshape((-1,))
             right = ct.unpack_from_bytes(flat, ct.float4_e2m1fn).reshape((128, 64)).astype(half).transpose()
@@ -170,7 +179,7 @@ PACKED = {
 
 def packed_arguments(name):
     how = "bytes" if name in ("int8", "fp8") else name
-    return whole_numbers(16, 192), PACKED[name](), random_bits(3, 16, dtype=np.int32), empty(16, 128, dtype=f32), how
+    return whole_numbers(16, 192), PACKED[name](), random_bits(6, 16, dtype=np.int32), empty(16, 128, dtype=f32), how
 
 
 def packed_case(name):
@@ -187,14 +196,23 @@ def test_a_packed_operand_gives_the_interpreters_sums(place, name):
     assert_same_bits(place, packed_matmul, args, out)
 
 
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+@pytest.mark.parametrize("place", ["sim sm_80", pytest.param("cuda sm_80", marks=pytest.mark.gpu)])
+def test_mma_sync_takes_a_packed_right_operand_from_registers(place, name):
+    *_, out, _ = args = packed_arguments(name)
+    loop = operations(packed_matmul, args, For, Target(80))[0]
+    assert not any(isinstance(op, g.Barrier) for op in loop.walk())
+    assert_same_bits(place, packed_matmul, args, out)
+
+
 @pytest.mark.parametrize("name", PACKED)
 def test_a_packed_operand_goes_from_its_stage_to_wgmma_in_whole_words(name):
     ops = list(operations(packed_matmul, packed_arguments(name), For)[0].walk())
     assert not any(isinstance(op, g.Load | g.ToShared | g.Barrier | g.Mma | g.Extract) for op in ops)
-    weights = [op.result for op in ops if isinstance(op, g.SharedLoad) and op.result.size > 16]
+    weights = [op.result for op in ops if isinstance(op, g.SharedLoad) and op.result.size > 32]
     assert all(words.dtype in (ct.uint16, ct.uint32) for words in weights)
     assert all(is_tile(op.a) == (name != "bitcast") for op in ops if isinstance(op, g.Wgmma))
-    assert all(bool(op.tiling.rows) == (name not in ("fp4", "bitcast")) for op in ops if isinstance(op, g.Wgmma))
+    assert all(bool(op.tiling.order) == (name not in ("fp4", "bitcast")) for op in ops if isinstance(op, g.Wgmma))
 
 
 @ct.kernel

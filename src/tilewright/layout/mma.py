@@ -64,7 +64,7 @@ class MmaTiling:
     threads: Labels  # of the accumulator
     sides: tuple[int, int, int, int] | None = None  # the leading corner of `shape` that the instructions cover
     run: int = 0  # how much of K shares a scale, if there are scales
-    rows: Labels = ()  # the bits of M that stand for `m0`, `m1`, ... in the instructions, if not those themselves
+    order: Labels = ()  # if given, the bits of M, or of N, that stand for its bits 0, 1, ... in the instructions
 
     def all_of(self, dimension: str) -> Labels:
         return labels(dimension, 0, log2(self.shape["bmnk".index(dimension)]))
@@ -100,7 +100,7 @@ class MmaTiling:
 
     @cached_property
     def _index_bits(self) -> dict[str, dict[str, int]]:
-        found, roles = {}, dict(zip(self.rows, self.all_of("m")))
+        found, roles = {}, {label: f"{label[0]}{bit}" for bit, label in enumerate(self.order)}
         for operand, dimensions in DIMENSIONS.items():
             row_major = [roles.get(each, each) for dimension in reversed(dimensions) for each in self.all_of(dimension)]
             if operand in SCALES:

@@ -27,6 +27,8 @@ BYTE = 8
 SMALL_FLOATS = dtypes.float4_e2m1fn, dtypes.float8_e4m3fn, dtypes.float8_e5m2
 DEEPEST = 24
 """Operations in a chain. Unpacking takes far fewer, and the bound keeps the recursion shallow."""
+LONGEST_FUNCTION = 4
+"""Operations in a chain that is tabulated. `(q ^ 8) - 8` and `where(q > 7, q - 16, q)` have two."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,15 @@ class BitFields:
     def fit(self, dtype: DType) -> bool:
         """Whether a type holds all their values."""
         return self.range.fits(dtype) if self.range else self.encoding is not None and dtype in FRACTION_BITS
+
+    def values(self) -> Array:
+        """The integer that each pattern of bits stands for."""
+        sign = (self.encoding is dtypes.int8) << self.width - 1
+        return (np.arange(1 << self.width) ^ sign) - sign + self.addend
+
+    def are_the_bits_of(self, other: "BitFields") -> bool:
+        is_alike = self.source is other.source and self.width == other.width
+        return is_alike and np.array_equal(self.positions, other.positions)
 
     def as_linear_map(self) -> tuple[int, linear.Bases] | None:
         """The first position, and the bit of the position that each index bit flips, if that describes them all."""
@@ -99,23 +110,17 @@ class Tracer:
         if len(args) < len(list(op.operands())):
             return None
         result = op.result
-        match op:
-            case Constant(value):
-                return np.broadcast_to(numerics.constant(value, result.dtype), result.shape)
-            case ops.Iota():
-                return numerics.cast(np.arange(result.size), dtypes.int64, result.dtype)
-            case Cast(source, rounding):
-                return numerics.cast(args[0], source.dtype, result.dtype, rounding)
-            case Select():
-                return np.where(*args)
-            case Elementwise(function, (first, *_)):
-                is_exact = not first.dtype.is_float
-                return numerics.implementation(function, first.dtype, None, False)(*args) if is_exact else None
-        return _rearranged(op, args)
+        if isinstance(op, Constant):
+            return np.broadcast_to(numerics.constant(op.value, result.dtype), result.shape)
+        if isinstance(op, ops.Iota):
+            return numerics.cast(np.arange(result.size), dtypes.int64, result.dtype)
+        return _rearranged(op, args) if isinstance(op, Rearranging) else _computed(op, args)
 
     def _derive(self, op: Op, depth: int) -> BitFields | None:
         if isinstance(op, Elementwise):
-            return self._through_function(op, depth)
+            return self._through_function(op, depth) or self._by_table(op, depth)
+        if isinstance(op, Select):
+            return self._by_table(op, depth)
         if isinstance(op, Cast | Bitcast):
             source = self.fields(op.source, depth)
             return source and (_cast(source, op) if isinstance(op, Cast) else _bitcast(source, op))
@@ -151,8 +156,6 @@ class Tracer:
                 return _masked(fields, number - 1)
             case "floordiv" if number > 0 and number.bit_count() == 1:
                 return _shifted(fields, np.array(linear.log2(number)))
-            case "xor" if fields.encoding is dtypes.uint8 and not fields.addend and number == 1 << fields.width - 1:
-                return replace(fields, encoding=dtypes.int8, addend=number)
         return None
 
     def _shifted_right(self, tile: Value, amounts: Array, depth: int) -> BitFields | None:
@@ -169,6 +172,50 @@ class Tracer:
                     return shifted and _masked(shifted, int(known.max()) >> amount)
         fields = self.fields(tile, depth)
         return fields and _shifted(fields, amounts)
+
+    def _by_table(self, op: Elementwise | Select, depth: int) -> BitFields | None:
+        """Tries a function of one field on all its bit patterns. That finds each way of extending a sign."""
+        if not op.result.dtype.is_integer:
+            return None
+        seen: list[BitFields] = []
+        tables: dict[Value, Array | None] = {}
+
+        def table_of(tile: Value, steps: int) -> Array | None:
+            known, fields = self.numbers(tile), self.fields(tile, depth)
+            if known is not None:
+                return known.ravel()[:1] if (known == known.flat[0]).all() else None
+            if fields and fields.range and fields.width <= BYTE:
+                seen.append(fields)
+                is_the_same = fields.are_the_bits_of(seen[0])
+                return numerics.cast(fields.values(), dtypes.int64, tile.dtype) if is_the_same else None
+            if tile not in tables:
+                tables[tile] = result_of(tile.op, steps - 1) if steps else None
+            return tables[tile]
+
+        def result_of(op: Op | None, steps: int) -> Array | None:
+            if not isinstance(op, Elementwise | Select | Cast):
+                return None
+            args = [table for each in op.operands() if (table := table_of(each, steps)) is not None]
+            return _computed(op, args) if len(args) == len(list(op.operands())) else None
+
+        if (table := result_of(op, LONGEST_FUNCTION)) is None or not seen:
+            return None
+        if abs(addend := int(table[0])) > 1 << BYTE:
+            return None
+        guesses = (replace(seen[0], encoding=encoding, addend=addend) for encoding in (dtypes.uint8, dtypes.int8))
+        return next((guess for guess in guesses if np.array_equal(guess.values(), table)), None)
+
+
+def _computed(op: Op, args: list[Array]) -> Array | None:
+    """The result of a Cast, a Select or an Elementwise. Floats are left alone, since a product may fuse with a sum."""
+    match op:
+        case Cast(source, rounding):
+            return numerics.cast(args[0], source.dtype, op.result.dtype, rounding)
+        case Select():
+            return np.where(*args)
+        case Elementwise(function, (first, *_)) if not first.dtype.is_float:
+            return numerics.implementation(function, first.dtype, None, False)(*args)
+    return None
 
 
 def _encoding(dtype: DType) -> DType | None:

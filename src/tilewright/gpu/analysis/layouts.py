@@ -20,6 +20,7 @@ from tilewright.ir.flow import joins
 from tilewright.ir.nodes import Op, Value
 from tilewright.layout import linear, shared
 from tilewright.layout.linear import Bases
+from tilewright.layout.mma import Unit
 from tilewright.layout.registers import LANE_BITS, Layout
 from tilewright.tile import foreign, ops
 
@@ -76,10 +77,13 @@ class Layouts:
         program = self.program
         for op in program.all(g.Mma):
             yield op.result, op.tiling.layout("acc")
+        unpacked = program.downstream(op.result for op in program.all(g.Unpack)) if program.has(g.Unpack) else ()
         for op in program.all(g.Mma):
             source = origin(op.a).op
             if is_tile(op.a) and not is_load(source) and not isinstance(source, g.SharedLoad):
                 yield op.a, op.tiling.layout("a")
+            if op.tiling.unit is Unit.MMA and op.b in unpacked:
+                yield op.b, op.tiling.layout("b")
 
         accesses = program.all(g.Load, g.Store, g.Atomic)
         ranked = [(_strength(op), op.at, self.coalesced(op)) for op in accesses]

@@ -20,7 +20,8 @@ from tilewright.gpu.options import Context
 from tilewright.ir.arith import Cast
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout import linear
-from tilewright.layout.shared import WORD, SharedLayout, aligned
+from tilewright.layout.mma import CORE_ROWS
+from tilewright.layout.shared import BANK_ROW, WORD, SharedLayout, aligned
 from tilewright.tile import ops
 from tilewright.tile.aliasing import writes
 from tilewright.tile.foreign import PerBlock
@@ -252,8 +253,9 @@ def is_side_tile(program: Program, context: Context, op: g.Load) -> bool:
 
 
 def _is_row(op: g.Load) -> bool:
+    """A few rows count as one, such as those of scales for groups that are shorter than the K tile."""
     columns, _ = tma.columns_and_rows(op.where)
-    return op.result.size == 1 << len(columns)
+    return op.result.size < CORE_ROWS << len(columns)
 
 
 # ---- Which loads may run early
@@ -299,7 +301,10 @@ def _stopped_loops(program: Program, handshakes: Handshakes) -> set[Op]:
 
 
 def _as_row(op: g.Load) -> AsyncLoad:
-    return AsyncLoad(op, Route.TMA, SharedLayout.ordered(linear.index_bits(op.result.shape), op.result.dtype.bytes))
+    """In panels, as TMA's boxes are, but without a swizzle."""
+    (columns, rows), element = tma.columns_and_rows(op.where), op.result.dtype.bytes
+    panel = columns[: linear.log2(BANK_ROW // element)]
+    return AsyncLoad(op, Route.TMA, SharedLayout.ordered(panel + rows + columns[len(panel) :], element))
 
 
 def _as_number(op: g.Atomic) -> AsyncLoad:

@@ -6,10 +6,12 @@ are left:
 - A thread may read the 16 or 32 bits around its fields, and pick its own by a byte permutation that it needs anyway.
 - Any row of a left operand in registers may stand for any row of the instruction, since the accumulator's rows then
   follow. Where neighbours in memory are of different rows, one thread takes them all, or ldmatrix transposes them.
+  The same holds for the columns of mma.sync's right operand, which are called rows here too.
 
 Machete and Marlin get such wide reads by repacking the weights beforehand.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -28,8 +30,8 @@ from tilewright.ir.nodes import Value
 from tilewright.ir.passes import remove_dead
 from tilewright.layout import linear, shared
 from tilewright.layout.linear import Bases
-from tilewright.layout.mma import Labels, MmaTiling, Unit
-from tilewright.layout.registers import LANE_BITS, Layout
+from tilewright.layout.mma import MmaTiling, Unit
+from tilewright.layout.registers import Layout
 from tilewright.layout.shared import SharedLayout
 from tilewright.tile import ops
 
@@ -53,7 +55,7 @@ def read_packed(module: Module, context: Context) -> None:
             best = min(reader.tilings(group, tiling), key=lambda each: _cycles(reader.plan(group, each)))
             for op in group:
                 op.tiling = best
-            if best.rows:
+            if best.order:
                 context.explain(group[0], "its rows are dealt out so that each thread reads whole words of the operand")
             reader.rewrite(reader.plan(group, best))
     remove_dead(module.body)
@@ -81,7 +83,7 @@ class Reader:
 
     def plan(self, group: list[g.Mma], tiling: MmaTiling) -> dict[g.Unpack, Read]:
         """The cheapest read for each Unpack behind the operands of these matmuls."""
-        names = "a" if tiling.unit is Unit.WGMMA else "ab"
+        names = _in_registers(tiling)
         found = (
             each for op in group for name in names for each in self._behind(getattr(op, name), tiling.layout(name))
         )
@@ -90,22 +92,28 @@ class Reader:
     def tilings(self, group: list[g.Mma], tiling: MmaTiling) -> Iterator[MmaTiling]:
         """`tiling`, and those whose registers and warps take the rows that lie nearest in memory."""
         yield tiling
-        if tiling.unit is not Unit.WGMMA or tiling.sides or not self._are_free(group):
+        if tiling.sides or tiling.run or any(is_chained(self.program, op) for op in self.program.all(g.Mma)):
             return
-        rows = tiling.all_of("m")
-        behind = self._behind(group[0].a, Layout((), tiling.bits("a", rows)))
+        for name in _in_registers(tiling):
+            if all(is_tile(getattr(op, name)) for op in group):
+                yield from self._reordered(tiling, name, getattr(group[0], name))
+
+    def _reordered(self, tiling: MmaTiling, name: str, operand: Value) -> Iterator[MmaTiling]:
+        rows = tiling.all_of("m" if name == "a" else "n")
+        behind = self._behind(operand, Layout((), tiling.bits(name, rows)))
         if not (largest := max(behind, key=lambda each: each[0].source.size, default=None)):
             return
         op, followed = largest
         distances = dict(zip(rows, linear.compose(self._positions(op), followed.threads)))
-        nearest = sorted(rows, key=lambda row: distances[row] or float("inf"))
+        nearest = sorted(rows, key=lambda row: distances[row] or math.inf)
 
-        lanes = _among(tiling.threads[:LANE_BITS], rows)
-        registers = _among(tiling.fragment("a") + tiling.repeats, rows)
-        others = registers + _among(tiling.threads[LANE_BITS:], rows)
+        layout, labelled = tiling.layout(name), dict(zip(tiling.bits(name, rows), rows))
+        levels = layout.registers, layout.lanes, layout.warps
+        registers, lanes, warps = ([labelled[bit] for bit in level if bit in labelled] for level in levels)
+        others = registers + warps
         for count in range(MOST_ROWS_IN_A_WORD + 1):
             chosen = dict(zip(others[:count] + lanes + others[count:], nearest))
-            yield replace(tiling, rows=tuple(chosen[row] for row in rows))
+            yield replace(tiling, order=tuple(chosen[row] for row in rows))
 
     def rewrite(self, plan: dict[g.Unpack, Read]) -> None:
         for op, read in plan.items():
@@ -117,12 +125,6 @@ class Reader:
                     (view,) = b.emit(g.SharedView(load.source), Shared(read.unit, shape, layout=read.memory))
                     self._words[load.result, read.unit] = b.value(g.SharedLoad(view), read.unit, shape)
             op.source, op.bits = self._words[load.result, read.unit], read.bits
-
-    def _are_free(self, group: list[g.Mma]) -> bool:
-        """Whether no other matmul needs these rows where they are."""
-        if any(is_chained(self.program, op) for op in self.program.all(g.Mma)):
-            return False
-        return all(is_tile(op.a) for op in group)
 
     def _behind(self, tile: Value, layout: Layout) -> Iterator[tuple[g.Unpack, Layout]]:
         """The Unpacks of stages that a tile is computed from, with the layouts in which it needs their results."""
@@ -158,5 +160,6 @@ class Reader:
                 yield Read(unit, memory, bits, shared.cycles(held, memory, matrices=True))
 
 
-def _among(chosen: Labels, rows: Labels) -> Labels:
-    return tuple(label for label in chosen if label in rows)
+def _in_registers(tiling: MmaTiling) -> str:
+    """The operands that the instruction can take from registers."""
+    return "a" if tiling.unit is Unit.WGMMA else "ab"

@@ -35,10 +35,10 @@ def unpack_fields(module: Module, context: Context) -> None:
         return
 
     # What is then added to the floats, or joins them, may be part of the unpacking too.
-    unpacked = {op.result for op in found if op.result.dtype is not dtypes.float32}
+    unpacked = {op.result for op in found}
     for op in program.ops:
         follows = isinstance(op, Rearranging | Elementwise) and not unpacked.isdisjoint(op.operands())
-        if follows and (unpack := finder.unpack_for(op)):
+        if follows and op.result.dtype in FLOATS and (unpack := finder.unpack_for(op)):
             found[op] = unpack
             unpacked.add(op.result)
 

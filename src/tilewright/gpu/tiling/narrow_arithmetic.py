@@ -13,6 +13,7 @@ import math
 from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.modes import RoundingMode
+from tilewright.gpu.analysis.bit_fields import SMALL_FLOATS
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.ranges import Ranges, Rearranging, rounds_to_nearest
 from tilewright.gpu.ir.editing import instead_of
@@ -25,9 +26,11 @@ from tilewright.ir.nodes import Value
 from tilewright.ir.passes import remove_dead
 from tilewright.tile.function import Function
 
-HALVES = dtypes.float16, dtypes.bfloat16
-WITHIN_HALVES = dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float4_e2m1fn
-"""The floats whose values both 16-bit types hold."""
+HALVES = {
+    dtypes.float16: (dtypes.float16, *SMALL_FLOATS),
+    dtypes.bfloat16: (dtypes.bfloat16, *SMALL_FLOATS, dtypes.float8_e8m0fnu),
+}
+"""For each 16-bit type, the floats whose values it holds."""
 DEEPEST = 12
 """Operations behind a cast that are looked at. Dequantising with zero points takes about eight."""
 
@@ -102,7 +105,7 @@ class Narrower:
     def _fits(self, tile: Value, depth: int = DEEPEST) -> bool:
         """Whether the narrow type holds every element exactly."""
         known, op = self.ranges[tile], tile.op
-        if tile.dtype is self.half or tile.dtype in WITHIN_HALVES or (known and known.fits(self.half)):
+        if tile.dtype in HALVES[self.half] or (known and known.fits(self.half)):
             return True
         if tile.dtype is not dtypes.float32 or not depth:
             return False

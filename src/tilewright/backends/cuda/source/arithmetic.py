@@ -55,6 +55,12 @@ _APPROXIMATE = {
     "sin": "sin",
     "cos": "cos",
 }
+# sm_80 has only fma for pairs of bfloat16. The constants are pairs of 1, -1 and -0.
+_AS_BFLOAT16_FMA = {
+    "add": ("{0}", "0x3f803f80u", "{1}"),
+    "sub": ("{1}", "0xbf80bf80u", "{0}"),
+    "mul": ("{0}", "{1}", "0x80008000u"),
+}
 _LOG2_E, _LN_2 = "1.442695041f", "0.693147181f"
 
 # Inlining these into an unrolled loop multiplies the time to compile and gains little.
@@ -108,7 +114,11 @@ def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:
         return partial(out.instruction, f"{_EXTREMES[function]}.{dtype.short}x2", "u32", "u32")
     if function in ("add", "sub", "mul") and op.rounding not in _DIRECTED:
         opcode = f"{function}{'.rn' * (op.rounding is not None)}.{dtype.short}x2"
-        return None if dtype is bfloat16 and capability < 90 else partial(out.instruction, opcode, "u32", "u32")
+        if dtype is not bfloat16 or capability >= 90:
+            return partial(out.instruction, opcode, "u32", "u32")
+        if capability >= 80:
+            fma = partial(out.instruction, "fma.rn.bf16x2", "u32", "u32")
+            return lambda *words: fma(*(each.format(*words) for each in _AS_BFLOAT16_FMA[function]))
     return None
 
 
