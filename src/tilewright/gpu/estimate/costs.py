@@ -29,6 +29,8 @@ FMA_SLOTS = 1.15
 """In a long run of fused multiply-adds, as measured."""
 QUOTIENT_SLOTS = 8
 """What is left of an exact division once the reciprocal is known: three multiply-adds, a check and a branch."""
+UNPACKED_PAIR = LOGIC * 2 + SIMPLE
+"""A byte permutation or a shift, a mask, and a packed subtraction."""
 CONTROL_SLOTS = 4
 """Of a branch or of a step in a pipeline, with the counters that go with it."""
 
@@ -53,6 +55,8 @@ class Costs:
                 return self._elementwise(op, count - sharing) + self.issued(SIMPLE * QUOTIENT_SLOTS * sharing)
             case Elementwise() | Cast() | Select():
                 return FREE if self._is_fused(op) else self._elementwise(op, self.computed(op.result))
+            case g.Unpack():
+                return self.issued(UNPACKED_PAIR * (self.layout(op.result).count / 2))
             case g.Wgmma() | g.Mma():
                 return self._matmul(op)
             case ops.Reduce() | ops.Scan():
@@ -166,6 +170,9 @@ class Costs:
         match conversion.method(source, target, element):
             case Method.RENAME:
                 return FREE
+            case Method.SHUFFLE if element == 1 and conversion.traded_bits(source, target):
+                words = target.count // shared.WORD
+                return self.issued(LOGIC * 2 * words) + self._shuffles(words)
             case Method.SHUFFLE:
                 fetched = target.count << len(conversion.chosen_at_run_time(source, target))
                 selects = self.issued(LOGIC * (fetched - target.count))
