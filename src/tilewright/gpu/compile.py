@@ -90,9 +90,9 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
 
 GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Who does what
+    scale_blocks,
     unpack_fields,
     widen_atomics,
-    scale_blocks,
     sink_loads,
     configure,
     choose_schedule,

@@ -3,7 +3,7 @@
 `mma_scaled` reaches the tile IR as a matmul of bfloat16 tiles, each the product of narrow elements and their scales:
 
     %wide   = cast %elements                      # of 4 or 8 bits
-    %spread = broadcast (cast %scales)            # along K, with reshapes anywhere
+    %spread = broadcast (cast %scales)            # along K, with reshapes and transpositions anywhere
     %a      = cast (map mul [%wide, %spread])
 
 All of those steps are exact, so a block-scaled instruction sums the same products.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.core.dtypes import bfloat16, float32
 from tilewright.core.target import Feature
-from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.instructions import SCALED_DEPTH_BYTES, SCALED_RUNS, is_oversized
 from tilewright.gpu.options import Context
 from tilewright.ir.arith import Cast, Elementwise
@@ -31,6 +31,7 @@ class Factor(NamedTuple):
 
     tile: Value
     shape: Shape
+    is_transposed: bool = False  # whether `tile` has the last two of those axes in the other order
 
 
 class ScaledOperand(NamedTuple):
@@ -94,7 +95,7 @@ def _as_scaled(operand: Value, axis: int) -> ScaledOperand | str:
         return "an operand's elements or scales are constants, or wider than 8 bits"
     factors = [_as_factor(tile, bits, operand.shape) for tile, bits in sources]
     if not (factors[0] and factors[1]):
-        return "an operand is repeated along only some of its batch axes"
+        return "an operand's elements are reordered, or repeated along only some of its batch axes"
 
     scales, elements = sorted((factors[0], factors[1]), key=lambda factor: factor.shape[axis])
     types, shared_by = (elements.tile.dtype, scales.tile.dtype), operand.shape[axis] // scales.shape[axis]
@@ -107,10 +108,12 @@ def _as_scaled(operand: Value, axis: int) -> ScaledOperand | str:
 
 
 def _source(tile: Value, bits: Bases, passed: set[Value]) -> tuple[Value, Bases]:
-    """The first tile behind exact casts, reshapes and broadcasts, and what becomes of the index bits `bits` in it."""
-    while tile.dtype in (bfloat16, float32) and isinstance(tile.op, Cast | ops.Reshape | ops.Broadcast):
+    """The first tile behind exact casts and changes of shape, and what becomes of the index bits `bits` in it."""
+    while tile.dtype in (bfloat16, float32) and isinstance(tile.op, Cast | Reindexing | ops.Broadcast):
         if isinstance(tile.op, ops.Broadcast):
             bits = linear.compose(linear.project(tile.shape, tile.op.source.shape), bits)
+        elif isinstance(tile.op, ops.Permute):
+            bits = linear.compose(linear.unpermute(tile.op.source.shape, tile.op.axes), bits)
         passed.add(tile)
         tile = tile.op.source
     return tile, bits
@@ -118,10 +121,12 @@ def _source(tile: Value, bits: Bases, passed: set[Value]) -> tuple[Value, Bases]
 
 def _as_factor(tile: Value, bits: Bases, shape: Shape) -> Factor | None:
     """`bits` maps an index into `shape` to one into `tile`. Along each axis, only neighbours may share an element."""
-    sides = []
-    for axis in linear.axis_bits(shape):
-        is_kept = [bool(bit) for bit in linear.compose(bits, axis)]
-        if is_kept != sorted(is_kept):
-            return None
-        sides.append(1 << sum(is_kept))
-    return Factor(tile, tuple(sides))
+    images = [linear.compose(bits, axis) for axis in linear.axis_bits(shape)]
+    kept = [linear.without(image, ()) for image in images]
+    if any(image[len(image) - len(bases) :] != bases for image, bases in zip(images, kept)):
+        return None
+    *batch, rows, columns = kept
+    for is_transposed, inner in (False, columns + rows), (True, rows + columns):
+        if sum(reversed(batch), inner) == linear.index_bits(tile.shape):
+            return Factor(tile, tuple(1 << len(bases) for bases in kept), is_transposed)
+    return None

@@ -39,38 +39,41 @@ def _scaled_matmul(b: Builder, op: ops.Mma, operands: dict[str, ScaledOperand]) 
     for name, operand in operands.items():
         shape = getattr(op, name).shape
         axis = len(shape) + DEPTH_AXES[name]
-        scales.append(_repeated(b, operand.scales, with_side(shape, axis, shape[axis] // operand.run)))
-        if operand.elements.tile.dtype is float4_e2m1fn:
-            elements.append(
-                _repeated(b, _in_pairs(b, operand.elements, axis), with_side(shape, axis, shape[axis] // 2))
-            )
-        else:
-            elements.append(_repeated(b, operand.elements, shape))
+        runs = with_side(shape, axis, shape[axis] // operand.run)
+        scales.append(_repeated(b, _shaped(b, operand.scales), runs))
+        tile = _shaped(b, operand.elements)
+        if tile.dtype is float4_e2m1fn:
+            tile, shape = _in_pairs(b, tile, axis), with_side(shape, axis, shape[axis] // 2)
+        elements.append(_repeated(b, tile, shape))
     left, right = elements
     per_byte = op.a.shape[-1] // left.shape[-1]
     sides = op.sides and (*op.sides[:-1], op.sides[-1] // per_byte)
     return g.ScaledMma(left, right, op.acc, sides=sides, scales=tuple(scales))
 
 
-def _repeated(b: Builder, factor: Factor, shape: Shape) -> Value:
+def _shaped(b: Builder, factor: Factor) -> Value:
+    if not factor.is_transposed:
+        return _reshaped(b, factor.tile, factor.shape)
+    *batch, rows, columns = factor.shape
+    return _transposed(b, _reshaped(b, factor.tile, (*batch, columns, rows)))
+
+
+def _repeated(b: Builder, tile: Value, shape: Shape) -> Value:
     """Repeats each element along each axis, to fill `shape`."""
-    if factor.shape == shape:
-        return _reshaped(b, factor.tile, shape)
-    single = tuple(count for side in factor.shape for count in (side, 1))
-    repeated = tuple(count for side, whole in zip(factor.shape, shape) for count in (side, whole // side))
-    return _reshaped(b, b.value(ops.Broadcast(_reshaped(b, factor.tile, single)), factor.tile.dtype, repeated), shape)
+    if tile.shape == shape:
+        return tile
+    single = tuple(count for side in tile.shape for count in (side, 1))
+    repeated = tuple(count for side, whole in zip(tile.shape, shape) for count in (side, whole // side))
+    return _reshaped(b, b.value(ops.Broadcast(_reshaped(b, tile, single)), tile.dtype, repeated), shape)
 
 
-def _in_pairs(b: Builder, elements: Factor, axis: int) -> Factor:
+def _in_pairs(b: Builder, tile: Value, axis: int) -> Value:
     """Bytes, each of which holds two neighbours along `axis`: the last, or the one before it."""
-    tile = _reshaped(b, elements.tile, elements.shape)
-    is_last = axis == len(tile.shape) - 1
-    rows = tile if is_last else _transposed(b, tile)
-    flat = _reshaped(b, rows, (rows.size,))
+    if axis < len(tile.shape) - 1:
+        return _transposed(b, _in_pairs(b, _transposed(b, tile), axis + 1))
+    flat = _reshaped(b, tile, (tile.size,))
     packed = b.bitcast(flat.op.source if isinstance(flat.op, Bitcast) else flat, uint8)
-    packed = _reshaped(b, packed, (*rows.shape[:-1], rows.shape[-1] // 2))
-    packed = packed if is_last else _transposed(b, packed)
-    return Factor(packed, packed.shape)
+    return _reshaped(b, packed, with_side(tile.shape, axis, tile.shape[axis] // 2))
 
 
 def _reshaped(b: Builder, tile: Value, shape: Shape) -> Value:
