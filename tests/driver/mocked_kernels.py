@@ -9,6 +9,7 @@ from mock_driver import Foreign, tensor_map
 
 import tilewright as ct
 from tilewright.backends.cuda import compiler, nvrtc
+from tilewright.core import settings
 from tilewright.core.errors import TileCompilerExecutionError
 from tilewright.gpu.ir.probes import END, HEAD_RECORDS
 from tilewright.runtime import fastpath
@@ -77,9 +78,10 @@ def write_log(launch):
         log[HEAD_RECORDS + row * 128] = record
 
 
-def test_a_profile_leaves_the_kernels_own_code_and_its_warm_path_alone(mock):
+def test_a_profile_leaves_the_kernels_own_code_its_warm_path_and_the_disk_cache_alone(mock):
     args, allocations = (*(Foreign(n << 32, (1024,), (4,)) for n in (1, 2, 3)), 256), mock.get("live_allocations")
     ct.launch(5, (4,), add, args)
+    stored = set(settings.current().cache_dir.rglob("*"))
     with ct.profile() as result:
         for _ in range(2):
             ct.launch(5, (4,), add, args, programmatic_dependent_launch=True)
@@ -88,6 +90,7 @@ def test_a_profile_leaves_the_kernels_own_code_and_its_warm_path_alone(mock):
         ct.launch(5, (4,), add, args)
         mock.set(capturing=0)
     assert fastpath.launch(5, (4,), add, args, False) and mock.get("live_allocations") == allocations
+    assert stored and set(settings.current().cache_dir.rglob("*")) == stored
     before, first, second, captured, after = mock.launches
     assert before == captured == after and first == second and first.image != before.image and not first.attributes
 

@@ -61,7 +61,7 @@ def findings(kernel: KernelProfile) -> list[str]:
     """What to look at first. Where warps wait matters only if the card is idle meanwhile."""
     if kernel.microseconds is not None:
         if (kernel.share_of_peak_bytes or 0) >= NEAR_THE_PEAK:
-            return ["Memory is busy throughout. To go faster, the kernel has to move fewer bytes."]
+            return ["Memory is near its peak. To go faster, the kernel has to move fewer bytes."]
         if (kernel.share_of_peak_flops or 0) >= NEAR_THE_PEAK:
             return ["The card computes near its peak. To go faster, the kernel needs less work or narrower operands."]
     by_place: dict[str, list[Line]] = {}

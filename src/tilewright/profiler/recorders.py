@@ -134,7 +134,8 @@ class GpuRecorder(Recorder):
 
     def _log_address(self, records: int, is_fresh: bool, stream: int) -> int:
         if records > self._records:
-            self._allocations.append(int(driver.call("cuMemAlloc", records * RECORD_BYTES)))
+            with driver.outside_capture():  # another stream's
+                self._allocations.append(int(driver.call("cuMemAlloc", records * RECORD_BYTES)))
             self._records = records
         if is_fresh:
             driver.call("cuMemsetD8Async", self._allocations[-1], 0, records * RECORD_BYTES, stream)

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from tilewright.core.errors import TileError, TileInternalError, TileUnsupportedFeatureError
@@ -43,22 +43,29 @@ class Session:
         self.left_out: Counter[tuple[str, str]] = Counter()
         """For each kernel's name and reason, the launches."""
         self._lock = threading.Lock()
+        self._is_over = False
 
     def run(self, function: Kernel, launch: Launch, dependent: bool) -> None:
+        with self._lock:
+            is_recorded = not self._is_over and self._record(function, launch)
+        if not is_recorded:
+            launch.run(dependent)
+
+    def _record(self, function: Kernel, launch: Launch) -> bool:
         shapes = tuple(buffer.shape for buffer in launch.binding.buffers)
         key = launch.compiled.ir, launch.grid, shapes, launch.stream
         if reason := _obstacle(function, launch) or self._lack_of_room(key):
             if self.is_strict:
                 raise TileUnsupportedFeatureError(f"{function.__name__} cannot be profiled: {reason}")
             self.left_out[function.__name__, reason] += 1
-            return launch.run(dependent)
-        with self._lock:
-            kind = self._kind(key, launch)
+            return False
+        kind = self._kind(key, launch)
         replace(launch, compiled=replace(launch.compiled, executable=kind.recorder)).run()
         kind.launches += 1
+        return True
 
     def _lack_of_room(self, key: tuple) -> str | None:
-        if key in self.kinds or sum(other[0] is key[0] for other in list(self.kinds)) < MOST_KINDS:
+        if key in self.kinds or sum(other[0] is key[0] for other in self.kinds) < MOST_KINDS:
             return None
         return f"it already has profiles for {MOST_KINDS} other grids, shapes or streams"
 
@@ -85,23 +92,20 @@ class Session:
         return self.kinds.setdefault(key, Kind(recorder, tuple(arrays), described, integers))
 
     def profiles(self) -> list[KernelProfile]:
-        """Waits for the launches to finish."""
+        """Waits for the launches to finish. Any that another thread has yet to start runs as usual."""
+        with self._lock:
+            self._is_over = True
         return [_profile_of(kind) for kind in self.kinds.values() if kind.launches]
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for kind in self.kinds.values():
-                kind.recorder.close()
+    def close(self) -> None:
+        for kind in self.kinds.values():
+            kind.recorder.close()
 
 
 @contextmanager
 def recording(result: Profile) -> Iterator[None]:
     """Fills in `result` at the end, even if the program fails."""
-    session = Session()
-    with session.running():
+    with closing(Session()) as session:
         try:
             with fastpath.intercepted(session.run):
                 yield
@@ -120,9 +124,12 @@ def recording_one(launch: Callable[[], None]) -> KernelProfile:
     session, thread = Session(is_strict=True), threading.get_ident()
 
     def run(function: Kernel, prepared: Launch, dependent: bool) -> None:
-        session.run(function, prepared, dependent) if threading.get_ident() == thread else prepared.run(dependent)
+        if threading.get_ident() == thread:
+            session.run(function, prepared, dependent)
+        else:
+            prepared.run(dependent)
 
-    with session.running():
+    with closing(session):
         with fastpath.intercepted(run):
             launch()
         if not session.kinds:
