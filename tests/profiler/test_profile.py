@@ -41,7 +41,7 @@ def test_it_names_the_line_and_keeps_the_bits(matmul):
     assert plain.any() and plain.tobytes() == probed.tobytes()
     top, line = result.lines[0], planted.planted_line(planted.matmul_with_a_heavy_epilogue)
     assert (top.role, top.activity, top.loc.line, top.is_apportioned) == ("consumer", "arithmetic", line, False)
-    assert f"Line {line} takes {top.share:.0%} of the consumer warps' instructions, computing" in str(result)
+    assert f"Line {line} takes {top.share:.0%} of the consumer warps' instructions." in str(result)
     for role, wait in ("consumer", "wait for data"), ("producer", "wait for room"):
         own = [each for each in result.lines if each.role == role]
         assert sum(each.share for each in own) == pytest.approx(1) and wait in [each.activity for each in own]
@@ -90,6 +90,20 @@ def test_a_large_grid_is_sampled_evenly_and_a_full_log_is_noted(monkeypatch):
     result = ct.profile(None, (16,), count.replace_hints(num_worker_warps=1), (x, 6))
     assert (x == 1).all() and [track.block for track in result._tracks] == [0, 2, 9, 11]
     assert result.notes == ("the log was full, so a warp's shares are those of its first 4 stretches",)
+
+
+def test_a_helpers_line_is_told_apart_by_its_callers():
+    def fetch(x, at):
+        return ct.gather(x, at)
+
+    @ct.kernel
+    def twice(x):
+        at = fetch(x, ct.arange(32, dtype=ct.int32))
+        ct.store(x, 0, fetch(x, at))
+
+    line = fetch.__code__.co_firstlineno + 1
+    report = str(ct.profile(None, (1,), twice, (np.zeros(32, np.int32),)))
+    assert all(f"{line} from {line + step}  return ct.gather(x, at)" in report for step in (4, 5))
 
 
 def test_what_cannot_be_profiled_says_why(tmp_path):

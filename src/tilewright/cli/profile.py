@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         print(result)
         print(f"tilewright: the profile is in {' and '.join(map(str, files))}", file=sys.stderr)
     elif not status:
-        raise UsageError(f"{name} launched no kernel")
+        raise UsageError(f"found no launch to profile in {name}")
     return status
 
 

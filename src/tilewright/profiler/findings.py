@@ -49,12 +49,13 @@ def rate(count: float, unit: str) -> str:
     return f"{count:.3g} {unit}"
 
 
-def place(kernel: KernelProfile, loc: Location | None) -> str:
-    """A line's number, after its file's name unless that is the kernel's."""
+def place(loc: Location | None) -> str:
+    """A line's number, after its file's name unless that is the kernel's. A helper's says where the kernel calls it."""
     if loc is None:
         return "?"
-    is_own = kernel._listing and loc.file == kernel._listing[0].file
-    return str(loc.line) if is_own else f"{os.path.basename(loc.file)}:{loc.line}"
+    call, *_ = loc.chain()
+    own = str(loc.line) if loc.file == call.file else f"{os.path.basename(loc.file)}:{loc.line}"
+    return f"{own} from {call.line}" if loc.caller else own
 
 
 def findings(kernel: KernelProfile) -> list[str]:
@@ -67,7 +68,7 @@ def findings(kernel: KernelProfile) -> list[str]:
     by_place: dict[str, list[Line]] = {}
     for line in kernel.lines:
         if line.role == kernel.lines[0].role:
-            by_place.setdefault(place(kernel, line.loc), []).append(line)
+            by_place.setdefault(place(line.loc), []).append(line)
     ranked = sorted(by_place.values(), key=_share, reverse=True)
     named = ranked[:1] + [lines for lines in ranked[1:MOST_NAMED] if _share(lines) >= WORTH_NAMING]
     general = [f"The estimate adds: {each.text}." for each in kernel.estimate.advice if each.loc is None]
@@ -80,10 +81,13 @@ def _share(lines: list[Line]) -> float:
 
 def _finding(kernel: KernelProfile, lines: list[Line]) -> str:
     """For the activities at one place, the largest first."""
-    chief, spent = lines[0], "instructions" if kernel.microseconds is None else "time"
-    mostly = "," if chief.share >= NEARLY_ALL * _share(lines) else ", above all"
-    text = f"Line {place(kernel, chief.loc)} takes {_share(lines):.0%} of the {chief.role} warps' {spent}{mostly} "
-    text += f"{MEANINGS[Activity(chief.activity)]}."
+    chief = lines[0]
+    text = f"Line {place(chief.loc)} takes {_share(lines):.0%} of the {chief.role} warps' "
+    if kernel.microseconds is None:
+        text += "instructions."
+    else:
+        mostly = "" if chief.share >= NEARLY_ALL * _share(lines) else "above all "
+        text += f"time, {mostly}{MEANINGS[Activity(chief.activity)]}."
     advice = [each.text for each in kernel.estimate.advice if _is_same_line(each.loc, chief.loc)]
     return f"{text} The estimate adds: {advice[0]}." if advice else text
 

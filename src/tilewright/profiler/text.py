@@ -31,13 +31,13 @@ def _kernel(kernel: KernelProfile) -> Iterator[str]:
     yield from _head(kernel)
     source = {(row.file, row.line): row.text.strip() for row in kernel._listing}
     listed = [line for line in kernel.lines if line.share >= LEAST_SHARE]
-    width = max((len(findings.place(kernel, line.loc)) for line in listed), default=0)
+    width = max((len(findings.place(line.loc)) for line in listed), default=0)
     for role in dict.fromkeys(line.role for line in listed):
         yield f"\n  {role} warps"
         for line in (line for line in listed if line.role == role):
             share = f"{'~' * line.is_apportioned}{line.share:.0%}"
             text = source.get((line.loc.file, line.loc.line), "") if line.loc else ""
-            row = f"  {share:>6}  {line.activity:13}  {findings.place(kernel, line.loc):>{width}}  {text}"
+            row = f"  {share:>6}  {line.activity:13}  {findings.place(line.loc):>{width}}  {text}"
             yield row.rstrip() if len(row) <= WIDTH else f"{row[: WIDTH - 3]}..."
     if any(line.is_apportioned for line in listed):
         yield "       ~  timed together with its neighbours, and given its part by the estimate"
