@@ -51,7 +51,20 @@ def matches():
     return batched_matches, (1,), (a, b, out), out, (a[..., None] == b[:, None]).sum(0), 0
 
 
+@ct.kernel
+def least_products(a, b, out):
+    left, right = ct.load(a, (0, 0), (24, 12)), ct.load(b, (0, 0), (12, 40))
+    ct.store(out, (0, 0), ct.min(left[:, :, None] * right[None], axis=1))
+
+
+def odd_depth():
+    a, b, out = abs(normal(24, 16, dtype=f32)), abs(normal(16, 40, dtype=f32)), empty(24, 40, dtype=f32)
+    a[:, 12:] = 0
+    return least_products, (1,), (a, b, out), out, (a[:, :12, None] * b[:12]).min(1), 0
+
+
 CASES = {
+    "a depth of 12": odd_depth,
     "min-plus": min_plus,
     "distances": partial(distances, f32),
     "distances in bfloat16": partial(distances, bf16),

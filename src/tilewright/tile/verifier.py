@@ -178,8 +178,9 @@ class TileVerifier(Verifier):
         self.gives(op, acc.type)
 
     def check_Contract(self, op: Contract) -> None:
-        *batch, m, n, k = op.multiplied
-        require(op.sides is None and len(batch) <= 1, "it takes whole tiles, with at most one batch axis")
+        *batch, m, n, k = *op.acc.shape, op.a.shape[-1]
+        require(len(batch) <= 1, "it takes at most one batch axis")
+        _check_corner(op.sides, (*batch, m, n, k))
         require((op.a.shape, op.b.shape) == ((*batch, m, k), (*batch, k, n)), "the shapes do not multiply")
         require(op.a.dtype is op.b.dtype, "`a` and `b` must have one dtype")
         self.check_scalar_body(op.body, [Type(tile.dtype) for tile in (op.acc, op.a, op.b)], [Type(op.acc.dtype)])

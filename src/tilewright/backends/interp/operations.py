@@ -182,7 +182,7 @@ def _mma(op: ops.Mma, frame: Frame) -> Array:
 @rules(Contract)
 def _contract(op: Contract, frame: Frame) -> Array:
     a, b, acc = frame[op.a], frame[op.b], frame[op.acc]
-    for k in range(a.shape[-1]):
+    for k in range(op.multiplied[-1]):
         (acc,) = _combine(op, frame, [acc], list(np.broadcast_arrays(a[..., k, None], b[..., None, k, :])))
     return acc
 

@@ -24,6 +24,7 @@ from tilewright.ir.types import Shape, Type
 from tilewright.tile import ops
 from tilewright.tile.contraction import Contract
 from tilewright.tile.function import Function
+from tilewright.tile.passes.padding.reductions import real_source
 from tilewright.tile.passes.shapes import simplify_shapes
 
 SHORTEST_SIDE = 16
@@ -65,7 +66,7 @@ def _term(program: Program, op: ops.Reduce) -> Term | None:
     """None unless the reduction alone uses those steps."""
     steps: set[Op] = set()
     operands: dict[Value, None] = {}
-    pending = [op.sources[0]]
+    pending = [real_source(op)[0]]
     while pending:
         match step := pending.pop().op:
             case ops.Broadcast(source) if source.shape:
@@ -77,7 +78,8 @@ def _term(program: Program, op: ops.Reduce) -> Term | None:
                 steps.add(step)
             case _:
                 return None
-    is_private = all(user is op or user in steps for step in steps for user in program.users[step.result])
+    readers = {op, op.sources[0].op, *steps}  # the second may be a mask of the padding
+    is_private = all(user in readers for step in steps for user in program.users[step.result])
     if len(operands) != 2 or not is_private:
         return None
     return Term([each for each in program.ops if each in steps], tuple(operands))
@@ -124,6 +126,7 @@ def _obstacle(op: ops.Reduce, term: Term) -> str | None:
 def _contract(program: Program, op: ops.Reduce, term: Term, axes: Axes) -> None:
     """The contraction stands where the reduction did, or where its result is combined with a running total."""
     last, total = _accumulation(program, op) or (op, None)
+    _, depth = real_source(op)
     result_axes = axes.batch, axes.rows, axes.columns
     with instead_of(program.blocks[last], last) as b:
         b.loc, dtype, shape = op.loc, op.result.dtype, op.result.shape
@@ -142,6 +145,7 @@ def _contract(program: Program, op: ops.Reduce, term: Term, axes: Axes) -> None:
             _grouped(b, left, (axes.batch, axes.rows, axes.depth)),
             _grouped(b, right, (axes.batch, axes.depth, axes.columns)),
             acc,
+            sides=(*acc.shape, depth) if depth < op.sources[0].shape[op.axis] else None,
             body=b.region(step, Type(dtype), Type(left.dtype), Type(right.dtype)),
         )
         result = _ungrouped(b, b.emit(contraction, acc.type)[0], result_axes, shape)

@@ -2,14 +2,14 @@
 
 import math
 
-from tilewright.core.dtypes import bool_
+from tilewright.core.dtypes import bool_, int32
 from tilewright.core.modes import RoundingMode
-from tilewright.ir.arith import Elementwise
+from tilewright.ir.arith import Elementwise, Select, constant_of
 from tilewright.ir.builder import Builder, Number
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block, Value
-from tilewright.ir.types import Type
-from tilewright.tile.ops import Reduce, Scan
+from tilewright.ir.types import Type, with_side
+from tilewright.tile.ops import Broadcast, Iota, Reduce, Reshape, Scan
 
 _FLOAT_IDENTITIES = {
     "add": -0.0,  # 0.0 would turn a sum of -0.0 into 0.0
@@ -30,6 +30,29 @@ def leave_out(builder: Builder, op: Reduce | Scan, is_real: Value) -> None:
     else:
         (source,) = op.sources
         op.sources = (builder.select(is_real, source, builder.constant(identity, source.dtype, source.shape)),)
+
+
+def real_source(op: Reduce) -> tuple[Value, int]:
+    """The reverse, for a reduction of one tile: that tile without a mask of its padding, and its real side."""
+    (source,) = op.sources
+    match source.op:
+        case Select(mask, kept, filler) if side := _side_below(mask, op.axis):
+            identity = _exact_identity(op.body)
+            if identity is not None and repr(constant_of(filler)) == repr(identity):  # as -0.0 and NaN need
+                return kept, side
+    return source, source.shape[op.axis]
+
+
+def _side_below(mask: Value, axis: int) -> int | None:
+    """The side in a mask that `Mover.below` has made."""
+    line = mask.op.source if isinstance(mask.op, Broadcast) else mask
+    if line.shape != with_side((1,) * len(mask.shape), axis, mask.shape[axis]) or not isinstance(line.op, Reshape):
+        return None
+    match line.op.source.op:
+        case Elementwise("lt", (index, bound)) if isinstance(index.op, Iota) and index.dtype is int32:
+            side = constant_of(bound)
+            return int(side) if side and 0 < side < index.size else None
+    return None
 
 
 def _exact_identity(body: Block) -> Number | None:
