@@ -171,7 +171,7 @@ class Costs:
             case Method.RENAME:
                 return FREE
             case Method.SHUFFLE if element == 1 and conversion.traded_bits(source, target):
-                words = target.count // shared.WORD
+                words = target.count // WORD
                 return self.issued(LOGIC * 2 * words) + self._shuffles(words)
             case Method.SHUFFLE:
                 fetched = target.count << len(conversion.chosen_at_run_time(source, target))

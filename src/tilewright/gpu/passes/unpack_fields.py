@@ -29,8 +29,11 @@ def unpack_fields(module: Module, context: Context) -> None:
     if not conversions:
         return
     finder = Finder(program)
-    found = {op: unpack for op in conversions if (unpack := finder.unpack_for(op))}
-    found = {op: unpack for op, unpack in found.items() if context.allows("packed_conversions", op)}
+    found: dict[Op, g.Unpack] = {
+        op: unpack
+        for op in conversions
+        if (unpack := finder.unpack_for(op)) and context.allows("packed_conversions", op)
+    }
     if not found:
         return
 
@@ -114,7 +117,7 @@ def _replace(program: Program, op: Op, unpack: g.Unpack) -> None:
 def _merge_with_zero_points(program: Program, ranges: Ranges, op: g.Unpack) -> None:
     """Converting ends in a subtraction. If whole zero points are subtracted next, that one serves for both."""
     tile, half = op.result, op.result.dtype
-    while len(users := program.users.get(tile, ())) == 1 and isinstance(users[0], Reindexing):
+    while len(users := program.users.get(tile, [])) == 1 and isinstance(users[0], Reindexing):
         tile = users[0].result
     if len(users) != 1 or not isinstance(difference := users[0], Elementwise) or difference.function != "sub":
         return
