@@ -112,7 +112,8 @@ def other_python(home, version, packages):
 
 
 def main(place="", *arguments):
-    home, packages = ROOT / ".venv" / place, [*PACKAGES, *PROJECT["optional-dependencies"]["cu13"]]
+    home = ROOT / ".venv" / "others" / place  # One folder higher, python.exe would take .venv for its own.
+    packages = [*PACKAGES, *PROJECT["optional-dependencies"]["cu13"]]
     if place == "windows":
         python, sample = windows(home)
     elif place == "arm":
