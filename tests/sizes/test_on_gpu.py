@@ -149,7 +149,9 @@ def test_warpgroups_do_not_repeat_each_other():
 
 def test_mma_sync_leaves_out_the_padding():
     tile = 96, 96, 48
-    kernel = lowered(matmul, *operands(tile), *tile, capability=80).kernel
+    low = lowered(matmul, *operands(tile), *tile, capability=80)
+    kernel, (stage,) = low.kernel, low.module.pipelines
+    assert stage.stage_bytes == 2 * (96 * 48 * 2)
     computing_warps = kernel.threads // 32 - 4
     assert len(instructions(kernel, t.Mma)) * computing_warps == (96 // 16) * (96 // 8) * (48 // 16)
 

@@ -40,9 +40,7 @@ def _events(kernel: KernelProfile, lane: Lane) -> Iterator[dict[str, Any]]:
     labels = []
     for loc, activity in map(chief_cause, kernel._stretches):
         text = source.get((loc.file, loc.line), "") if loc else ""
-        labels.append(
-            {"name": f"{activity}, line {findings.place(loc)}", "cat": activity, "args": {"source": text}}
-        )
+        labels.append({"name": f"{activity}, line {findings.place(loc)}", "cat": activity, "args": {"source": text}})
     edges = (lane.edges * 1000).round().tolist()
     for stretch, start, end in zip(lane.stretches.tolist(), edges, edges[1:]):
         if end > start:

@@ -21,7 +21,7 @@ from tilewright.ir.arith import Cast
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout import linear
 from tilewright.layout.mma import CORE_ROWS
-from tilewright.layout.shared import BANK_ROW, WORD, SharedLayout, aligned
+from tilewright.layout.shared import BANK_ROW, CHUNK, WORD, SharedLayout, aligned
 from tilewright.tile import ops
 from tilewright.tile.aliasing import writes
 from tilewright.tile.foreign import PerBlock
@@ -326,7 +326,20 @@ def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | N
     layout = SharedLayout.panels(columns, linear.without(linear.index_bits(shape), columns), footprint.element)
     vector = copied_bits(op)
     can_copy = op.fill is None and footprint.element << len(vector) >= WORD and vector == columns[: len(vector)]
+    if can_copy and (trimmed := _without_padding(program, op, columns)):
+        layout = trimmed
     return AsyncLoad(op, Route.ASYNC_COPY if can_copy else Route.THREADS, layout)
+
+
+def _without_padding(program: Program, op: g.Load, columns: linear.Bases) -> SharedLayout | None:
+    """cp.async copies only real elements, so a tile of swizzled rows can lie as TMA would leave it."""
+    where = op.where
+    if not (isinstance(where, g.TileAt) and where.sides and where.footprint.rows):
+        return None
+    has_panels = where.footprint.element << len(columns) >= CHUNK and op.result.size >= CORE_ROWS << len(columns)
+    if not has_panels or columns != tma.columns_and_rows(where)[0]:
+        return None
+    return tma.landing_layout(where, tuple(map(max, where.sides, program.corners[op.result])))
 
 
 def copied_bits(op: g.Access) -> linear.Bases:
