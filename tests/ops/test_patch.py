@@ -148,7 +148,10 @@ def test_logits_are_left_out_only_by_the_fused_loss():
     assert actual.logits is None
     assert_close(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states).detach())
     assert_close(ours.eval()(**inputs).logits, expected.logits.detach())
+    layer = stock.model.layers[0]
+    layer.forward = layer.forward  # as transformers 5.0 leaves it
     assert_close(ops.patch(stock, fused_loss=False)(**inputs).logits, expected.logits.detach())
+    assert layer.forward.__func__ is type(ours.model.layers[0]).forward
 
 
 def test_only_this_model_changes_and_copies_stay_patched(monkeypatch, tmp_path):

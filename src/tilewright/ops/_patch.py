@@ -128,9 +128,10 @@ def patch(model: Model, *, fused_loss: bool = True) -> Model:
     for name, module in model.named_modules():
         if module not in chosen or (layer := _replacement(module)) is None:
             continue
-        if "forward" in module.__dict__:
+        if "forward" in module.__dict__ and module.forward != type(module).forward.__get__(module):
             raise refusal(f"`{name or 'model'}.forward` has been replaced, by another patch or by a `device_map`")
         plan[module] = _patched_class(layer, module.__class__)  # type: ignore[arg-type]
     for module, patched in plan.items():
+        module.__dict__.pop("forward", None)  # transformers 5.0 leaves a layer's own method there after recording it
         module.__class__ = patched
     return model
