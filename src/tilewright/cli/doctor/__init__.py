@@ -5,6 +5,7 @@ minute. Attach the output to a bug report. CUDA_VISIBLE_DEVICES picks the GPU, a
 """
 
 import argparse
+import importlib.util
 import math
 import random
 import time
@@ -15,6 +16,7 @@ from tilewright.cli import UsageError
 from tilewright.cli.doctor.findings import Finding, examine
 from tilewright.core import settings
 from tilewright.core.errors import TileError
+from tilewright.jobs import tasks
 from tilewright.runtime.buffers import HOST, Device
 from tilewright.runtime.choice import BACKENDS, choose
 
@@ -67,10 +69,11 @@ def _test(seconds: float, seed: int) -> Iterator[Finding]:
     place = f"{driver.device().name}, for {choice.target.name}" if on_gpu else "the CPU"
     yield Finding("ok", "test", f"the {choice.backend.name} back end on {place}, for about {seconds:g} s")
     end = time.monotonic() + seconds
-    obstacle = trial.soak_obstacle() if on_gpu else "left out, since it looks for races on a GPU"
-    if obstacle:
-        yield from trial.conformance_findings(device, end - time.monotonic(), seed)
+    may_soak = on_gpu and importlib.util.find_spec("torch")
+    # Asking PyTorch means importing it, which takes seconds. So that goes on while the first test runs.
+    asking = tasks.Task(trial.soak_obstacle) if on_gpu else None
+    yield from trial.conformance_findings(device, seconds * (_CONFORMANCE_SHARE if may_soak else 1), seed)
+    if obstacle := asking.result() if asking else "left out, since it looks for races on a GPU":
         yield Finding("-", "soak", obstacle)
     else:
-        yield from trial.conformance_findings(device, (end - time.monotonic()) * _CONFORMANCE_SHARE, seed)
         yield from trial.soak_findings(end - time.monotonic(), seed)
