@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import run_pass, text_before, tile_ir
-from gpu.running import HOPPER
+from gpu.running import HOPPER, run
 from gpu.test_handshakes import report, signs
 from gpu.test_workloads import check
 
@@ -119,3 +119,28 @@ def asserting(a, b, out):
 def test_an_assertion_prevents_neither_strip_mining_nor_wgmma():
     said = report(asserting, (signs(256, 64), signs(64, 256), signs(256, 256, dtype="f")))
     assert "runs in 2 parts" in said and "matmul by wgmma" in said and "a kernel that makes a call" in said
+
+
+@ct.kernel
+def divide_while_multiplying(a, b, numbers, divisors, out, product):
+    acc, divisor = ct.zeros((64, 32), ct.float32), ct.load(divisors, ct.bid(0), ())
+    for k in range(numbers.shape[0]):
+        acc = ct.mma(ct.load(a, (0, 0), (64, 32)), ct.load(b, (0, 0), (32, 32)), acc)
+        ct.store(out, (0, ct.bid(0), k), (ct.load(numbers, k, ()) // divisor).astype(out.dtype))
+        ct.store(out, (1, ct.bid(0), k), (ct.load(numbers, k, ()) % divisor).astype(out.dtype))
+    ct.store(product, (ct.bid(0), 0), acc)
+
+
+def divisions():
+    least, most = -(2**31), 2**31 - 1
+    numbers, divisors = np.int32([least, -7, -1, 0, 6, 7, most]), np.int32([[least], [-7], [1], [3], [most]])
+    out, expected = np.zeros((2, 5, 7)), np.array(np.divmod(numbers, divisors))
+    args = signs(64, 32), signs(32, 32), numbers, divisors[:, 0], out, signs(320, 32, dtype="f")
+    return divide_while_multiplying, (5,), args, out, expected, 0
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_division_by_a_reciprocal_is_exact(place):
+    kernel, _, args, out, expected, _ = divisions()
+    run(place, kernel, (5,), args)
+    assert (out == expected).all() and "divides by a reciprocal" in report(kernel, args)

@@ -19,6 +19,7 @@ from tilewright.gpu.passes.defer_reductions import defer_reductions
 from tilewright.gpu.passes.fence_orders import fence_orders
 from tilewright.gpu.passes.fence_proxies import fence_proxies
 from tilewright.gpu.passes.from_tile_ir import from_tile_ir
+from tilewright.gpu.passes.hoist_reciprocals import hoist_reciprocals
 from tilewright.gpu.passes.insert_barriers import insert_barriers
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pingpong import pingpong
@@ -99,6 +100,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     prefetch,
     pipeline_loads,
     select_mma,
+    hoist_reciprocals,
     schedule_blocks,
     partition_warps,
     # Where each tile lies

@@ -57,6 +57,7 @@ OPTIMISATIONS = {
     "vector_atomics": Optimisation("atomic sums of up to 16 bytes", Feature.VECTOR_ATOMICS),
     "in_flight": Optimisation("a wgmma that overlaps the next iteration of its loop", Feature.WGMMA),
     "sunk_loads": Optimisation("a loop's loads, moved into the branch that multiplies them"),
+    "reciprocals": Optimisation("a pipelined loop's division by an unchanging number, as a multiplication"),
     "own_stages": Optimisation("with `in_flight`, a pipeline for each operand of an iteration", alias="own_rings"),
     "reused_buffers": Optimisation("shared memory for computed operands, reused along a chain", Feature.WGMMA),
     "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),

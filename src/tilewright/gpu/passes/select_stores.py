@@ -16,7 +16,7 @@ from tilewright.ir.nodes import Op
 def select_stores(module: Module, context: Context) -> None:
     body = module.partitions[0].body
     program = Program(module, module.partitions[0])
-    replacements: dict[Op, g.TmaStore] = {}
+    replacements: dict[g.Store | g.Atomic, g.TmaStore] = {}
     for op, choice in store_choices(module, context).items():
         if isinstance(choice.by_tma, Box) and module.config.tma_stores:
             by_tma = g.TmaStore(op.at, op.tile, choice.by_tma, op.when)
