@@ -129,7 +129,9 @@ def _loop_header(w: Writer, k: str, most: int, count: str) -> str:
     if w.chance(0.75):
         return plain
     test = w.choice([_trip_test(w, k, most, count), f"({k} + b) % 3 == {w.randrange(3)}"])
-    counted = f"{k} = -1\nwhile {k} + 1 < {count}:\n    {k} += 1"
+    counter = w.name("i")
+    counted = f"{counter} = 0\nwhile {counter} {w.choice(['<', '+ 1 <='])} {count}:"
+    counted += f"\n    {k} = {counter}\n    {counter} += 1"
     return w.choice([counted, *(f"{plain}\n    if {test}:\n        {leave}" for leave in ("break", "continue"))])
 
 

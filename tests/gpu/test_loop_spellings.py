@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpu.ir_text import HOPPER as TARGET
-from gpu.ir_text import run_pass, text_before, tile_ir
+from gpu.ir_text import run_pass, run_tile_pass, text_before, tile_ir
 from gpu.running import HOPPER, run
 from gpu.test_handshakes import report, signs
 from gpu.test_workloads import check
@@ -14,6 +14,7 @@ from tilewright.gpu.compile import lower
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.passes.allocate import allocate
 from tilewright.gpu.passes.schedule_waits import schedule_waits
+from tilewright.gpu.tiling.count_loops import count_loops
 from tilewright.gpu.verify import verify
 from tilewright.ir.control import If
 
@@ -144,3 +145,35 @@ def test_a_division_by_a_reciprocal_is_exact(place):
     kernel, _, args, out, expected, _ = divisions()
     run(place, kernel, (5,), args)
     assert (out == expected).all() and "divides by a reciprocal" in report(kernel, args)
+
+
+@ct.kernel
+def count_while(x, out, start, stop):
+    k, total = start, ct.zeros((32,), ct.float32)
+    while k < stop:
+        total += ct.load(x, (k, 0), (1, 32)).reshape((32,))
+        k += 1
+    ct.store(out, 0, total + k)
+
+
+def counting(start=1, stop=4):
+    x, out = signs(4, 32, dtype="f"), signs(32, dtype="f")
+    return count_while, (1,), (x, out, start, stop), out, x[start:stop].sum(0) + max(start, stop), 0
+
+
+@pytest.mark.parametrize("bounds", [(1, 4), (3, 2)])
+def test_a_while_loop_that_counts_becomes_a_for_and_keeps_its_counter(bounds):
+    kernel, _, args, *_ = counting(*bounds)
+    result = run_tile_pass(count_loops, text_before(count_loops, kernel, args))
+    assert (result.count("for"), result.count("loop")) == (1, 0)
+    check("sim sm_90", lambda: counting(*bounds))
+
+
+@ct.kernel
+def rotate(x, rotation, out):
+    tile = ct.load(x, (ct.bid(0), 0), (128, 32))
+    ct.store(out, (ct.bid(0), 0), ct.mma(tile, ct.load(rotation, (0, 0), (32, 32)), ct.zeros((128, 32), ct.float32)))
+
+
+def test_without_a_loop_small_tiles_are_loaded_many_blocks_ahead():
+    assert "a pipeline of 8 stages" in report(rotate, (signs(256, 32), signs(32, 32), signs(256, 32, dtype="f")))

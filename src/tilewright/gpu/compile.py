@@ -42,6 +42,7 @@ from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.align_gathers import align_gathers
 from tilewright.gpu.tiling.contractions import find_contractions
+from tilewright.gpu.tiling.count_loops import count_loops
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.inductions import shrink_inductions
@@ -67,6 +68,7 @@ from tilewright.tile.text import format_function
 from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
+    count_loops,
     find_contractions,
     split_loads,
     legalise_matmuls,
