@@ -104,7 +104,7 @@ def test_select_mma(workload, instruction, reason):
 )
 def test_pipeline_loads_takes_the_fastest_route_that_the_rows_allow(arch, k, fill):
     result = alone(pipeline_loads, matmul(64, 64, k=k), arch)
-    assert result.has_in_order(f"g.pipeline\nfor\ng.acquire\n{fill}\ng.commit\ng.wait\ng.shared_load\ng.mma")
+    assert result.has_in_order(f"g.pipeline\nfor\ng.acquire\n{fill}\ng.commit\ng.wait\ng.shared_load\n= mma")
 
 
 def test_operands_that_are_needed_at_different_times_get_their_own_pipelines():
