@@ -50,6 +50,7 @@ def test_swiglu_on_the_halves_of_a_projection(device):
     [
         ((37, 100), -1, F32, "dense"),
         ((3, 1531), 1, BF16, "strided"),
+        ((3, 768), 1, BF16, "dense"),
         ((2, 40001), -1, F32, "dense"),
         ((4, 19, 6), 1, F16, "dense"),
         ((), 0, F32, "dense"),

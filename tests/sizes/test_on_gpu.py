@@ -321,6 +321,11 @@ def copy(x, out, TM: Int, TN: Int):
     ct.store(out, (1, 0), ct.load(x, (1, 0), (TM, TN)))
 
 
+@pytest.mark.parametrize(("width", "warps"), [(768, 1), (5120, 4), (1000, 4)])
+def test_no_thread_holds_only_padding(width, warps):
+    assert lowered(copy, empty(2, 8192), empty(2, 8192), 1, width).module.config.warps == warps
+
+
 def test_the_odd_factor_stays_out_of_the_lanes():
     x = empty(128, 96)
     (load,) = (op for op in lowered(copy, x, empty(128, 96), 64, 96).module.body.walk() if op.mnemonic == "g.load")

@@ -164,9 +164,21 @@ def _gpu(device: torch.device) -> Machine:
     return Machine(True, card.multi_processor_count, capability)
 
 
-def row_tiling(matrix: Tensor, widest: int) -> tuple[tuple[int], tuple[int, int], bool]:
-    """The grid and the tile for a kernel that works along rows, and whether a tile holds whole rows."""
+_EXACT_WIDTHS = (768, 1280, 1536, 2560, 3072, 5120, 6144)
+"""Rows of 3 or 5 x 2^k, which give each thread of a block that many vectors. Longer ones can lose by it."""
+
+
+@cached
+def _exact_side(extent: int, most: int) -> int:
+    return extent if extent in _EXACT_WIDTHS and extent <= most else side(extent, most)
+
+
+def row_tiling(matrix: Tensor, widest: int, exact: bool = False) -> tuple[tuple[int], tuple[int, int], bool]:
+    """The grid and the tile for a kernel that works along rows, and whether a tile holds whole rows.
+
+    The tile's width is a power of two, so that rows of like lengths share one compilation, unless it may be `exact`.
+    """
     rows, columns = matrix.shape
-    width = side(columns, widest)
+    width = (_exact_side if exact else side)(columns, widest)
     height = max(1024 // width, 1)
     return (cdiv(rows, height),), (height, width), columns <= width

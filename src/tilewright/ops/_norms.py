@@ -132,7 +132,7 @@ def _forward(
 ) -> Tensor:
     """Normalises the last axis. The result has the type of x, unless a `dtype` is given."""
     rows, out = as_rows(x), x.new_empty(x.shape, dtype=dtype)
-    grid, tile, whole = row_tiling(rows, _WIDEST_ROW)
+    grid, tile, whole = row_tiling(rows, _WIDEST_ROW, exact=True)
     parameters = optional(weight), optional(bias)
     run(norm_forward, grid, rows, *parameters, as_rows(out), optional(saved), eps, centred, tile, whole)
     return out

@@ -59,7 +59,7 @@ def softmax_backward(y, d_y, d_x, TILE: Shape, WHOLE: Flag):
 def _along_rows(kernel: Any, widest: int, *tensors: Tensor) -> Tensor:
     out = blank(tensors[0])
     matrices = [as_rows(each) for each in (*tensors, out)]
-    grid, tile, whole = row_tiling(matrices[0], widest if matrices[0].shape[1] <= widest else _STREAMED)
+    grid, tile, whole = row_tiling(matrices[0], widest if matrices[0].shape[1] <= widest else _STREAMED, exact=True)
     run(kernel, grid, *matrices, tile, whole)
     return out
 
