@@ -283,13 +283,16 @@ def _load_obstacle(
     overwriting = (each for each in producer.must_follow(op) if writes(each) and program.aliasing.may_overlap(each, op))
     if loop and any(program.loop_around(each) is loop for each in overwriting):
         return "its own loop may write the same memory"
-    for stopped in _stopped_loops(program, needed):
-        inside = [other for other in needs if stopped in program.loops_around(other)]
-        is_innermost = all(program.loop_around(other) is stopped for other in inside)
-        free = (other for other in inside if (own := needs[other]) and stopped not in _stopped_loops(program, own))
-        if is_innermost and any(_is_operand(program, other) for other in free):
-            return "it depends on what each iteration computes, and waiting for that would hold up the other operands"
+    if any(_holds_up_others(program, stopped, needs) for stopped in _stopped_loops(program, needed)):
+        return "it depends on what each iteration computes, and waiting for that would hold up the other operands"
     return None
+
+
+def _holds_up_others(program: Program, loop: Op, needs: dict[g.Load, Handshakes | None]) -> bool:
+    """Whether `loop` is an innermost one, with an operand that could be loaded iterations ahead."""
+    inside = {op: needed for op, needed in needs.items() if loop in program.loops_around(op)}
+    free = (op for op, needed in inside.items() if needed and loop not in _stopped_loops(program, needed))
+    return all(program.loop_around(op) is loop for op in inside) and any(_is_operand(program, op) for op in free)
 
 
 def _stopped_loops(program: Program, handshakes: Handshakes) -> set[Op]:

@@ -86,7 +86,7 @@ def activity_of(op: Op) -> Activity:
             return Activity.EMPTY_STAGE
         case g.TakeTurn():
             return Activity.TURN
-        case g.Barrier() | ops.GridBarrier() | ops.AwaitGrid():
+        case g.Barrier() | g.Send() | g.Receive() | ops.GridBarrier() | ops.AwaitGrid():
             return Activity.BARRIER
         case g.Fence():
             return Activity.FENCE
