@@ -77,19 +77,20 @@ def _by_warps(e: Emitter, op: g.Mma) -> Value:
 def _as_words(e: Emitter, name: str, fragment: Value, scales: Value) -> tuple[Value, Value]:
     """A fragment and its scales, as a block-scaled instruction takes them.
 
-    That has no signed scales. So those of float8_e4m3fn hand their signs to the elements that they scale.
+    That has no signed scales. So those of float8_e4m3fn hand their signs to the elements that they scale. Of a row's
+    four runs, the first two lanes of each four hold elements of runs 0 and 2, and the others of runs 1 and 3. The sign
+    of run r is bit 8 r + 7 of the row's word of scales. `a` has two rows, whose words neighbouring lanes hold.
     """
     words = e.bitcast(fragment, uint32)
     word = e.cast(e.bitcast(scales, unsigned(8 * scales.size)), uint32)
     if scales.dtype is not float8_e4m3fn:
         return words, word
 
-    # A lane's words come from two runs, and for `a` from two rows, whose scales neighbouring lanes hold.
     lane = e.apply("and", e.thread, WARP_THREADS - 1)
     first_lane = e.apply("and", lane, ~1)
     rows = [e.shuffle("idx", word, e.add(first_lane, row)) for row in range(2)] if name == "a" else [word]
     first_sign = e.cast(e.add(e.apply("shl", e.apply("and", lane, 2), 2), 7), uint32)
-    signs = [e.apply("and", e.apply("shr", row, e.add(first_sign, run)), 1) for run in (0, 16) for row in rows]
+    signs = [e.apply("and", e.apply("shr", row, e.add(first_sign, skip)), 1) for skip in (0, 16) for row in rows]
     flips = e.apply("mul", e.concat(signs), FOUR_BIT_SIGNS)
     return e.apply("xor", words, flips), e.apply("and", word, EIGHT_BIT_MAGNITUDES)
 
