@@ -6,7 +6,16 @@ from tilewright.core import dtypes
 from tilewright.core.dtypes import DType
 from tilewright.core.target import Feature, Target
 from tilewright.layout.linear import log2, twos
-from tilewright.layout.mma import ACCUMULATOR_LANES, NOWHERE, WARPGROUP_BITS, Labels, MmaTiling, Unit, labels
+from tilewright.layout.mma import (
+    ACCUMULATOR_LANES,
+    NOWHERE,
+    WARPGROUP_BITS,
+    WIDE_LANES,
+    Labels,
+    MmaTiling,
+    Unit,
+    labels,
+)
 from tilewright.layout.registers import LANE_BITS
 from tilewright.layout.shared import aligned
 from tilewright.tile.contraction import Contract
@@ -78,7 +87,7 @@ def shape_of(op: Mma) -> tuple[int, int, int, int]:
 
 def depth_granule(dtype: DType) -> int:
     """What K must be a multiple of, for each instruction to sum only real elements or only padding."""
-    return 16 if dtype is dtypes.float64 else WGMMA_DEPTH_BYTES // dtype.bytes  # float64's steps are interleaved
+    return 8 if dtype is dtypes.float64 else WGMMA_DEPTH_BYTES // dtype.bytes  # float64's steps are interleaved
 
 
 def column_granule(dtype: DType) -> int:
@@ -135,8 +144,9 @@ def choose_tiling(op: Mma, target: Target, thread_bits: int, wgmma: bool, by_row
         instruction = WGMMA_ROWS, width, WGMMA_DEPTH_BYTES // element
         return MmaTiling(Unit.WGMMA, shape, instruction, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
     if not is_oversized(op) and (found := mma_sync_shape(op, target)):
+        lanes = WIDE_LANES if op.a.dtype is dtypes.float64 else ACCUMULATOR_LANES
         warps = _deal(real, found, warp_bits, by_rows)
-        return MmaTiling(Unit.MMA, shape, found, element, ACCUMULATOR_LANES + warps, real if op.sides else None)
+        return MmaTiling(Unit.MMA, shape, found, element, lanes + warps, real if op.sides else None)
     threads = _deal_to_threads(shape, real_m, real_n, thread_bits)
     return MmaTiling(Unit.FMA, shape, (1, 1, 1), element, threads, real if op.sides else None)
 

@@ -44,6 +44,12 @@ def labels(dimension: str, start: int, stop: int) -> Labels:
 
 
 ACCUMULATOR_LANES = labels("n", 1, 3) + labels("m", 0, 3)
+WIDE_LANES = ("n2", "n1", "m0", "m2", "m1")
+"""For operands of 8 bytes, which ldmatrix cannot load. An instruction does not care which row or column is which.
+
+With these, and `k0 k2` within a quad, the 16 lanes that are served together vary bits 0 and 2 of both of an operand's
+axes. Under the 128-byte swizzle they then meet in no bank, whichever axis is contiguous.
+"""
 
 
 @dataclass(frozen=True)
@@ -112,8 +118,8 @@ class MmaTiling:
     def _depth(self) -> Labels:
         """K's bits, in the order that fragments use them. Any order gives the same sum."""
         depth = self.all_of("k")
-        if self.element == 8 and len(depth) >= 4:  # this order has fewer bank conflicts
-            return depth[2:4] + depth[:2] + depth[4:]
+        if self.element == 8 and len(depth) >= 3:  # see WIDE_LANES
+            return "k0", "k2", "k1", *depth[3:]
         return depth
 
     @property
@@ -153,7 +159,8 @@ class MmaTiling:
             threads = lanes + threads[LANE_BITS:]
         elif operand != "acc" and self.unit is not Unit.FMA:
             quad = self._depth[self._word_bits : self._word_bits + 2]
-            threads = quad + labels("m" if operand == "a" else "n", 0, 3) + threads[LANE_BITS:]
+            across = threads[2:LANE_BITS] if operand == "a" else ("n0", *threads[:2])
+            threads = quad + across + threads[LANE_BITS:]
         registers = self.fragment(operand) + (self.steps if whole else ()) + self.repeats
         return Layout(linear.without(self.bits(operand, registers), ()), self.bits(operand, threads))
 
