@@ -1,11 +1,11 @@
 """The ways in which a generated kernel goes on."""
 
-from fuzz.moves import arithmetic, control, indexing, memory, products, shapes
+from fuzz.moves import arithmetic, control, epilogues, indexing, memory, products, shapes
 from fuzz.moves.messages import pass_messages
 from fuzz.program import Program
 from fuzz.writer import Writer
 
-__all__ = ["arithmetic", "control", "generate", "indexing", "memory", "products", "shapes"]
+__all__ = ["arithmetic", "control", "epilogues", "generate", "indexing", "memory", "products", "shapes"]
 
 _HINTS = {
     "num_ctas": [1, 2, 2, 4],
@@ -29,7 +29,7 @@ def generate(seed: int, full: bool = False, messages: bool = False) -> Program:
         w.is_tidy = w.chance(0.8)
         for _ in range(w.mostly(1, 2)):
             w.go_on(w.mostly(0, 1))
-            w.choice([products.product_loop, products.chained_products])(w)
+            w.choice([*[products.product_loop, products.chained_products] * 2, epilogues.matmul_with_epilogue])(w)
         w.go_on(w.mostly(0, 1, 2))
     elif w.chance(0.04) and not full:  # a tile that overflows the registers
         w.largest = w.choice([1 << 15, 1 << 16, 1 << 17])

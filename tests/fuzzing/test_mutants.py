@@ -7,13 +7,12 @@ from fuzz.mutants import KERNELS, verdicts
 
 INIT_FENCE = "t.fence mbarrier_init.release.cluster"  # the barrier after it releases the initialisations anyway
 WARP_SYNC = "t.warp_sync"  # before the release of a stage that only wgmma has read, or twice in a row
-CLUSTER_SYNC = "t.cluster_sync"  # at the producer's exit: the consumers' keeps the block alive
 LAST_COPIES = "t.async_commit", "t.async_wait"  # at the producer's exit, which the PTX ISA does not ask for
 BARRIER = "t.barrier"  # next to another, or between a load and a store by the same threads
 
 NOT_NEEDED = {
     ("sm_90", "small_matmul"): {INIT_FENCE},
-    ("sm_90", "cluster_matmul"): {INIT_FENCE, WARP_SYNC, CLUSTER_SYNC},
+    ("sm_90", "cluster_matmul"): {WARP_SYNC},
     ("sm_90", "attention"): {INIT_FENCE, WARP_SYNC},
     ("sm_90", "reduction"): set(),
     ("sm_90", "lock"): {BARRIER},

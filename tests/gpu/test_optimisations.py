@@ -8,11 +8,13 @@ from gpu import test_alignment as alignment
 from gpu import test_atomics as atomics
 from gpu import test_chains as chains
 from gpu import test_contractions as contractions
+from gpu import test_epilogues as epilogues
 from gpu import test_handshakes as handshakes
 from gpu import test_loop_spellings as loop_spellings
 from gpu import test_operand_buffers as buffers
 from gpu import test_packed as packed
 from gpu import test_resources as resources
+from gpu import test_schedules as schedules
 from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
@@ -182,6 +184,9 @@ CASES = {
     "late_reductions": causal_attention,
     "matmul_order": backward_pass,
     "pingpong": causal_attention,
+    "epilogue_loads": partial(epilogues.residual, 64, 64, rows=64),
+    "staggered_epilogues": partial(epilogues.residual, tn=16),
+    "grouped_blocks": schedules.periodic,
     "persistence": small_matmul,
     "multicast": partial(matmul, 64, 64, k=72),
     "longest_first": causal_attention,

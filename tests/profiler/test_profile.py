@@ -56,7 +56,7 @@ def test_the_trace_has_a_thread_for_each_warpgroup(matmul, tmp_path):
     threads = {event["args"]["name"]: event["tid"] for event in trace["traceEvents"] if event["name"] == "thread_name"}
     assert list(threads) == ["producer", "consumer 0", "consumer 1"]
     slices = [event for event in trace["traceEvents"] if event["ph"] == "X" and event["tid"] == threads["consumer 1"]]
-    assert [event["cat"] for event in slices[1:5]] == ["wait for data", "matmul"] * 2
+    assert [event["cat"] for event in slices[1:7]] == ["wait for turn", "wait for data", "matmul"] * 2
     assert all(one["ts"] + one["dur"] == pytest.approx(other["ts"]) for one, other in pairwise(slices))
 
 

@@ -19,8 +19,10 @@ from tilewright.gpu.passes.defer_reductions import defer_reductions
 from tilewright.gpu.passes.fence_orders import fence_orders
 from tilewright.gpu.passes.fence_proxies import fence_proxies
 from tilewright.gpu.passes.from_tile_ir import from_tile_ir
+from tilewright.gpu.passes.group_blocks import group_blocks
 from tilewright.gpu.passes.hoist_reciprocals import hoist_reciprocals
 from tilewright.gpu.passes.insert_barriers import insert_barriers
+from tilewright.gpu.passes.multicast_loads import multicast_loads
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pingpong import pingpong
 from tilewright.gpu.passes.pipeline_loads import pipeline_loads
@@ -37,6 +39,7 @@ from tilewright.gpu.passes.schedule_waits import schedule_waits
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.sink_loads import sink_loads
+from tilewright.gpu.passes.stagger import stagger
 from tilewright.gpu.passes.unpack_fields import unpack_fields
 from tilewright.gpu.passes.vectorise import vectorise
 from tilewright.gpu.passes.widen_atomics import widen_atomics
@@ -99,12 +102,14 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     sink_loads,
     configure,
     choose_schedule,
+    group_blocks,
     prefetch,
     pipeline_loads,
     select_mma,
     hoist_reciprocals,
     schedule_blocks,
     partition_warps,
+    multicast_loads,
     # Where each tile lies
     read_in_place,
     realign_loads,
@@ -124,6 +129,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     allocate,
     insert_barriers,
     pingpong,
+    stagger,
     report_hints,
 ]
 

@@ -43,6 +43,7 @@ OPTIMISATIONS = {
         "a row that a matmul loop loads, such as of scales, loaded ahead too", alias="row_streams"
     ),
     "pipelined_tiles": Optimisation("a tile that a matmul loop loads besides its operands, loaded ahead too"),
+    "epilogue_loads": Optimisation("a tile that is needed after a matmul loop, loaded during it", Feature.TMA),
     "early_atomics": Optimisation("an atomic that says which tile to load, made by the producer"),
     "handshakes": Optimisation("loads that follow an acquire, a store or a computed number, loaded ahead from there"),
     "swapped_operands": Optimisation("a matmul transposed, so that its operands suit wgmma", Feature.WGMMA),
@@ -64,8 +65,10 @@ OPTIMISATIONS = {
     "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),
     "matmul_order": Optimisation("a loop's matmuls, reordered to overlap the arithmetic between them", Feature.WGMMA),
     "pingpong": Optimisation("warpgroups taking turns at the tensor cores", Feature.WGMMA),
+    "staggered_epilogues": Optimisation("one warpgroup's epilogue beside the other's matmuls", Feature.WGMMA),
     "persistence": Optimisation("resident blocks that run many of the grid's blocks"),
     "multicast": Optimisation("pairs of blocks sharing their loads", Feature.MULTICAST),
+    "grouped_blocks": Optimisation("blocks that stream the same tiles, run at the same time"),
     "longest_first": Optimisation("blocks with more iterations starting first"),
 }
 """What TILEWRIGHT_DISABLE may name."""

@@ -11,6 +11,7 @@ from tilewright.layout.shared import CHUNK
 from tilewright.tile import ops
 from tilewright.tile.facts import ANY, Facts, Progression
 
+LINE = 128  # bytes, of L2
 SECTOR = 32  # bytes: the least that L2 reads or writes
 
 Tiled = ops.Load | ops.Store

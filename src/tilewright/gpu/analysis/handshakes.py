@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from tilewright.core.modes import MemoryOrder
-from tilewright.gpu.analysis.program import Program, acquires, releases
+from tilewright.gpu.analysis.program import Program, acquires, inputs, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.control import For, If, Loop
@@ -88,7 +88,7 @@ class Producer:
         pending: list[Value] = []
 
         def run(op: Op) -> None:
-            pending.extend([*_inputs(op), *self.program.controls(op)])
+            pending.extend([*inputs(op), *self.program.controls(op)])
             if isinstance(op, g.Load):
                 meet(signals, self.must_follow(op), op)
             if isinstance(op, g.Load) and op is not start:  # for `start` itself, the consumer waits for the stage
@@ -132,10 +132,3 @@ class Producer:
         around_load = set(self.program.enclosing(load))
         apart = takewhile(lambda outer: outer not in around_load, self.program.enclosing(access))
         return [access, *(op for op in apart if not isinstance(op, If) or op.condition in self.unknown)][-1]
-
-
-def _inputs(op: Op) -> set[Value]:
-    """Its operands, and what its regions use from outside."""
-    results = {result for inner in op.walk() for result in inner.results}
-    arguments = {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
-    return {operand for inner in op.walk() for operand in inner.operands()} - results - arguments

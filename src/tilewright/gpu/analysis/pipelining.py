@@ -7,11 +7,13 @@ from operator import or_
 from tilewright.core.dtypes import float32, tfloat32
 from tilewright.core.modes import MemoryOrder, RoundingMode
 from tilewright.gpu.analysis import tma
+from tilewright.gpu.analysis.epilogues import epilogue_loads
 from tilewright.gpu.analysis.handshakes import Handshakes, Producer
 from tilewright.gpu.analysis.held_operands import held_operands
 from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
 from tilewright.gpu.analysis.program import Program, origin, releases
 from tilewright.gpu.analysis.work_queues import early_atomics
+from tilewright.gpu.config import FED_STAGES
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
 from tilewright.gpu.ir.module import Module
@@ -32,6 +34,8 @@ SMALLEST_LOAD = 256
 """Bytes. Less is two requests to L2, which a stage's two barriers would cost more than."""
 SMALLEST_ROW = 32
 """Bytes: a sector. A row joins the stage of an operand, so it costs no barrier."""
+EPILOGUE_RESERVE = 17 * 1024
+"""Bytes that an epilogue's tiles leave free: a box for each of eight warps to store from, and the barriers."""
 LIKE_SIZE = 2
 """The largest ratio of two tiles that take turns in the same stages. The smaller then fills at least half a stage."""
 
@@ -65,6 +69,7 @@ class StageGroup:
     first: Op
     last: Op
     loads: list[AsyncLoad] = field(default_factory=list)
+    in_epilogue: bool = False
 
     @property
     def bytes(self) -> int:
@@ -87,11 +92,11 @@ def plan(program: Program, context: Context, side_tiles: bool) -> Plan:
     """The loads that are worth running ahead and can be, in groups. The report says why others cannot.
 
     Those are the operands of matmuls, and the side inputs of their loops, such as scales and biases: rows always, and
-    tiles of several rows if there is room for `side_tiles`.
+    tiles of several rows if there is room for `side_tiles`. So are the tiles of their epilogues, if there is room left.
     """
     side_inputs = [op for op in program.all(g.Load) if _is_side_input(program, context, op)]
-    rows = [op for op in side_inputs if _is_row(op) and context.allows("pipelined_rows", op)]
-    tiles = [op for op in side_inputs if side_tiles and not _is_row(op) and context.allows("pipelined_tiles", op)]
+    rows = [op for op in side_inputs if tma.is_row(op) and context.allows("pipelined_rows", op)]
+    tiles = [op for op in side_inputs if side_tiles and not tma.is_row(op) and context.allows("pipelined_tiles", op)]
     candidates = [op for op in program.all(g.Load) if op in tiles or _is_operand(program, op)] + rows
     held = held_operands(program, context, candidates)
     candidates = [op for op in candidates if op not in held]
@@ -125,7 +130,32 @@ def plan(program: Program, context: Context, side_tiles: bool) -> Plan:
     for group in groups:
         group.loads.sort(key=lambda load: program.ops.index(load.op))
     groups += [StageGroup(program.blocks[op], op, op, [_as_number(op)]) for op in atomics]
+    late = epilogue_loads(program, context, producer, {load.tile for load in loads})
+    groups += _epilogue_groups(program, context, late, Plan(groups, handshakes))
     return Plan(sorted(groups, key=lambda group: program.ops.index(group.first)), handshakes)
+
+
+def _epilogue_groups(program: Program, context: Context, loads: list[g.Load], rest: Plan) -> list[StageGroup]:
+    """For as many of the `loads` as leave the loops the stages that keep them fed. Rows alone are not worth a stage."""
+    if all(map(tma.is_row, loads)) or not context.allows("epilogue_loads", loads[-1]):
+        return []
+    deepest = max(program.loop_depth(group.first) for group in rest.groups)
+    room = context.shared_bytes - EPILOGUE_RESERVE
+    for users in pipelines(program, rest.groups, shared_stages=False):
+        room -= stage_bytes(users) * (FED_STAGES if program.loop_depth(users[0].first) == deepest else 1)
+
+    groups: list[StageGroup] = []
+    for op in loads:
+        load = _as_row(op) if tma.is_row(op) else AsyncLoad(op, Route.TMA, _landing_layout(program, op))
+        if aligned(load.layout.bytes) > room:
+            context.explain(op, "not loaded ahead of the epilogue: it would leave the operands too few stages")
+        else:
+            room -= aligned(load.layout.bytes)
+            _join(program, groups, load, rest.handshakes, is_row=True)
+    for group in groups:
+        group.loads.sort(key=lambda load: program.ops.index(load.op))
+        group.in_epilogue = True
+    return [] if all(tma.is_row(load.op) for group in groups for load in group.loads) else groups
 
 
 def chosen_plan(module: Module, context: Context) -> Plan:
@@ -143,7 +173,7 @@ def pipelines(program: Program, groups: list[StageGroup], shared_stages: bool) -
     """
 
     def can_follow(group: StageGroup, earlier: StageGroup) -> bool:
-        if group.routes != earlier.routes:
+        if group.routes != earlier.routes or group.in_epilogue or earlier.in_epilogue:
             return False
         if group.block is earlier.block:
             small, large = sorted((group.bytes, earlier.bytes))
@@ -237,7 +267,7 @@ def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
         return False
     if tma.obstacle(program, context, op, swizzled=False):
         return False
-    if _is_row(op):
+    if tma.is_row(op):
         return op.result.size * op.result.dtype.bytes >= SMALLEST_ROW
     return _is_large(op) and tma.obstacle(program, context, op) is None
 
@@ -249,13 +279,7 @@ def _only_shifts_operand(program: Program, op: g.Load) -> bool:
 
 
 def is_side_tile(program: Program, context: Context, op: g.Load) -> bool:
-    return _is_side_input(program, context, op) and not _is_row(op)
-
-
-def _is_row(op: g.Load) -> bool:
-    """A few rows count as one, such as those of scales for groups that are shorter than the K tile."""
-    columns, _ = tma.columns_and_rows(op.where)
-    return op.result.size < CORE_ROWS << len(columns)
+    return _is_side_input(program, context, op) and not tma.is_row(op)
 
 
 # ---- Which loads may run early
@@ -310,6 +334,10 @@ def _as_row(op: g.Load) -> AsyncLoad:
     return AsyncLoad(op, Route.TMA, SharedLayout.ordered(panel + rows + columns[len(panel) :], element))
 
 
+def _landing_layout(program: Program, op: g.Load) -> SharedLayout:
+    return tma.landing_layout(op.where, program.corners[op.result])
+
+
 def _as_number(op: g.Atomic) -> AsyncLoad:
     return AsyncLoad(op, Route.THREADS, SharedLayout.ordered((), op.result.dtype.bytes))
 
@@ -317,8 +345,7 @@ def _as_number(op: g.Atomic) -> AsyncLoad:
 def _as_operand(program: Program, context: Context, op: g.Load) -> AsyncLoad | None:
     reason = tma.obstacle(program, context, op) or (op.fill and "it pads only with zeros")
     if not reason:
-        layout = tma.landing_layout(op.where, program.corners[op.result])
-        return AsyncLoad(op, Route.TMA, layout, _rounding(program, op.result))
+        return AsyncLoad(op, Route.TMA, _landing_layout(program, op), _rounding(program, op.result))
     context.explain(op, f"no TMA: {reason}")
     if not program.loop_around(op):
         context.explain(op, "not pipelined: without TMA, only the loads of a loop gain by it")

@@ -206,6 +206,13 @@ class Program:
         return [op for op in ordered if any(isinstance(loop, Loop) for loop in self.loops_around(op))]
 
 
+def inputs(op: Op) -> set[Value]:
+    """An operation's operands, and what its regions use from outside."""
+    results = {result for inner in op.walk() for result in inner.results}
+    arguments = {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
+    return {operand for inner in op.walk() for operand in inner.operands()} - results - arguments
+
+
 def acquires(op: Op) -> bool:
     return isinstance(op, ops.Access | g.Fence) and op.order.acquires
 

@@ -93,6 +93,12 @@ def columns_and_rows(where: g.Locate) -> tuple[Bases, Bases]:
     return columns, rows
 
 
+def is_row(op: g.Access) -> bool:
+    """A few rows count as one, such as those of scales for groups that are shorter than the K tile."""
+    columns, _ = columns_and_rows(op.where)
+    return op.at.size < CORE_ROWS << len(columns)
+
+
 def landing_layout(where: g.Locate, needed: Shape) -> SharedLayout:
     """How a tile lies once TMA has loaded the corner that is `needed`.
 

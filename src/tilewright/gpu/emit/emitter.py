@@ -62,6 +62,7 @@ class Emitter(ThreadBuilder):
         self.num_blocks = self.grid or tuple(self.special(f"nctaid.{axis}") for axis in "xyz")
         self.block_id = tuple(self.special(f"ctaid.{axis}") for axis in "xyz")
         self.part = self.int32(0)
+        self.neighbour: tuple[Values, Value] = self.block_id, self.part
         self.has_own_block = self.apply("eq", self.part, 0)
 
     # ---- Values
@@ -144,8 +145,14 @@ class Emitter(ThreadBuilder):
         return sum(earlier.warps for earlier in partitions[: partitions.index(self.partition)])
 
     def is_leader(self) -> Value | None:
-        """Whether this is the partition's first thread. None if it is the only one."""
-        return None if self.partition.threads == 1 else self.apply("eq", self.thread, self.first_warp * WARP_THREADS)
+        """Whether this is the elected thread of the partition's first warp. None if it is the only one.
+
+        ptxas knows that only one lane is elected. Under any other condition, it puts each TMA instruction in a loop
+        over the lanes, which takes about 100 cycles.
+        """
+        if self.partition.threads == 1:
+            return None
+        return self.all(self.apply("eq", self.warp, self.first_warp), self.elect())
 
     def barrier(self) -> None:
         """Barrier 0 is the whole block's, and each partition has the next of its own."""

@@ -7,6 +7,7 @@ from tilewright.core.modes import MemoryScope
 from tilewright.core.target import REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.config import NEIGHBOURS, Schedule
 from tilewright.gpu.emit.emitter import Cursor, Emitter, rules
+from tilewright.gpu.emit.pipelines import await_releases
 from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout.linear import log2
@@ -43,6 +44,8 @@ def _run_partition(e: Emitter, op: g.Partition) -> None:
         doubled = (each for each in op.walk() if isinstance(each, g.ToShared) and each.copies > 1)
         e.buffer_turns = {each: e.variable(e.int32(0)) for each in doubled}
         e.run(op.body)
+        if e.config.paired and op is not e.module.partitions[0]:
+            await_releases(e)
 
     e.partition = op
     if op.registers:
@@ -51,9 +54,8 @@ def _run_partition(e: Emitter, op: g.Partition) -> None:
     if op.threads is None:
         work()
     else:
-        in_first_warp = work if op.threads == WARP_THREADS else lambda: e.if_(e.elect(), work)
-        e.if_(e.apply("eq", e.warp, e.first_warp), in_first_warp)
-    if e.config.cluster > 1:  # No block may leave while another can still signal it or read its memory.
+        e.if_(e.apply("eq", e.warp, e.first_warp), lambda: e.if_(e.elect(), work))
+    if e.config.tile_blocks > 1:  # No block may leave while another can still read its memory.
         e.emit(t.ClusterSync())
 
 
@@ -72,16 +74,19 @@ def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
     parts = config.parts * config.tile_blocks
     total = e.apply("mul", e.apply("mul", columns, rows), e.apply("mul", layers, parts))
 
-    def one(number: Value) -> None:
-        e.has_own_block = e.apply("lt", number, total)
-        if op.mirrored:
-            number = e.apply("xor", number, e.apply("and", e.thread, 1))
+    def place(number: Value) -> tuple[Values, Value]:
+        """The block and its part. The odd block out of a pair goes along with its neighbour."""
         if config.paired:
             number = e.apply("min", number, e.apply("sub", total, 1))
-        number, e.part = _divide(e, number, e.int32(parts))
+        number, part = _divide(e, number, e.int32(parts))
         row, x = _divide(e, number, columns)
         z, y = _divide(e, row, rows)
-        e.block_id = x, y, z
+        return (x, y, z), part
+
+    def one(number: Value) -> None:
+        e.has_own_block = e.apply("lt", number, total)
+        e.block_id, e.part = place(number)
+        e.neighbour = place(e.apply("xor", number, 1))
         e.run(op.body)
 
     whole_clusters = e.apply("mul", e.apply("cdiv", total, config.cluster), config.cluster)
@@ -132,6 +137,12 @@ def part(e: Emitter, op: g.Part) -> Value:
     return e.part
 
 
+@rules(g.NeighbourId)
+def neighbour_id(e: Emitter, op: g.NeighbourId) -> Value:
+    block, part = e.neighbour
+    return part if op.axis is None else block[op.axis]
+
+
 @rules(g.HasOwnBlock)
 def has_own_block(e: Emitter, op: g.HasOwnBlock) -> Value:
     return e.has_own_block
@@ -163,10 +174,10 @@ def turn(e: Emitter, op: g.TakeTurn | g.GiveTurn) -> None:
     takes = isinstance(op, g.TakeTurn)
     following = e.apply("sub", 1, own) if last == 1 else e.select(e.apply("eq", own, last), e.int32(0), e.add(own, 1))
     instruction = t.Barrier(e.add(own if takes else following, FIRST_TURN_BARRIER), 2 * WARPGROUP_THREADS, wait=takes)
-    if op.only is None:
-        e.emit(instruction)
+    if applies := e.all(None if op.only is None else e.apply("eq", own, op.only), e.optional(op.when)):
+        e.if_(applies, lambda: e.emit(instruction))
     else:
-        e.if_(e.apply("eq", own, op.only), lambda: e.emit(instruction))
+        e.emit(instruction)
 
 
 @rules(ops.GridBarrier)

@@ -3,6 +3,8 @@
 A waiter names the parity of the phase that it waits out. That flips each time a partition's cursor wraps around.
 """
 
+from functools import partial
+
 from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
 from tilewright.gpu.emit.builder import register_type
@@ -11,6 +13,7 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import Route
 from tilewright.ir.nodes import Value
 from tilewright.thread import ops as t
+from tilewright.thread import simt
 
 NO_STAGE = -1
 
@@ -29,12 +32,12 @@ def _stage_address(e: Emitter, pipeline: g.Pipeline, stage: Value, offset: int =
     return e.add(e.shared_base, pipeline.data, e.apply("mul", stage, pipeline.stage_bytes), offset)
 
 
-def _advance(e: Emitter, op: g.OnPipe) -> tuple[Value, Value]:
+def _advance(e: Emitter, pipeline: g.Pipeline) -> tuple[Value, Value]:
     """Gives the partition's next stage and the parity to wait for, and moves its cursor on."""
-    cursor = e.cursors[op.pipe]
+    cursor = e.cursors[pipeline.result]
     stage, parity = e.get(cursor.stage), e.get(cursor.parity)
     following = e.add(stage, 1)
-    wraps = e.apply("eq", following, op.pipeline.stages)
+    wraps = e.apply("eq", following, pipeline.stages)
     e.emit(t.Set(cursor.stage, e.select(wraps, e.int32(0), following)))
     e.emit(t.Set(cursor.parity, e.select(wraps, e.apply("xor", parity, 1), parity)))
     return stage, parity
@@ -57,12 +60,28 @@ def start_pipelines(e: Emitter, op: g.StartPipelines) -> None:
 
     e.if_(e.apply("eq", e.thread, 0), initialise)
     threads = sum(partition.warps for partition in e.module.partitions) * WARP_THREADS
-    e.emit(t.ClusterSync() if e.config.cluster > 1 else t.Barrier(e.int32(0), threads))
+    if e.config.cluster > 1:  # The fence above has released the mbarriers, which is all that there is to release.
+        e.emit(simt.ClusterArrive(releases=False))
+        e.emit(simt.ClusterWait())
+    else:
+        e.emit(t.Barrier(e.int32(0), threads))
+
+
+def await_releases(e: Emitter) -> None:
+    """The producer waits until every stage is empty. After that, the other block of a pair signals this one no more."""
+    assert e.partition.threads == 1, "a thread that has not waited for each stage may be a whole lap ahead"
+
+    def await_next(pipeline: g.Pipeline, _: Value) -> None:
+        stage, parity = _advance(e, pipeline)
+        e.emit(t.MbarrierWait(_empty_barrier(e, pipeline, stage), parity))
+
+    for each in e.module.pipelines:
+        e.for_(e.int32(0), e.int32(each.stages), e.int32(1), (), partial(await_next, each))
 
 
 @rules(g.Acquire)
 def acquire(e: Emitter, op: g.Acquire) -> Value:
-    (stage, parity), leader = _advance(e, op), e.is_leader()
+    (stage, parity), leader = _advance(e, op.pipeline), e.is_leader()
     wait = t.MbarrierWait(_empty_barrier(e, op.pipeline, stage), parity)
     # A thread that the stage does not wait for could fall a whole lap behind, so it does not wait either.
     if leader and op.pipeline.routes == (Route.TMA,):
@@ -86,7 +105,7 @@ def commit(e: Emitter, op: g.Commit) -> None:
 
 @rules(g.Wait)
 def wait(e: Emitter, op: g.Wait) -> Value:
-    stage, parity = _advance(e, op)
+    stage, parity = _advance(e, op.pipeline)
     e.emit(t.MbarrierWait(full_barrier(e, op.pipeline, stage), parity))
     return stage
 
@@ -94,7 +113,8 @@ def wait(e: Emitter, op: g.Wait) -> Value:
 @rules(g.Release)
 def release(e: Emitter, op: g.Release) -> None:
     """Once all its lanes are done, lane i of each warp arrives in block i of the pair."""
-    stage, lane, blocks = e[op.stage], e.apply("and", e.thread, WARP_THREADS - 1), e.config.cluster
+    stage, lane = e[op.stage], e.apply("and", e.thread, WARP_THREADS - 1)
+    blocks = 1 if op.pipeline.for_epilogue else e.config.cluster
     is_held = None if isinstance(op.stage.op, g.Wait) else e.apply("lt", NO_STAGE, stage)
     e.emit(t.WarpSync())
     when = e.all(e.apply("lt", lane, blocks), is_held)
@@ -104,7 +124,7 @@ def release(e: Emitter, op: g.Release) -> None:
 @rules(g.Send)
 def send(e: Emitter, op: g.Send) -> None:
     """Every thread arrives for itself, and so publishes what it has done."""
-    stage, parity = _advance(e, op)
+    stage, parity = _advance(e, op.pipeline)
     e.emit(t.MbarrierWait(_empty_barrier(e, op.pipeline, stage), parity))
     if op.number:
         e.emit(t.Store(t.Space.SHARED, _stage_address(e, op.pipeline, stage), e[op.number], 1, e.is_leader()))
@@ -113,7 +133,7 @@ def send(e: Emitter, op: g.Send) -> None:
 
 @rules(g.Receive)
 def receive(e: Emitter, op: g.Receive) -> list[Value]:
-    stage, parity = _advance(e, op)
+    stage, parity = _advance(e, op.pipeline)
     e.emit(t.MbarrierWait(full_barrier(e, op.pipeline, stage), parity))
     address = _stage_address(e, op.pipeline, stage)
     numbers = [e.value(t.Load(t.Space.SHARED, address), register_type(result.dtype)) for result in op.results]

@@ -46,7 +46,7 @@ def _coordinates(e: Emitter, op: g.TmaLoad | g.TmaStore, corner: list[Value], at
 
 @rules(g.TmaLoad)
 def tma_load(e: Emitter, op: g.TmaLoad) -> None:
-    """The leader issues all boxes. In a pair, its neighbouring lane has followed the other block's code."""
+    """The leader issues all boxes."""
     slot = op.slot.op
     assert isinstance(slot, g.Slot)
     tile, barrier = SharedTile.of(e, op.slot), full_barrier(e, slot.holder.pipeline, e[slot.stage])
@@ -63,12 +63,9 @@ def tma_load(e: Emitter, op: g.TmaLoad) -> None:
         odd, even = (partial(issue, starts[first::2], BOTH_BLOCKS) for first in (1, 0))
         e.if_(e.apply("ne", e.rank, 0), odd, even)
 
-    ours = _coordinates(e, op, corner, 0) if op.multicast else ()
-    both_want_it = e.all(*(e.apply("eq", start, e.shuffle("bfly", start, e.int32(1))) for start in ours))
-
     def issue_all() -> None:
-        if both_want_it:
-            e.if_(both_want_it, issue_own_half, partial(issue, starts))
+        if op.multicast:
+            e.if_(e[op.multicast], issue_own_half, partial(issue, starts))
         else:
             issue(starts)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.contiguity import LINE, SECTOR
 from tilewright.gpu.estimate.arithmetic import SIMPLE
 from tilewright.gpu.estimate.cards import BANK_BYTES
 from tilewright.gpu.estimate.costs import CONTROL_SLOTS, Costs
@@ -24,7 +24,6 @@ from tilewright.layout import linear
 from tilewright.layout.linear import Bases, log2
 from tilewright.layout.registers import Layout
 
-LINE = 128  # bytes
 FAR = 1 << 30
 """The distance, in bytes, between elements of which nothing is known."""
 L1_CAPACITY = 32 * 1024

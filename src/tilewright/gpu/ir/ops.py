@@ -24,7 +24,7 @@ from tilewright.tile import contraction, foreign, ops
 class Partition(Op):
     """What some of the block's warps do. Partitions end the kernel's body, run side by side, and take warps in order.
 
-    If `threads` is given, only that many of the first warp's run the body. `registers` is what a thread gets by
+    If `threads` is 1, only one of the first warp's runs the body. `registers` is what a thread gets by
     setmaxnreg, if it differs from the launch's.
     """
 
@@ -42,19 +42,22 @@ class Partition(Op):
 
 @operation("g.for_each_block", Effect.OTHER)
 class ForEachBlock(Op):
-    """Runs the body for each of the grid's blocks that the schedule gives this one. `block_id` inside names that block.
-
-    If `mirrored`, the odd lanes follow the other block of the pair instead.
-    """
+    """Runs the body for each of the grid's blocks that the schedule gives this one, which `block_id` then names."""
 
     schedule: Schedule
     body: Block
-    mirrored: bool = False
 
 
 @operation("g.part")
 class Part(Op):
     """The int32 number of the part of a block that is running."""
+
+
+@operation("g.neighbour_id")
+class NeighbourId(Op):
+    """What `block_id` gives meanwhile in the other block of the pair, or without an `axis`, what `g.part` gives."""
+
+    axis: int | None = None
 
 
 @operation("g.has_own_block")
@@ -82,14 +85,19 @@ class ProxyFence(Op):
 
 @operation("g.take_turn", Effect.OTHER)
 class TakeTurn(Op):
-    """Waits until the warpgroup before this one gives up the tensor cores. With `only`, just that warpgroup does."""
+    """Waits until the warpgroup before this one gives up the tensor cores. With `only`, just that warpgroup does.
+
+    If there is a scalar `when`, nothing happens unless that holds.
+    """
 
     only: int | None = None
+    when: Value | None = None
 
 
 @operation("g.give_turn", Effect.OTHER)
 class GiveTurn(Op):
     only: int | None = None
+    when: Value | None = None
 
 
 # ---- Layouts and shared memory
@@ -343,7 +351,8 @@ class GlobalProxyFence(Op):
 class Pipeline(Op):
     """Declares a Pipe. A stage is full after `commits` arrivals, and empty after `releases`.
 
-    `latency` is the user's hint. `data` and `barriers` are offsets in shared memory.
+    `latency` is the user's hint. `data` and `barriers` are offsets in shared memory. A pipeline `for_epilogue` has a
+    whole loop in which to refill its one stage, and in a pair of blocks each has its own.
     """
 
     stage_bytes: int
@@ -354,6 +363,7 @@ class Pipeline(Op):
     latency: int | None = None
     data: int | None = None
     barriers: int | None = None
+    for_epilogue: bool = False
 
 
 @operation("g.channel", Effect.OTHER)
@@ -404,7 +414,7 @@ class Wait(OnPipe):
 
 @operation("g.release", Effect.OTHER)
 class Release(OnPipe):
-    """Each warp of the consumer gives up a stage, in every block of the pair."""
+    """Each warp of the consumer gives up a stage, in every block that fills it."""
 
     pipe: Value
     stage: Value
@@ -453,12 +463,12 @@ class Receive(OnPipe):
 
 @operation("g.tma_load", Effect.READ | Effect.OTHER)
 class TmaLoad(Access):
-    """With `multicast`, where both blocks of a pair want the same tile, each fetches half of it for both."""
+    """Where `multicast` holds, both blocks of a pair want the same tile, and each fetches half of it for both."""
 
     at: Value
     slot: Value
     box: Box
-    multicast: bool = False
+    multicast: Value | None = None
 
 
 @operation("g.async_copy", Effect.READ | Effect.OTHER)

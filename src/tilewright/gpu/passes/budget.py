@@ -35,6 +35,7 @@ from tilewright.layout.shared import WORD, aligned
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
 MOST_STAGES = 8
+DEEP_STAGES = 5  # smaller tiles, such as 192 x 96, need so many to cover the latency of memory
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
 # Blocks with a pipeline, on one multiprocessor.
@@ -82,7 +83,9 @@ class Budget:
         self.module, self.context, self.config = module, context, module.config
         self.program = program = Program(module, module.partitions[0])
         self.stores = store_choices(module, context)
-        self.loop_depths = {op.pipeline: program.loop_depth(op) for op in program.all(g.Wait)}
+        waits = [op for op in program.all(g.Wait) if not op.pipeline.for_epilogue]
+        self.loop_depths = {op.pipeline: program.loop_depth(op) for op in waits}
+        self.for_epilogues = [pipeline for pipeline in module.pipelines if pipeline.for_epilogue]
         self.by_tma = [op for op, choice in self.stores.items() if isinstance(choice.by_tma, Box)]
         self.overlapping = [op for op in program.all(g.Mma) if matmuls.may_stay_in_flight(program, op)]
         self.promised_blocks = self._promised_blocks()
@@ -104,14 +107,22 @@ class Budget:
                 partition.registers = None if count == registers.launch else count
 
     def _staging_bytes(self) -> int:
-        """For each warp. Stages of odd sizes leave odd room: half will do, if only that lets a wgmma stay in flight.
+        """For each warp. Odd sides and an epilogue's tiles leave odd room, so half will do if it buys a needed stage.
 
         With 128 x 176 tiles of attention it makes room for two stages of both keys and values, which gains 16%.
         """
         if not (self.by_tma and all([self.context.allows("tma_stores", op) for op in self.by_tma])):
             return 0
-        sizes = [STAGING_BYTES, STAGING_BYTES // 2] if self.program.corners.has_sides else []
-        return next((size for size in sizes if self._share(size, in_flight=True)), STAGING_BYTES)
+        if not (self.program.corners.has_sides or self.for_epilogues):
+            return STAGING_BYTES
+
+        def stages_with(staging: int) -> tuple[int, int]:
+            share = self._share(staging, in_flight=True)
+            deepest = max(self.loop_depths.values(), default=0)
+            innermost = [each for each, depth in self.loop_depths.items() if depth == deepest]
+            return (share.blocks, min([DEEP_STAGES, *map(share.stages.__getitem__, innermost)])) if share else (0, 0)
+
+        return max(STAGING_BYTES, STAGING_BYTES // 2, key=stages_with)
 
     def _choose(self) -> Share:
         context, staging = self.context, self._staging_bytes()
@@ -205,9 +216,9 @@ class Budget:
     # ---- Shared memory
 
     def _fixed_bytes(self, staging: int, in_flight: bool) -> int:
-        """All but the pipelines of loads. `allocate` lays out exactly this."""
+        """All but the pipelines whose stages are to be chosen. `allocate` lays out exactly this."""
         total = self.config.warps * staging
-        total += sum(op.stage_bytes + 2 * BARRIER_BYTES for op in self.module.pipelines if isinstance(op, g.Channel))
+        total += sum(op.stage_bytes + 2 * BARRIER_BYTES for op in self.module.pipelines if op not in self.loop_depths)
         staged = self.program.all(g.ToShared)
         doubled = [op for op in staged if in_flight and matmuls.needs_two_copies(self.program, op)]
         for writers in operand_buffers.buffers(self.program, doubled, self.config.reused_buffers):
@@ -252,7 +263,7 @@ class Budget:
         """The pipelines that no wgmma reads. Threads give their stages back at once, so those can best do with one."""
         waits = self.program.all(g.Wait)
         held = [op for op in waits if any(map(matmuls.is_wgmma, matmuls.readers_in_memory(self.program, op.result)))]
-        return {op.pipeline for op in waits} - {op.pipeline for op in held}
+        return self.loop_depths.keys() - {op.pipeline for op in held}
 
     # ---- Registers
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.analysis import matmuls, pipelining
-from tilewright.gpu.analysis.contiguity import SECTOR
+from tilewright.gpu.analysis.contiguity import LINE, SECTOR
 from tilewright.gpu.analysis.program import Program, origin
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.ir import ops as g
@@ -22,7 +22,7 @@ def choose_schedule(module: Module, context: Context) -> None:
     program, config = Program(module), module.config
     plan = pipelining.chosen_plan(module, context)
     groups = plan.groups
-    loads = [load.op for group in groups for load in group.loads]
+    loads = [load.op for group in groups if not group.in_epilogue for load in group.loads]
     structures = {outer for op in loads for outer in program.enclosing(op)}
     uneven = [
         op
@@ -36,10 +36,9 @@ def choose_schedule(module: Module, context: Context) -> None:
     elif config.tile_blocks > 1:
         schedule, pairs = Schedule.PERSISTENT, False
     elif loads:
-        loops = [op for op in uneven if not isinstance(op, If)]
-        axis = _growing_axis(program, loops)
-        schedule, config = _schedule(program, context, loops, axis), replace(config, growing_axis=axis or 0)
-        pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) for op in loads)
+        axis = _growing_axis(program, [op for op in uneven if not isinstance(op, If)])
+        schedule, config = _schedule(program, context, uneven, axis), replace(config, growing_axis=axis or 0)
+        pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) or _straddles_lines(op) for op in loads)
     else:
         return
 
@@ -58,17 +57,21 @@ def choose_schedule(module: Module, context: Context) -> None:
     module.config = replace(config, schedule=schedule, paired=pairs)
 
 
-def _schedule(program: Program, context: Context, uneven_loops: list[For | Loop], growing_axis: int | None) -> Schedule:
+def _schedule(program: Program, context: Context, uneven: list[If | For | Loop], growing_axis: int | None) -> Schedule:
     """Blocks of equal length are dealt out in advance. The hardware deals out others as multiprocessors come free."""
     for op in program.polls:
         context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
         return Schedule.HARDWARE
+    uneven_loops = [op for op in uneven if not isinstance(op, If)]
+    own_data = program.downstream(op.result for op in program.all(g.Load) if op.at in program.varying)
     if uneven_loops:
         if growing_axis is None:
             context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not along an axis")
         elif context.allows("longest_first", uneven_loops[0]):
             context.explain(uneven_loops[0], "blocks with more iterations start first")
             return Schedule.LONGEST_FIRST
+    elif skipping := [op for op in uneven if not own_data.isdisjoint(deciders(op))]:
+        context.explain(skipping[0], "not persistent: the data says which blocks have work, anywhere in the grid")
     elif context.allows("persistence", None):
         context.explain(None, "persistent: resident blocks run the grid's blocks in turn")
         return Schedule.PERSISTENT
@@ -89,7 +92,7 @@ def _only_wgmma_reads(module: Module, program: Program, groups: list[pipelining.
         is_repeated = any(origin(op.source) is load.tile for op in program.all(ops.Broadcast))
         return not is_repeated and all(reads_in_place(op, load) for op in program.readers(load.tile))
 
-    return all(is_only_multiplied(load) for group in groups for load in group.loads)
+    return all(is_only_multiplied(load) for group in groups if not group.in_epilogue for load in group.loads)
 
 
 def _pairing_obstacle(program: Program, schedule: Schedule, is_uneven: bool) -> str | None:
@@ -133,3 +136,16 @@ def _splits_sectors(op: g.Access) -> bool:
     """Rows that start in the middle of a sector triple the requests to L2, which multicast then halves."""
     rows = op.where.footprint.rows
     return rows is not None and rows.pitch < SECTOR
+
+
+def _straddles_lines(op: g.Access) -> bool:
+    """Whether tiles lie side by side at such steps that their rows straddle lines.
+
+    TMA makes a request every other cycle, for at most one line. A K tile of 192 x 96 then takes 384 requests, which
+    is a third longer than its wgmmas take. In a pair, each block makes only half the requests for a shared tile.
+    """
+    where, rows = op.where, op.where.footprint.rows
+    if rows is None or not isinstance(where, g.TileAt) or constant_of(where.index[rows.axis]) is not None:
+        return False
+    step = where.steps[rows.axis] * where.footprint.element
+    return step % LINE != 0 and LINE % step != 0

@@ -60,7 +60,7 @@ def _count_arrivals(pipeline: g.Pipeline, config: Config, producer: g.Partition)
     if not isinstance(pipeline, g.Channel):
         # TMA's leader arrives once. For the other routes, each of the producer's threads does.
         pipeline.commits = sum(1 if route is Route.TMA else producing for route in pipeline.routes)
-        pipeline.releases = config.warps * config.cluster
+        pipeline.releases = config.warps * (1 if pipeline.for_epilogue else config.cluster)
     elif pipeline.sender == "producer":
         pipeline.commits, pipeline.releases = producing, config.threads
     else:
@@ -74,11 +74,7 @@ def _producer(module: Module, body: Block) -> g.Partition:
     producer = g.Partition("producer", PRODUCER_WARPS, body)
     routes = {route for pipeline in module.pipelines for route in pipeline.routes}
     if routes == {Route.TMA} and not any(is_tile(result) for op in body.walk() for result in op.results):
-        # One thread is enough for coordinates. In a pair, its neighbour works out the other block's.
-        producer.threads = WARP_THREADS if module.config.paired else 1
-    for op in body.ops:
-        if isinstance(op, g.ForEachBlock):
-            op.mirrored = module.config.paired
+        producer.threads = 1  # enough for coordinates
     if Route.ASYNC_COPY in routes:
         with before(body, body.ops[-1]) as b:
             b.emit(g.DrainCopies())

@@ -46,7 +46,9 @@ def pipeline_loads(module: Module, context: Context) -> None:
         hints = [load.op.where.latency for group in users for load in group.loads]
         latency = max(filter(None, hints)) if all(hints) else None
         declarations.loc = users[0].loads[0].op.loc
-        (pipe,) = declarations.emit(g.Pipeline(pipelining.stage_bytes(users), users[0].routes, latency=latency), PIPE)
+        pipeline = g.Pipeline(pipelining.stage_bytes(users), users[0].routes, latency=latency)
+        pipeline.for_epilogue = users[0].in_epilogue
+        (pipe,) = declarations.emit(pipeline, PIPE)
         pipe.name = "pipe"
         for group in users:
             Stager(program, module, pipe, group).run()
@@ -92,7 +94,8 @@ class Stager:
     """Rewrites the loads of one group."""
 
     def __init__(self, program: Program, module: Module, pipe: Value, group: StageGroup) -> None:
-        self.program, self.paired, self.pipe, self.group = program, module.config.paired, pipe, group
+        self.program, self.pipe, self.group = program, pipe, group
+        self.paired = module.config.paired and not group.in_epilogue
         sizes = (aligned(load.layout.bytes) for load in group.loads)
         self.offsets = dict(zip(group.loads, accumulate(sizes, initial=0)))
 
@@ -144,7 +147,7 @@ class Stager:
         assert isinstance(op, g.Load)
         if load.route is Route.TMA:
             box = tma.load_box(self.program, op.where, load.layout, slot.dtype, self.paired)
-            b.emit(g.TmaLoad(op.at, slot, box, multicast=self.paired and 1 << len(box.bits) < slot.size))
+            b.emit(g.TmaLoad(op.at, slot, box))
         elif load.route is Route.ASYNC_COPY:
             b.emit(g.AsyncCopy(op.at, slot, pipelining.copied_bits(op)))
         else:

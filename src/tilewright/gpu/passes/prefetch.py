@@ -6,6 +6,7 @@ small grid, and those whose tiles fill the registers.
 
 from tilewright.core.dtypes import int32
 from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis.contiguity import LINE
 from tilewright.gpu.analysis.matmuls import major_matmuls
 from tilewright.gpu.analysis.program import Program, acquires
 from tilewright.gpu.analysis.registers import overflows
@@ -18,7 +19,6 @@ from tilewright.ir.nodes import Block, Effect, Value
 from tilewright.layout.linear import log2
 from tilewright.tile import ops
 
-LINE = 128  # bytes
 SMALLEST_TILE = 16 * LINE
 """Bytes. Fewer lines do not fill half a warp's prefetch instruction."""
 BLOCKS_AHEAD = 128

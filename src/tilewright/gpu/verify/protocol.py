@@ -138,7 +138,8 @@ class Checker:
         for operand in op.operands():
             if isinstance(operand.type, Shared) and isinstance(slot := g.underlying(operand), g.Slot):
                 require(slot.stage in self.held, op, "it touches a stage that has been handed on")
-                is_ordered = not self.module.config.paired or isinstance(op, g.SharedView | g.Fill) or is_wgmma(op)
+                is_shared = self.module.config.paired and not slot.holder.pipeline.for_epilogue
+                is_ordered = not is_shared or isinstance(op, g.SharedView | g.Fill) or is_wgmma(op)
                 require(is_ordered, op, "a release does not order a thread's loads before the other block's TMA")
             if isinstance(operand.type, InFlight):
                 may_take_it = isinstance(op, g.WgmmaWait) or (isinstance(op, g.Wgmma) and operand is op.acc)

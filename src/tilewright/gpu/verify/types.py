@@ -89,7 +89,8 @@ class GpuVerifier(TileVerifier):
         require(isinstance(op.at.op, g.Locate), "`at` must come straight from `g.tile_at` or `g.elements_at`")
         for name in ("fill", "tile", "update", "expected"):
             self.expect(getattr(op, name, None), op.at.type, f"`{name}`")
-        self.expect(getattr(op, "when", None), Type(bool_), "`when`")
+        for name in ("when", "multicast"):
+            self.expect(getattr(op, name, None), Type(bool_), f"`{name}`")
         self.expect_all(op.results, [op.at.type] * len(op.results), "the result")
         if isinstance(op, g.TmaLoad | g.AsyncCopy):
             is_rounded = isinstance(op, g.TmaLoad) and (op.at.dtype, op.slot.dtype) == (float32, tfloat32)
