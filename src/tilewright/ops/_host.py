@@ -164,7 +164,7 @@ def _gpu(device: torch.device) -> Machine:
     return Machine(True, card.multi_processor_count, capability)
 
 
-_EXACT_WIDTHS = (768, 1280, 1536, 2560, 3072, 5120, 6144)
+_EXACT_WIDTHS = (768, 1280, 1536, 2560, 3072, 5120)
 """Rows of 3 or 5 x 2^k, which give each thread of a block that many vectors. Longer ones can lose by it."""
 
 
