@@ -35,7 +35,6 @@ from tilewright.layout.shared import WORD, aligned
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
 MOST_STAGES = 8
-DEEP_STAGES = 5  # smaller tiles, such as 192 x 96, need so many to cover the latency of memory
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
 # Blocks with a pipeline, on one multiprocessor.
@@ -120,7 +119,7 @@ class Budget:
             share = self._share(staging, in_flight=True)
             deepest = max(self.loop_depths.values(), default=0)
             innermost = [each for each, depth in self.loop_depths.items() if depth == deepest]
-            return (share.blocks, min([DEEP_STAGES, *map(share.stages.__getitem__, innermost)])) if share else (0, 0)
+            return (share.blocks, min([FED_STAGES, *map(share.stages.__getitem__, innermost)])) if share else (0, 0)
 
         return max(STAGING_BYTES, STAGING_BYTES // 2, key=stages_with)
 
