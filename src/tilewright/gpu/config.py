@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from tilewright.core.target import WARP_THREADS
+from tilewright.core.target import WARP_THREADS, WARPGROUP_THREADS
 from tilewright.layout.linear import log2
 
 FED_STAGES = 3
@@ -88,6 +88,11 @@ class Config:
     def block_bits(self) -> int:
         """The length of a layout's `blocks`."""
         return log2(self.tile_blocks)
+
+    @property
+    def has_small_cluster_blocks(self) -> bool:
+        """Whether tiles are spread over blocks of one warpgroup, at least three of which fit on a multiprocessor."""
+        return self.tile_blocks > 1 and self.threads == WARPGROUP_THREADS
 
     @property
     def cluster(self) -> int:

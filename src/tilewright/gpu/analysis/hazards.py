@@ -12,6 +12,7 @@ from tilewright.gpu.analysis.flow import ForwardFlow
 from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.analysis.tma import is_stored_by_one_thread
 from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.module import Module
 from tilewright.ir.nodes import Op, Value
 from tilewright.tile import ops
 from tilewright.tile.aliasing import writes
@@ -45,6 +46,8 @@ class Hazards(ForwardFlow[Pending]):
         super().__init__()
         self.program = program
         self._has_release = any(map(releases, program.ops))
+        # There, the barrier within an operation orders only its own scratch.
+        self._is_in_cluster = isinstance(program.function, Module) and program.function.config.tile_blocks > 1
 
     def lacks_barrier(self, op: Op, causes: list[Pending]) -> None:
         """If this returns, the analysis goes on as if there were a barrier before `op`."""
@@ -56,7 +59,7 @@ class Hazards(ForwardFlow[Pending]):
     def step(self, op: Op, facts: Facts) -> Facts:
         if causes := [fact for fact in facts if self._conflicts(op, fact)]:
             self.lacks_barrier(op, causes)
-        if causes or has_barrier(op):
+        if causes or isinstance(op, g.Barrier) or (has_barrier(op) and not self._is_in_cluster):
             facts = frozenset(fact for fact in facts if fact.kind in (Kind.UNFENCED, Kind.IN_FLIGHT))
 
         if isinstance(op, g.ProxyFence):

@@ -101,7 +101,7 @@ def _exchange_once(e: Emitter, value: Value, step: Exchange, scratch: Scratch, w
     def one_round(part: Value, address: Value) -> Value:
         tile = SharedTile(address, step.memory, value.dtype)
         tile.write(e, part, written, writer)
-        e.barrier()
+        e.publish()
         return tile.read(e, read)
 
     rounds = Rounds(e, value, step.source.registers, step.rounds)
@@ -126,7 +126,7 @@ def look_up(e: Emitter, value: Value, source: Layout, wanted: Value, scratch: Sc
 
     def one_round(at: Value | int, part: Value, address: Value, found: Value | None) -> Value:
         SharedTile(address, table.memory, value.dtype).write(e, part, table.part)
-        e.barrier()
+        e.publish()
         space, addresses = t.Space.SHARED, e.add(address, e.image(wanted, table.memory.plain))
         if source.blocks:
             index_bits = linear.identity(max(source.blocks).bit_length())

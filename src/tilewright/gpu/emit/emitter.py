@@ -19,6 +19,7 @@ from tilewright.layout.linear import Bases
 from tilewright.layout.registers import LANE_BITS, Layout
 from tilewright.thread import ops as t
 from tilewright.thread.kernel import ListColumn, Slot, TensorMap
+from tilewright.thread.simt import ClusterArrive, ClusterWait
 
 rules = Rules("the GPU back end")
 """`rule(emitter, op)` gives what stands for the results: one value, a sequence of them, or None if nothing does.
@@ -164,6 +165,17 @@ class Emitter(ThreadBuilder):
         else:
             number = 1 + partitions.index(self.partition) if len(partitions) > 1 else 0
             self.emit(t.Barrier(self.int32(number), threads))
+
+    def publish(self) -> None:
+        """A barrier that need only order the threads' writes to their own block's shared memory before others' reads.
+
+        In a cluster, the whole barrier would also wait for all their accesses to global memory.
+        """
+        if self.config.tile_blocks == 1:
+            return self.barrier()
+        self.emit(t.Fence("release.sync_restrict::shared::cta.cluster"))
+        self.emit(ClusterArrive(releases=False))
+        self.emit(ClusterWait())
 
     def proxy_fence(self) -> None:
         self.emit(t.Fence("proxy.async.shared::cta"))

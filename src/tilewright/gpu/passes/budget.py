@@ -201,10 +201,11 @@ class Budget:
         return None
 
     def _blocks_without_producer(self) -> int:
-        """As many of the hinted blocks as there are threads and registers for."""
+        """As many of the hinted blocks as there are threads and registers for. Small blocks of a cluster want all."""
         threads = self.config.threads
         affordable = min(REGISTER_FILE // (threads * self.config.registers), MOST_THREADS // threads)
-        return min(self.module.hints.occupancy or 0, affordable)
+        wanted = affordable if self.config.has_small_cluster_blocks else 0
+        return min(self.module.hints.occupancy or wanted, affordable)
 
     def _promised_blocks(self) -> int:
         """Blocks that wait for each other must all be resident, and their grid may be sized by the `occupancy` hint."""

@@ -39,6 +39,7 @@ PIPELINED_SCRATCH_SHARE = 4
 LEAST_ELEMENTS = 8  # in each thread: one 16-byte access of 16-bit elements
 MOST_ELEMENTS = 32  # in each thread, of the largest tile, unless the block would have too many threads
 MOST_LIVE_WORDS = 96  # in each thread, which leaves room for two blocks of 256
+CLUSTER_LIVE_WORDS = 128  # in each thread. Three blocks of 128 then fit, which gains 17% over two of 512
 BUSY_THREADS = 512  # on a multiprocessor, to keep about 32 KiB of loads in flight
 REDUCING_THREADS = 512  # a barrier among more costs more than 64 elements in each thread do
 
@@ -139,6 +140,8 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
         config = replace(config, tile_blocks=_tile_blocks(program, context, live))
         live //= config.tile_blocks
         threads = _memory_bound_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
+        if config.tile_blocks > 1 and _suits_small_blocks(program, live):
+            threads = WARPGROUP_THREADS
     threads = foreign.required_threads(program.function) or threads
 
     wgmma = wgmma and threads in (WARPGROUP_THREADS, 2 * WARPGROUP_THREADS, 3 * WARPGROUP_THREADS)
@@ -177,6 +180,16 @@ def _without_idle_threads(program: Program, threads: int, live: int, largest: in
     padded = [op for op in program.all(g.TileAt) if op.sides and op.result.size == largest]
     fewer = min(((largest >> len(odd_bits(op))) // LEAST_ELEMENTS for op in padded), default=threads)
     return fewer if WARP_THREADS <= fewer < threads and live <= fewer * MOST_LIVE_WORDS else threads
+
+
+def _suits_small_blocks(program: Program, live: int) -> bool:
+    """Whether one warpgroup can hold a block's share of a cluster's tiles.
+
+    Fewer threads spend fewer registers on bookkeeping, so more blocks fit, and some load while others wait. A scan or a
+    lookup needs about twice the registers of its tiles, which the estimate does not count.
+    """
+    fits = live <= WARPGROUP_THREADS * CLUSTER_LIVE_WORDS and not program.has(ops.Scan, ops.Take)
+    return fits and not program.function.hints.num_worker_warps
 
 
 def _tile_blocks(program: Program, context: Context, live: int) -> int:

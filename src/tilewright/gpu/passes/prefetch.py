@@ -24,7 +24,8 @@ SMALLEST_TILE = 16 * LINE
 BLOCKS_AHEAD = 128
 """About one for each multiprocessor, so that the block that is served is the next to start."""
 CLUSTERS_AHEAD = 32
-"""The same for tiles that are spread over eight blocks, two of which share a multiprocessor."""
+"""The same for tiles that are spread over eight blocks, unless those are so small that they hide each other's
+latency: then a prefetch loses 12%."""
 LONGEST_FORECAST = 100
 """Operations in a chain, which are followed by recursion."""
 
@@ -48,7 +49,7 @@ def prefetch(module: Module, context: Context) -> None:
             later = b.apply("add", loop.index, loop.step)
             future, exists = {loop.index: later}, b.apply("lt", later, loop.stop)
             changing = program.downstream(loop.body.args)
-        elif overflows(program):
+        elif overflows(program) and not module.config.has_small_cluster_blocks:
             ahead = BLOCKS_AHEAD if module.config.tile_blocks == 1 else CLUSTERS_AHEAD
             later = b.apply("add", b.value(ops.BlockId(0), int32), ahead)
             future = {each.result: later for each in program.all(ops.BlockId) if each.axis == 0}
