@@ -60,6 +60,24 @@ def contraction(w: Writer) -> Tile:
     )
 
 
+@move(0.5)
+def shallow_loop(w: Writer) -> None:
+    """Of float32 matmuls, or of their like over min and plus, whose K tiles can be merged."""
+    rows, depth, columns, most = w.choice([32, 64]), w.choice([2, 4, 8]), w.choice([32, 64]), w.randint(1, 40)
+    k, bound = w.name("i"), 49 * depth * most
+    a, b = (
+        _operand(w, dt.float32, 7, shape, axis, w.extent(depth, most), k)
+        for shape, axis in [((rows, depth), 1), ((depth, columns), 0)]
+    )
+    zeros = Tile(f"ct.zeros({(rows, columns)}, ct.float32)", dt.float32, (rows, columns), -bound, bound)
+    acc = w.define(zeros)
+    least = f"ct.minimum({acc}, ct.min(({a})[:, :, None] + ({b})[None], 1))"
+    with w.suite(repeats=most) as body:
+        w.write(f"{acc} = {w.choice([f'ct.mma({a}, {b}, {acc})', least])}")
+    w.write(f"for {k} in range({_trips(w, _trip_count(w, most))}):", body=tuple(body))
+    w.write(w.storing(acc))
+
+
 @move(0.4)
 def scaled_product(w: Writer) -> Tile:
     rows, columns, groups, (operand, scale, run) = w.side(128), w.side(128), w.side(8), w.choice(_SCALED_TYPES)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
-from gpu.running import HOPPER, empty, normal, run
+from gpu.running import HOPPER, empty, run
 from gpu.test_workloads import check
 
 import tilewright as ct
@@ -93,40 +93,35 @@ def test_an_array_that_is_written_is_read_only_where_the_gather_says(place):
 
 
 @ct.kernel
-def copy_tiles(x, out, ROWS: Int, COLUMNS: Int, PADDING: ct.Constant[ct.PaddingMode]):
-    at = ct.bid(0), ct.bid(1)
-    ct.store(out, at, ct.load(x, at, (ROWS, COLUMNS), padding_mode=PADDING))
+def odd_operand(a, b, out, COLUMNS: Int, PADDING: ct.Constant[ct.PaddingMode]):
+    acc = ct.zeros((16, COLUMNS), out.dtype)
+    for k in range(a.shape[1] // 32):
+        right = ct.load(b, (k, ct.bid(0)), (32, COLUMNS), padding_mode=PADDING)
+        acc = ct.mma(ct.load(a, (0, k), (16, 32)), ct.maximum(right, -1), acc)
+    ct.store(out, (0, ct.bid(0)), acc)
 
 
-def odd_rows(dtype=np.float16, tile=(16, 128), width=201, start=0, padding=ct.PaddingMode.ZERO):
-    """The array starts `start` elements into its memory, and ends where that does."""
-    x, out = numbered(start + 19 * width, dtype=dtype)[start:].reshape(19, width), empty(32, 256, dtype=dtype)
-    expected = np.pad(x, ((0, 13), (0, 256 - width)), constant_values=padding.fill)
-    grid = -(-32 // tile[0]), -(-256 // tile[1])
-    return copy_tiles, grid, (x, out, *tile, padding), out, expected, 0
+def odd_rows(dtype=np.float16, columns=64, width=75, start=3, padding=ct.PaddingMode.ZERO):
+    """The right operand starts `start` elements into its memory, and ends where that does, within both of its tiles."""
+    a, b = numbered(16, 64, dtype=dtype), numbered(start + 35 * width, dtype=dtype)[start:].reshape(35, width)
+    out = empty(16, 2 * columns, dtype=np.int32 if dtype is np.int8 else np.float32)
+    right = np.pad(b.astype(float), ((0, 29), (0, 2 * columns - width)), constant_values=max(padding.fill, -1))
+    return odd_operand, (2,), (a, b, out, columns, padding), out, a @ right, 0
 
 
 ODD_ROWS = {
     "of 16 bits": odd_rows,
-    "of bytes": partial(odd_rows, np.uint8, start=3),
-    "of bytes, two by two": partial(odd_rows, np.int8, width=202),
-    "with other padding": partial(odd_rows, start=1, padding=ct.PaddingMode.NEG_INF),
-    "in a tile with padding": partial(odd_rows, tile=(24, 96), width=131),
+    "of bytes, at even addresses": partial(odd_rows, np.int8, width=74, start=0),
+    "with other padding": partial(odd_rows, padding=ct.PaddingMode.NEG_INF),
+    "in a tile with padding": partial(odd_rows, columns=48),
 }
 
 
 @pytest.mark.parametrize("place", HOPPER)
 @pytest.mark.parametrize("name", ODD_ROWS)
 def test_rows_at_any_address(name, place):
-    kernel, grid, args, out, expected, _ = ODD_ROWS[name]()
-    run(place, kernel, grid, args)
-    assert (out == expected).all()
+    check(place, ODD_ROWS[name], start=0)
     assert widths(ODD_ROWS[name]) == [16]
-
-
-def test_a_tile_that_is_stored_an_element_at_a_time_is_loaded_so():
-    x, out = normal(19, 201), empty(19, 201)
-    assert widths(lambda: (copy_tiles, None, (x, out, 16, 128, ct.PaddingMode.ZERO))) == [2]
 
 
 # ---- Offsets that advance

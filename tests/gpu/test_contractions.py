@@ -10,6 +10,7 @@ from gpu.test_workloads import check
 
 import tilewright as ct
 from tilewright.gpu.tiling.contractions import find_contractions
+from tilewright.gpu.tiling.merge_k_tiles import merge_k_tiles
 
 f32, f64 = np.float32, np.float64
 
@@ -23,8 +24,8 @@ def shortest_paths(a, b, out):
     ct.store(out, (0, 0), acc)
 
 
-def min_plus():
-    a, b, out = normal(32, 24, dtype=f32), normal(24, 64, dtype=f32), empty(32, 64, dtype=f32)
+def min_plus(depth=24):
+    a, b, out = normal(32, depth, dtype=f32), normal(depth, 64, dtype=f32), empty(32, 64, dtype=f32)
     return shortest_paths, (1,), (a, b, out), out, (a[:, :, None] + b).min(1), 0
 
 
@@ -83,6 +84,18 @@ def test_the_reduction_becomes_a_contraction(name, place):
     kernel, _, args, *_ = CASES[name]()
     result = contracted(kernel, args)
     assert (result.count("contract"), result.count("reduce")) == (1, 0)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_shallow_tiles_are_merged_and_the_rest_follows(place):
+    deep = partial(min_plus, depth=9 * 8)
+    check(place, deep)
+    kernel, _, args, *_ = deep()
+    assert run_tile_pass(merge_k_tiles, text_before(merge_k_tiles, kernel, args)).has_in_order("""
+        f32[32x32] = load … steps=[32, 32]
+        f32[32x64] = load … steps=[32, 64]
+        f32[32x8] = load … steps=[32, 8]
+    """)
 
 
 def test_a_running_total_is_the_accumulator():

@@ -148,6 +148,7 @@ CASES = {
     "vectors": add,
     "aligned_gathers": alignment.convolution,
     "realigned_loads": alignment.odd_rows,
+    "merged_k_tiles": contractions.min_plus,
     "scalar_inductions": alignment.advancing_offsets,
     "contractions": contractions.min_plus,
     "strip_mining": partial(matmul, 256, 256, k=16),

@@ -51,6 +51,7 @@ from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.inductions import shrink_inductions
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
 from tilewright.gpu.tiling.legalise import legalise_matmuls
+from tilewright.gpu.tiling.merge_k_tiles import merge_k_tiles
 from tilewright.gpu.tiling.narrow_arithmetic import narrow_arithmetic
 from tilewright.gpu.tiling.order_matmuls import order_matmuls
 from tilewright.gpu.tiling.reindexings import shorten_reindexings
@@ -88,6 +89,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
     unroll,
     strip_mine,
     split_k_tiles,
+    merge_k_tiles,
     mask_sentinels,
     align_gathers,
     postpone_reductions,

@@ -22,7 +22,7 @@ class Optimisation:
 OPTIMISATIONS = {
     "vectors": Optimisation("accesses of up to 16 bytes"),
     "aligned_gathers": Optimisation("a gather that a constant shifts, cut out of aligned ones"),
-    "realigned_loads": Optimisation("rows of 8- or 16-bit elements at any address, cut out of aligned loads"),
+    "realigned_loads": Optimisation("an operand whose rows start at any address, cut out of aligned loads"),
     "scalar_inductions": Optimisation("a loop's tile of offsets that advance together, carried as one number"),
     "contractions": Optimisation("a reduction of a function of two broadcast tiles, blocked as a matmul is"),
     "strip_mining": Optimisation("a block whose tiles overflow the registers, run in parts", alias="halving"),
@@ -32,6 +32,7 @@ OPTIMISATIONS = {
     "split_k_tile": Optimisation(
         "a matmul loop over deep tiles, in more iterations over shallow ones", alias="thinning"
     ),
+    "merged_k_tiles": Optimisation("a matmul loop by ordinary arithmetic, in fewer iterations over deeper tiles"),
     "sentinels": Optimisation("an index that is replaced to put it outside the array, as a mask"),
     "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
     "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),

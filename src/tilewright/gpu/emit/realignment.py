@@ -1,89 +1,88 @@
-"""Loads of vectors that may start at any element: two aligned loads, and a funnel shift.
+"""Loads of vectors that may start at any element: three aligned loads, and a funnel shift.
 
-    memory    | . . . a b c d e | f g h . . . . . |       two aligned chunks
-    vector            a b c d e   f g h                   it starts `shift` bytes into the first
+    memory    | . a b c | d e f g | h . . . |       aligned chunks
+    vector        a b c   d e f g   h               it starts `shift` bytes into the first
 
-A chunk is read only if it holds an element of the vector, so it lies in the same page as that.
+A chunk is read only if it holds an element that is wanted, so it lies in the same page as that. There are no branches,
+not even at the array's edges: ptxas would move loads down past them, and each would then be waited for in turn.
 """
 
+from functools import reduce
 from itertools import pairwise
 
-from tilewright.core.dtypes import int32, uint32, uint64
-from tilewright.gpu.emit.addresses import addresses, validity, validity_along
+from tilewright.core.dtypes import int32, uint32, uint64, unsigned
+from tilewright.gpu.emit.addresses import addresses, validity_along
 from tilewright.gpu.emit.builder import vector
 from tilewright.gpu.emit.emitter import Emitter
 from tilewright.gpu.ir import ops as g
-from tilewright.ir.nodes import Value, Values
+from tilewright.ir.nodes import Value
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases, axis_bits, log2
 from tilewright.layout.shared import WORD
 from tilewright.thread import ops as t
 
-BATCH_BITS = 3
-"""Eight vectors at a time take 64 registers for their chunks, which a producer has beside as many finished vectors."""
+CHUNK = 2 * WORD
+"""Bytes. A vector then waits in six registers, and a producer can wait for all 16 of a 64 x 256 tile at once."""
 
 
 def realigned_load(e: Emitter, op: g.Load) -> Value:
-    layout = e.layout(op.at)
-    outer = linear.without(layout.registers, op.vector)
-    batches = [_load_batch(e, op, outer, at) for at in linear.span(outer[BATCH_BITS:])]
-    return e.arrange(e.concat(batches), op.vector + outer, layout.registers)
-
-
-def _load_batch(e: Emitter, op: g.Load, outer: Bases, at: int) -> Value:
-    """The vectors from the index `at` on. A thread that has one across the end of a row loads single elements."""
-    where, dtype, batch = op.where, op.result.dtype, outer[:BATCH_BITS]
+    """A tiled load's `fill` has one value throughout, which no shift changes."""
+    where, held, dtype = op.where, e.layout(op.at).registers, op.result.dtype
     assert isinstance(where, g.TileAt) and where.footprint.rows
-    size, registers, elements = dtype.bytes << len(op.vector), op.vector + outer, op.vector + batch
-    fill = op.fill and e.arrange(e[op.fill], e.layout(op.at).registers, elements, at)
+    outer, along = linear.without(held, op.vector), where.footprint.rows.axis
+    in_row = validity_along(e, where, along, op.vector + outer)
+    has_row = e.all(*(validity_along(e, where, axis, outer) for axis in range(len(where.steps)) if axis != along))
+    fill = op.fill and e.bitcast(e[op.fill], uint32)
 
-    def in_vectors() -> Values:
-        starts, valid = addresses(e, where, outer), validity(e, where, outer)
-        # Vectors that are a multiple of their length apart along any axis are shifted alike.
-        shifting = tuple(bit for bit in outer if any(bit in bits[: len(op.vector)] for bits in axis_bits(op.at.shape)))
-        shifts = e.cast(e.apply("and", e.arrange(starts, outer, shifting), size - 1), int32)
-        load = t.Load(t.Space.GLOBAL, e.arrange(starts, outer, batch, at), 1 << len(op.vector), fill=fill)
-        load.when, load.read_only = valid and e.arrange(valid, outer, batch, at), op.read_only
-        return (e.bitcast(_cut_from_chunks(e, load, size, e.arrange(shifts, shifting, batch, at)), dtype),)
+    words = _shifted_words(e, op, outer, _wanted_bytes(e, op, outer, in_row), has_row, fill)
+    if in_row:
+        ones, zeros = (e.constant(number, unsigned(dtype.bitwidth), in_row.shape) for number in (-1, 0))
+        mask = e.bitcast(e.select(in_row, ones, zeros), uint32)
+        words = e.apply("and", words, mask)
+        words = e.apply("or", words, e.apply("and", fill, e.apply("not", mask))) if fill else words
+    return e.arrange(e.bitcast(words, dtype), op.vector + outer, held)
 
-    def in_elements() -> Values:
-        each, valid = addresses(e, where, registers), validity(e, where, registers)
-        load = t.Load(t.Space.GLOBAL, e.arrange(each, registers, elements, at), fill=fill, read_only=op.read_only)
-        load.when = valid and e.arrange(valid, registers, elements, at)
-        return (e.value(load, dtype, vector(1 << len(elements))),)
 
-    in_row = validity_along(e, where, where.footprint.rows.axis, registers)
+def _wanted_bytes(e: Emitter, op: g.Load, outer: Bases, in_row: Value | None) -> Value:
+    """For each vector, a bit for each of its bytes that lies within the array's rows."""
+    element = op.result.dtype.bytes
     if in_row is None:
-        return in_vectors()[0]
-    starts_inside, ends_inside = (e.arrange(in_row, registers, batch, at | end) for end in (0, sum(op.vector)))
-    return e.if_(e.every(e.apply("or", ends_inside, e.apply("not", starts_inside))), in_vectors, in_elements)[0]
+        return e.int32((1 << (element << len(op.vector))) - 1)
+    insides = (e.arrange(in_row, op.vector + outer, outer, at) for at in linear.span(op.vector))
+    bits = (
+        e.select(inside, e.int32((1 << element) - 1 << i * element), e.int32(0)) for i, inside in enumerate(insides)
+    )
+    return reduce(lambda one, other: e.apply("or", one, other), bits)
 
 
-def _cut_from_chunks(e: Emitter, load: t.Load, size: int, shift: Value) -> Value:
-    """The words that `load` would give if its accesses of `size` bytes could start `shift` bytes into a chunk.
+def _shifted_words(
+    e: Emitter, op: g.Load, outer: Bases, wanted: Value, has_row: Value | None, fill: Value | None
+) -> Value:
+    """The words of the vectors that `outer` counts. Bytes that are not `wanted` are undefined."""
+    element, count = op.result.dtype.bytes, 1 << len(outer)
+    starts = addresses(e, op.where, outer)
+    # Vectors that are a multiple of a chunk's elements apart along any axis are shifted alike.
+    near = [bit for bits in axis_bits(op.at.shape) for bit in bits[: log2(CHUNK // element)]]
+    shifting = tuple(bit for bit in outer if bit in near)
+    shift = e.arrange(e.cast(e.apply("and", e.arrange(starts, outer, shifting), CHUNK - 1), int32), shifting, outer)
+    first, wanted = e.apply("and", starts, -CHUNK), e.apply("shl", wanted, shift)
 
-    Its `fill` has one value throughout, which no shift changes.
-    """
-    words, count = size // WORD, load.addresses.size
-    bits = linear.identity(log2(words * count))
-    word_bits, address_bits = bits[: log2(words)], bits[log2(words) :]
-    start = e.apply("and", load.addresses, -size)
-    needed, fill = e.apply("shl", e.int32((1 << size) - 1), shift), load.fill and e.bitcast(load.fill, uint32)
+    def chunk(offset: int) -> list[Value]:
+        """Its two words, each as a vector with an element for each of the tile's vectors."""
+        needed = e.apply("and", e.apply("shr", wanted, offset), (1 << CHUNK) - 1)
+        when = e.all(has_row, e.apply("ne", needed, 0))
+        load = t.Load(t.Space.GLOBAL, e.add(first, offset), 2, when, fill and e.head(fill, 2 * count), needed=needed)
+        load.read_only = op.read_only
+        loaded = e.value(load, uint32, vector(2 * count))
+        bits = linear.index_bits(loaded.shape)
+        return [e.arrange(loaded, bits, bits[1:], word) for word in range(2)]
 
-    def chunk(address: Value, when: Value | None, needed: Value) -> list[Value]:
-        """For each word of a chunk, a vector with an element for each address."""
-        aligned = t.Load(load.space, address, words, when, fill, read_only=load.read_only, needed=needed)
-        loaded = e.value(aligned, uint32, vector(words * count))
-        return [e.arrange(loaded, bits, address_bits, word) for word in range(words)]
-
-    window = chunk(start, load.when, needed)
-    window += chunk(e.add(start, size), e.all(load.when, e.apply("ne", shift, 0)), e.apply("shr", needed, size))
-    for distance in reversed(word_bits):
-        moves = e.test(shift, distance * WORD)
-        window = [e.select(moves, window[i + distance], window[i]) for i in range(words + distance)]
+    window = [word for offset in range(0, (element << len(op.vector)) + CHUNK, CHUNK) for word in chunk(offset)]
+    window = [e.select(e.test(shift, WORD), later, word) for word, later in pairwise(window)]
     amount = e.cast(e.apply("mul", e.apply("and", shift, WORD - 1), 8), uint64)
-    shifted = e.concat([_funnel(e, low, high, amount) for low, high in pairwise(window)])
-    return e.arrange(shifted, address_bits + word_bits, bits)
+    by_word = e.concat([_funnel(e, low, high, amount) for low, high in pairwise(window)])
+    order = linear.index_bits(by_word.shape)
+    return e.arrange(by_word, order, order[len(outer) :] + order[: len(outer)])
 
 
 def _funnel(e: Emitter, low: Value, high: Value, amount: Value) -> Value:

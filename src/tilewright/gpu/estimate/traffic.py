@@ -30,8 +30,8 @@ L1_CAPACITY = 32 * 1024
 """An array of this many bytes stays in L1, beside the tiles that stream through it."""
 MERGING_BLOCKS = 4
 """So many consecutive blocks run near enough to each other for their requests of one line to be merged."""
-REALIGNING_SLOTS = 20
-"""For a vector that is not aligned: a second load, eleven selections, four shifts and their conditions."""
+REALIGNING_SLOTS = 24
+"""For a vector that is not aligned: two more loads, their conditions, and the selections, shifts and masks."""
 SPLIT_SECTORS = 2
 """TMA's time in L2 for rows that start within a sector. On an H100 that costs a matmul a third."""
 
@@ -235,7 +235,7 @@ class Traffic:
         slots = instructions * (1 + addressing + packing) + 2 * CONTROL_SLOTS * rank
         wavefronts = access.touched(vector + layout.lanes, LINE)
         if vector and not where.footprint.aligned:
-            slots, wavefronts = slots + instructions * REALIGNING_SLOTS, 2 * wavefronts
+            slots, wavefronts = slots + instructions * REALIGNING_SLOTS, 3 * wavefronts
         warps = costs.warps >> (layout.warps.count(0) if access.writes else 0)
         return costs.issued(SIMPLE * slots) + Cost.of(shared=instructions * wavefronts * max(warps, 1))
 

@@ -1,12 +1,12 @@
-"""Gives wide loads to tiles of 8- and 16-bit elements whose rows may start at any address.
+"""Gives a producer wide loads for tiles of 8- and 16-bit elements whose rows may start at any address.
 
 Their footprints get vectors that are not `aligned`. Layouts then give each thread 16 consecutive bytes, which it cuts
-out of the two aligned chunks that hold them.
+out of the aligned chunks that hold them. The producer's few threads could not otherwise have a whole tile under way.
+A kernel that memory bounds has threads enough: on an H100 it gains nothing for bytes, and loses 5% for 16 bits.
 """
 
 from dataclasses import replace
 
-from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
@@ -17,37 +17,25 @@ from tilewright.layout.shared import CHUNK, WORD
 
 def realign_loads(module: Module, context: Context) -> None:
     for partition in module.partitions:
-        program = Program(module, partition)
-        for op in program.all(g.Load):
-            where = op.where
-            if not isinstance(where, g.TileAt) or op.order is not MemoryOrder.WEAK or not _is_narrow(op):
+        for op in (fill.tile.op for fill in Program(module, partition).all(g.SharedStore)):
+            if not isinstance(op, g.Load) or not isinstance(where := op.where, g.TileAt):
                 continue
             vector = log2(CHUNK // where.footprint.element)
-            if not _has_long_rows(where, vector, partition.thread_bits) or _feeds_narrow_store(program, op):
-                continue
-            if context.allows("vectors", op) and context.allows("realigned_loads", op):
-                where.footprint = replace(where.footprint, vector=vector, uniform=0, aligned=False)
+            suits = _is_narrow(where) and _has_long_rows(where, vector, partition.thread_bits)
+            if suits and context.allows("vectors", op) and context.allows("realigned_loads", op):
+                where.footprint = replace(where.footprint, vector=vector, aligned=False)
 
 
-def _is_narrow(op: g.Access) -> bool:
-    """Whether it would move less than a word at a time, only for want of alignment."""
-    footprint = op.where.footprint
-    return footprint.aligned and footprint.vector < footprint.run and footprint.element << footprint.vector < WORD
+def _is_narrow(where: g.TileAt) -> bool:
+    """Whether it would move less than a word at a time, of numbers that can travel in words."""
+    footprint, dtype = where.footprint, where.result.dtype
+    return footprint.element << footprint.vector < WORD and dtype.bitwidth >= 8 and (dtype.is_float or dtype.is_integer)
 
 
 def _has_long_rows(where: g.TileAt, vector: int, thread_bits: int) -> bool:
-    """Whether every thread would get a whole vector, within one row."""
+    """Whether every thread would get a whole vector of consecutive elements, within one row."""
     footprint, tile = where.footprint, where.result
-    if footprint.rows is None or tile.dtype.bitwidth < 8 or not (tile.dtype.is_float or tile.dtype.is_integer):
+    if footprint.rows is None or footprint.run < vector:
         return False
     columns = axis_bits(tile.shape)[footprint.rows.axis]
-    is_in_a_row = footprint.order[:vector] == columns[:vector] and len(columns) >= vector
-    can_start_outside = where.accessed[footprint.rows.axis] > where.steps[footprint.rows.axis]
-    return is_in_a_row and not can_start_outside and tile.size >= 1 << vector << thread_bits
-
-
-def _feeds_narrow_store(program: Program, op: g.Load) -> bool:
-    """Such a store wants neighbouring elements in neighbouring lanes, so the tile would have to be converted back."""
-    later = program.downstream([op.result])
-    stores = [each for each in program.all(g.Store) if each.tile in later and each.tile.size >= op.result.size]
-    return any(each.where.footprint.run > each.where.footprint.vector == 0 for each in stores)
+    return footprint.order[:vector] == columns[:vector] and tile.size >= 1 << vector << thread_bits

@@ -31,7 +31,7 @@ def vectorise(module: Module, context: Context) -> None:
 def _why_narrow(op: g.Load | g.Store) -> str:
     footprint = op.where.footprint
     if op.vector and not footprint.aligned:
-        return ", each cut out of two aligned ones"
+        return ", each cut out of aligned ones"
     if footprint.element << len(op.vector) >= CHUNK or op.at.size == 1:
         return ""
     if len(op.vector) < footprint.vector:

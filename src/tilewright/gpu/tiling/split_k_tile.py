@@ -28,11 +28,11 @@ SHALLOWEST = 32
 def split_k_tiles(function: Function, context: Context) -> None:
     largest_stage = context.shared_bytes / STAGES_OF_ROOM
     for loop in Program(function).all(For):
-        while _loaded_bytes(loop) > largest_stage and any(isinstance(op, ops.Mma) for op in loop.body.ops):
+        while loaded_bytes(loop) > largest_stage and any(isinstance(op, ops.Mma) for op in loop.body.ops):
             if len(loop.carried) > sum(isinstance(op, ops.Mma) for op in loop.body.ops):
                 break  # It carries more than sums, as attention does, and each of its operands has its own pipeline.
             program = Program(function)
-            axes = _depth_axes(program, loop)
+            axes = _axes_to_split(program, loop)
             if isinstance(axes, str):
                 context.explain(loop, f"its K tile is not split, though three stages may not fit: {axes}")
                 break
@@ -42,20 +42,20 @@ def split_k_tiles(function: Function, context: Context) -> None:
             context.explain(loop, "its K tile is split, so that three stages fit in shared memory")
 
 
-def _loaded_bytes(loop: For) -> int:
+def loaded_bytes(loop: For) -> int:
     loads = [op for op in loop.body.ops if is_load(op)]
     shapes = (op.accessed if isinstance(op, ops.Load) else op.result.shape for op in loads)
     return sum(math.prod(shape) * op.result.dtype.bytes for op, shape in zip(loads, shapes))
 
 
-def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
-    """The axes that the loop's matmuls sum along, or why they cannot be halved."""
+def depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
+    """The axes that the loop's matmuls sum along, or why they cannot be cut or joined."""
     body = loop.body.ops
     matmuls = [op for op in body if isinstance(op, ops.Mma)]
     sums = {(op.acc, op.result) for op in matmuls}
     if sums != set(zip(loop.carried, loop.updated)) or any(len(program.users[v]) > 1 for pair in sums for v in pair):
         return "the loop does more than add up matmuls"
-    if any(op.regions() or op.effect not in (Effect.NONE, Effect.READ) for op in body):
+    if any((op.regions() and op not in matmuls) or op.effect not in (Effect.NONE, Effect.READ) for op in body):
         return "the loop has branches, reductions or stores"
     if loop.index.dtype.bitwidth < 32:
         return "the loop's index is too narrow to count further"
@@ -71,7 +71,14 @@ def _depth_axes(program: Program, loop: For) -> dict[Value, int] | str:
         return "something moves elements along K"
     if any(tile.op not in body for tile in axes):
         return "an operand comes from outside the loop"
-    if any(tile.shape[axis] <= SHALLOWEST for tile, axis in found):
+    return axes
+
+
+def _axes_to_split(program: Program, loop: For) -> dict[Value, int] | str:
+    body, axes = loop.body.ops, depth_axes(program, loop)
+    if isinstance(axes, str):
+        return axes
+    if any(tile.shape[axis] <= SHALLOWEST for tile, axis in axes.items()):
         return "it is shallow already"
     if (real_side(body, axes) or 0) % SHALLOWEST:
         return f"its depth is not a multiple of {SHALLOWEST}"
