@@ -197,6 +197,20 @@ def test_bad_global_addresses_do_not_crash_the_process():
         k.run()
 
 
+def test_a_load_of_some_bytes_reads_and_checks_only_those():
+    def load(needed):
+        out = zeros(32)
+        k = Threads(np.full(1, 0x04030201, np.int32), out)
+        words = k.load(k.element(0), width=2, needed=k.int(needed))
+        k.give(1, k.value(ops.Pick(words, 0, ()), int32))
+        k.run()
+        return int(out[0])
+
+    assert load(0b0110) & 0xFFFFFFFF == 0xFF0302FF
+    with reported("needs none of its bytes"):
+        load(0)
+
+
 def test_shared_memory_starts_poisoned():
     out = np.zeros(32, np.float32)
     k = Threads(out)
