@@ -514,17 +514,24 @@ class Contract(Mma, contraction.Contract):
 
 @operation("g.wgmma", Effect.OTHER)
 class Wgmma(Op):
-    """Starts a group of wgmmas, and gives the accumulator InFlight. Without an `acc`, it starts from zero."""
+    """Starts a group of wgmmas, and gives the accumulator InFlight. Without an `acc`, it starts from zero.
+
+    If it `overwrites`, it starts from zero too, but in the registers of `acc`.
+    """
 
     a: Value
     b: Value
     acc: Value | None
     tiling: MmaTiling
+    overwrites: bool = False
 
 
 @operation("g.wgmma_wait", Effect.OTHER)
 class WgmmaWait(Op):
-    """Waits for all but the newest `pending` groups, and gives back their `accumulators` as readable tiles."""
+    """Waits for all but the newest `pending` groups, and gives back their `accumulators` as readable tiles.
+
+    A tile that is not in flight may stand among them. What is computed from it then stays behind the wait.
+    """
 
     pending: int
     accumulators: Values = ()

@@ -14,8 +14,10 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
+from tilewright.ir.arith import Elementwise
 from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.nodes import Block, Op, Value
+from tilewright.tile import ops
 
 
 def pingpong(module: Module, context: Context) -> None:
@@ -65,8 +67,20 @@ def _pass_turns(body: Block) -> None:
 
 
 def _blocks(op: Op, following: list[Op]) -> bool:
-    """Whether `op` may take long. A wait that only frees registers for the next wgmma does not."""
+    """Whether `op` may take long. A wait that only frees registers for the next wgmma does not.
+
+    Nor does one after which the iteration only adds up. With a second turn in each iteration, all warpgroups would do
+    their arithmetic at the same time. On an H100, attention in float8 then runs at 768 TFLOP/s, against 843.
+    """
     if isinstance(op, g.WgmmaWait):
+        if not op.pending and all(map(_only_adds_up, following)) and any(each.results for each in following):
+            return False
         next_op = next(each for each in following if not isinstance(each, g.Release))
         return not (op.pending and isinstance(next_op, g.Wgmma))
     return has_barrier(op) or isinstance(op, If | For | Loop | g.Send | g.Receive | g.TakeTurn)
+
+
+def _only_adds_up(op: Op) -> bool:
+    if isinstance(op, Elementwise):
+        return op.function in ("add", "mul", "fma")
+    return isinstance(op, g.Release | Yield | ops.Broadcast)

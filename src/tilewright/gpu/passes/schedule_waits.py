@@ -14,16 +14,19 @@ An accumulator that only the next iteration needs stays in flight into it, and t
     }
 
 The same goes for a `while` loop. If the wgmma lies under branches, their other arms hand both on as they are.
+If its left operand is in registers, the wait comes before the last step that prepares the next one.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tilewright.core.target import REGISTER_FILE, WARP_THREADS
 from tilewright.gpu.analysis import matmuls, operand_buffers
 from tilewright.gpu.analysis.operand_buffers import share_memory
+from tilewright.gpu.analysis.operand_registers import LastStep, last_step
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.working_blocks import WorkingBlock, other_arm, working_block
-from tilewright.gpu.config import Config
+from tilewright.gpu.config import FED_STAGES, Config
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after
 from tilewright.gpu.ir.module import Module
@@ -47,16 +50,45 @@ def schedule_waits(module: Module, context: Context) -> None:
         op.result for op in matmul_ops if module.config.in_flight and matmuls.may_stay_in_flight(program, op)
     }
     _choose_buffers(program, module.config)
+    unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
     for op in matmul_ops:
         if op.result in overlapping:
-            context.explain(op, "stays in flight into the next iteration")
+            if op not in unchained:
+                context.explain(op, "stays in flight into the next iteration")
         elif (loop := program.loop_around(op)) and op not in working_block(loop).block.ops:
             context.explain(op, "waited for within its iteration: its loop also works on tiles outside its branch")
     for call in program.all(ops.Assert, ops.Print) if matmul_ops else ():
         context.explain(call, "ptxas waits for each wgmma by itself in a kernel that makes a call, as this does")
-    unchained = {op for op in matmul_ops if is_tile(op.a) and not matmuls.is_chained(program, op)}
-    Scheduler(program.body, program.users, overlapping, unchained).run()
+    last_steps = _last_steps(program, module, context, [op for op in matmul_ops if op in unchained])
+    Scheduler(program.body, program.users, overlapping, unchained, last_steps).run()
     remove_dead(module.body)
+
+
+def _last_steps(program: Program, module: Module, context: Context, unchained: list[g.Mma]) -> dict[g.Mma, LastStep]:
+    """For the wgmmas that stay in flight although they read registers: at most the last of each loop."""
+    found = {}
+    for op in {program.blocks[op]: op for op in unchained}.values():
+        if not (module.config.in_flight and matmuls.may_stay_in_flight(program, op)):
+            continue
+        step = last_step(program, op)
+        if reason := _why_waited_for(module, op, step):
+            context.explain(op, f"waited for within its iteration: {reason}")
+        elif step and context.allows("late_operands", op):
+            found[op] = step
+            context.explain(op, "stays in flight while its next left operand is prepared")
+    return found
+
+
+def _why_waited_for(module: Module, op: g.Mma, step: LastStep | None) -> str | None:
+    if step is None:
+        return "the next left operand is loaded or moved straight into the registers that it reads"
+    config, slot = module.config, g.underlying(op.b)
+    threads = sum(partition.warps for partition in module.partitions) * WARP_THREADS * max(config.occupancy, 1)
+    if config.registers + step.registers > (module.partitions[0].registers or REGISTER_FILE // threads):
+        return "preparing the next left operand meanwhile would take too many registers"
+    if not isinstance(slot, g.Slot) or slot.holder.pipeline.stages < FED_STAGES:
+        return "its right operand has too few stages to hold one for longer"
+    return None
 
 
 def _choose_buffers(program: Program, config: Config) -> None:
@@ -85,14 +117,22 @@ class Scheduler(Builder):
     """Rebuilds one block. Nothing is in flight at its start or end, unless it is the body of an overlapping loop."""
 
     def __init__(
-        self, block: Block, users: dict[Value, list[Op]], overlapping: set[Value], unchained: set[g.Mma]
+        self,
+        block: Block,
+        users: dict[Value, list[Op]],
+        overlapping: set[Value],
+        unchained: set[g.Mma],
+        last_steps: dict[g.Mma, LastStep],
     ) -> None:
         super().__init__(block)
         self.users, self.overlapping, self.unchained = users, overlapping, unchained
+        self.last_steps = last_steps
         self.groups: list[Group] = []
+        self.previous: Group | None = None  # what the iteration before has left in flight
+        self.prepared: set[g.Mma] = set()  # those whose left operand was written after a wait for that
 
     def nested(self, block: Block) -> "Scheduler":
-        return Scheduler(block, self.users, self.overlapping, self.unchained)
+        return Scheduler(block, self.users, self.overlapping, self.unchained, self.last_steps)
 
     def run(self) -> None:
         last = self._all_but_the_yield()
@@ -121,10 +161,27 @@ class Scheduler(Builder):
                 self.nested(region).run()
         elif isinstance(op, g.Wait):  # If operands take turns, the stage may be one that this iteration still holds.
             self.retire_through(lambda group: any(release.pipe is op.pipe for release in group.releases))
+            if self._is_busy_without_previous():
+                self.retire(1)
         elif isinstance(op, g.ToShared) and op.copies == 1:
             self.retire_through(lambda group: any(share_memory(op.result, read) for read in group.reads))
         self.make_readable(*(operand for inner in op.walk() for operand in inner.operands()))
+        for matmul, step in self.last_steps.items():
+            if step.op is op and self.previous in self.groups:
+                op.substitute({step.tile: self.retire(1, step.tile)[0]})
+                self.prepared.add(matmul)
         self.block.ops.append(op)
+
+    def _is_busy_without_previous(self) -> bool:
+        """Whether this iteration has issued a wgmma that dwarfs those still to come, whose stages it now waits for.
+
+        Waiting for the iteration before then leaves no gap, and gives its stages back sooner. On an H100, that takes
+        a matmul of 128 x 256 with 16 more columns beside it from 631 to 699 TFLOP/s.
+        """
+        if self.previous is None or self.groups[:-1] != [self.previous] or not self.previous.accumulators:
+            return False
+        issued, to_come = (sum(tile.size for tile in group.accumulators) for group in reversed(self.groups))
+        return issued >= matmuls.MINOR_SHARE * to_come and not self._is_read_by_threads(self.previous)
 
     def issue(self, op: g.Mma) -> None:
         self.make_readable(op.a, op.b)
@@ -135,9 +192,8 @@ class Scheduler(Builder):
             self.make_readable(acc := op.acc)
         (pending,) = self.emit(g.Wgmma(op.a, op.b, acc, op.tiling), _in_flight(op))
         pending.name = op.result.name
-        self.groups.append(
-            Group({op.result: pending}, matmuls.memory_read_by(op), reads_registers=op in self.unchained)
-        )
+        reads_registers = op in self.unchained and op not in self.prepared
+        self.groups.append(Group({op.result: pending}, matmuls.memory_read_by(op), reads_registers=reads_registers))
 
     def claim(self, tile: Value, wanted: Type | None = None) -> Value | None:
         """Takes over the registers of `tile`, if it is in flight as `wanted`, for the one operation that uses it."""
@@ -149,23 +205,29 @@ class Scheduler(Builder):
     def make_readable(self, *tiles: Value) -> None:
         self.retire_through(lambda group: not group.accumulators.keys().isdisjoint(tiles))
 
+    def _is_read_by_threads(self, group: Group) -> bool:
+        return any(not matmuls.is_wgmma(user) for tile in group.accumulators for user in self.users.get(tile, ()))
+
     def retire_through(self, is_needed: Callable[[Group], bool]) -> None:
         self.retire(max((i + 1 for i, group in enumerate(self.groups) if is_needed(group)), default=0))
 
-    def retire(self, count: int) -> None:
-        """Waits for the oldest groups."""
+    def retire(self, count: int, *passing: Value) -> Values:
+        """Waits for the oldest groups. Gives the tiles that are `passing` through that wait, as they are after it."""
         if count <= 0:
-            return
+            return passing
+        if self.previous is self.groups[0] and self._is_read_by_threads(self.previous):
+            count = len(self.groups)  # ptxas counts no groups across a loop's end, and would serialise every wgmma
         finished, self.groups = self.groups[:count], self.groups[count:]
         tiles = {tile: pending for group in finished for tile, pending in group.accumulators.items()}
-        wait = g.WgmmaWait(len(self.groups), tuple(tiles.values()))
-        self.emit(wait)
-        wait.results = tuple(tiles)
+        wait = g.WgmmaWait(len(self.groups), (*tiles.values(), *passing))
+        passed = self.emit(wait, *types_of(passing))
+        wait.results = (*tiles, *passed)
         for tile in tiles:
             tile.op = wait
         for group in finished:
             group.retired_by = wait
             self.block.ops += group.releases
+        return passed
 
     # ---- Loops that leave wgmmas in flight
 
@@ -177,6 +239,7 @@ class Scheduler(Builder):
                 arriving[old] = Value(_in_flight(new.op), name=old.name)
                 self.users[old] = [user for user in self.users.get(old, ()) if user not in rest]
         deferred, held = self.nested(work.block)._overlap_body(arriving)
+        _reuse_registers(work, arriving)
         _hand_on_through_branches(work, arriving, held)
         loop.body.args = (*(arriving.get(arg, arg) for arg in loop.body.args), *held)
         if isinstance(loop, Loop):
@@ -212,7 +275,7 @@ class Scheduler(Builder):
     def _overlap_body(self, arriving: dict[Value, Value]) -> tuple[list[g.Release], Values]:
         """Gives the releases that are left to the next iteration, and the names that their stages have there."""
         staged = {op.result for op in self.block.ops if isinstance(op, g.ToShared)}
-        previous = Group(dict(arriving), staged)
+        previous = self.previous = Group(dict(arriving), staged)
         self.groups.append(previous)
 
         last = self._all_but_the_yield()
@@ -227,6 +290,18 @@ class Scheduler(Builder):
         with after(self.block, previous.retired_by) as b:
             b.block.ops += [_released_instead(*pair) for pair in zip(deferred, held)]
         return deferred, held
+
+
+def _reuse_registers(work: WorkingBlock, arriving: dict[Value, Value]) -> None:
+    """A wgmma that starts from zero overwrites its result of the iteration before, once that has been waited for.
+
+    With registers of its own, the loop would copy them while they are in flight, and ptxas would serialise it.
+    """
+    order = work.block.ops
+    for old in arriving:
+        new = work.update_of(old)
+        if new and isinstance(op := new.op, g.Wgmma) and op.acc is None and old.op in order[: order.index(op)]:
+            op.acc, op.overwrites = old, True
 
 
 def _hand_on_through_branches(work: WorkingBlock, arriving: dict[Value, Value], held: Values) -> None:

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 
 from tilewright.gpu.analysis.matmuls import is_wgmma, memory_read_by
 from tilewright.gpu.analysis.operand_buffers import share_memory
+from tilewright.gpu.analysis.program import origin
 from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import STAGE, InFlight, Memory, Shared, memory_layout_of
+from tilewright.gpu.ir.types import STAGE, InFlight, Memory, Shared, is_tile, memory_layout_of
 from tilewright.gpu.verify.faults import require
 from tilewright.ir.arith import Constant, Elementwise
 from tilewright.ir.control import For, If, Loop, Yield
@@ -110,6 +111,8 @@ class Group:
     accumulators: set[Value]
     reads: set[Value]
     overwritten: list[g.ToShared] = field(default_factory=list)
+    left: Value | None = None  # the tile whose registers a wgmma reads
+    meanwhile: set[Value] = field(default_factory=set)  # what has been computed since the group was issued
 
 
 class Checker:
@@ -133,6 +136,8 @@ class Checker:
             if not isinstance(op, Yield):
                 self._check_operands(op)
                 self._visit(op)
+                for group in self.groups:
+                    group.meanwhile.update(op.results)
 
     def _check_operands(self, op: Op) -> None:
         for operand in op.operands():
@@ -163,11 +168,11 @@ class Checker:
             case g.Wgmma():
                 if op.acc and isinstance(op.acc.type, InFlight):
                     self._claim(op, op.acc, self.groups)
-                self.groups.append(Group({op.result}, memory_read_by(op)))
+                self.groups.append(Group({op.result}, memory_read_by(op), left=origin(op.a) if is_tile(op.a) else None))
             case g.WgmmaWait():
                 retired = len(self.groups) - op.pending
                 require(retired > 0, op, "it retires nothing")
-                for accumulator in op.accumulators:
+                for accumulator in filter(_is_linear, op.accumulators):
                     self._claim(op, accumulator, self.groups[:retired])
                 del self.groups[:retired]
             case g.ToShared() if op.copies == 1:
@@ -234,6 +239,8 @@ class Checker:
             if isinstance(new.type, InFlight):
                 require(isinstance(old.type, InFlight), last, "it hands on an accumulator in flight as a readable one")
                 body._claim(last, new, body.groups)
+        is_early = any(group.left in previous.meanwhile for group in body.groups)
+        require(not is_early, last, "a left operand is written while the iteration before may still read its registers")
         still_read = {memory for group in body.groups for memory in group.reads}
         for store in previous.overwritten:
             is_read = any(share_memory(store.result, read) for read in still_read)

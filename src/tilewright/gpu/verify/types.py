@@ -148,7 +148,7 @@ class GpuVerifier(TileVerifier):
     def check_WgmmaWait(self, op: g.WgmmaWait) -> None:
         self.gives(op, *(each.type for each in op.accumulators))
         for waiting, ready in zip(op.accumulators, op.results):
-            require(isinstance(waiting.type, InFlight) and type(ready.type) is Distributed, "it makes tiles readable")
+            require(is_tile(waiting) and type(ready.type) is Distributed, "it makes tiles readable")
 
     def check_Mma(self, op: ops.Mma) -> None:
         if not (scales := g.scales_of(op)):

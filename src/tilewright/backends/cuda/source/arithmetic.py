@@ -136,8 +136,7 @@ def _packed_integers(function: str, dtype: DType, last: float | None) -> str | N
         shifted = f"{{0}} >> {last} & {each(ones >> last)}"
         if not dtype.is_signed:
             return shifted
-        # The old sign bit, flipped, is carried through all the bits above it if it was clear.
-        extended = f"((({shifted}) ^ {each(sign >> last)}) + {each(sign - (sign >> last))}) ^ {each(sign)}"
+        extended = f"({shifted}) + ({{0}} >> {last} & {each(sign >> last)}) * {(2 << last) - 2}"  # copies of the sign
         return extended if bits == 8 else None
     if function == "add" and bits == 8:
         return f"(({{0}} & {each(~sign)}) + ({{1}} & {each(~sign)})) ^ (({{0}} ^ {{1}}) & {each(sign)})"
