@@ -12,6 +12,7 @@ from gpu import test_epilogues as epilogues
 from gpu import test_handshakes as handshakes
 from gpu import test_loop_spellings as loop_spellings
 from gpu import test_operand_buffers as buffers
+from gpu import test_overlap as overlap
 from gpu import test_packed as packed
 from gpu import test_resources as resources
 from gpu import test_schedules as schedules
@@ -171,6 +172,8 @@ CASES = {
     "packed_arithmetic": partial(packed.packed_case, "gptq"),
     "packed_conversions": narrow_weights,
     "packed_reads": narrow_weights,
+    "late_operands": overlap.prepared_case,
+    "late_sums": overlap.chain_case,
     "transposed_chains": chains.keys_as_rows,
     "short_exponentials": chains.keys_as_rows,
     "deferred_reductions": column_sums,
