@@ -8,14 +8,14 @@ import tilewright as ct
 from tilewright.gpu.compile import lower
 from tilewright.gpu.ir.text import parse_module
 from tilewright.gpu.options import Context
-from tilewright.gpu.passes.insert_probes import insert_probes
+from tilewright.gpu.passes.insert_probes import Manner, insert_probes
 from tilewright.gpu.verify import verify
 
 
-def probed(kernel, *args):
+def probed(kernel, *args, **manner):
     """The module, and for each stretch its causes as (activity, line within the kernel)."""
     module = lower(tile_ir(kernel, args), HOPPER).module
-    probes, first = insert_probes(module), kernel.__wrapped__.__code__.co_firstlineno + 1
+    probes, first = insert_probes(module, Manner(**manner)), kernel.__wrapped__.__code__.co_firstlineno + 1
     result = Result(module, Context(HOPPER))
     verify(parse_module(result.text))
     return result, [{(str(activity), loc.line - first) for loc, activity in each} for each in probes.stretches]
@@ -79,3 +79,6 @@ def test_arithmetic_is_cut_between_long_lines_only():
         ct.store(x, 0, tile)
 
     assert probed(kernel, *vectors(1))[1][1:3] == [{("arithmetic", 1), ("arithmetic", 2)}, {("arithmetic", 3)}]
+    result, (only,) = probed(kernel, *vectors(1), is_coarse=True, has_plain_copy=False)
+    assert {("load", 1), ("arithmetic", 3), ("store", 4)} < only
+    assert result.count("g.await_load") == result.count("g.sampled") == 0

@@ -9,9 +9,10 @@ from tilewright.gpu.compile import Lowered
 from tilewright.gpu.emit import emit
 from tilewright.gpu.estimate.residency import room_for_blocks
 from tilewright.gpu.options import Options
-from tilewright.gpu.passes.insert_probes import Probes, insert_probes
+from tilewright.gpu.passes.insert_probes import Manner, Probes, insert_probes
 from tilewright.tile.function import Function
 
+MANNERS = [Manner(is_coarse, has_plain_copy) for has_plain_copy in (True, False) for is_coarse in (False, True)]
 HARMLESS_SPILL = 16
 """Bytes: the probes' own cursor and a few counters, which stay in L1."""
 
@@ -29,27 +30,34 @@ class Probed:
 
 
 def for_simulator(function: Function, target: Target, options: Options) -> Probed:
-    return _with_probes(compiler.shipping(function, target, options))
+    return _with_probes(compiler.shipping(function, target, options), MANNERS[0])
 
 
 def for_gpu(function: Function, target: Target, options: Options) -> Probed:
-    """If the probes' registers would leave room for fewer blocks, ptxas is asked to make do without them."""
+    """Takes the first of the `MANNERS` that spills little, or else the one that spills least."""
     plain = compiler.compile_stages(function, target, options)
     assert plain.module is not None
-    probed = _with_probes(Lowered(plain.module, plain.kernel))
-    stages = compiler.compile_lowered(probed.lowered, options)
-    if _resident(stages) < _resident(plain):
+    bearable = compiler.spilled(plain) + compiler.BEARABLE_SPILL
+    tried = []
+    for manner in MANNERS:
+        probed = _with_probes(Lowered(plain.module, plain.kernel), manner)
+        tried.append((manner, probed, compiler.compile_lowered(probed.lowered, options)))
+        if compiler.spilled(tried[-1][2]) <= bearable:
+            break
+    manner, probed, stages = min(tried, key=lambda attempt: compiler.spilled(attempt[2]))
+
+    if _resident(stages) < _resident(plain):  # ptxas may be able to do with fewer registers than it took
         capped = replace(probed.lowered, kernel=replace(stages.kernel, min_blocks=_resident(plain)))
-        tighter = compiler.compile_lowered(capped, options)
-        if tighter.compiled.spill_bytes <= plain.compiled.spill_bytes + HARMLESS_SPILL:
+        if compiler.spilled(tighter := compiler.compile_lowered(capped, options)) <= bearable:
             stages = tighter
-    return replace(probed, stages=stages, notes=tuple(_disturbances(plain, stages)))
+    notes = ["registers are short, so loads and stores were timed together with their arithmetic"] * manner.is_coarse
+    return replace(probed, stages=stages, notes=(*notes, *_disturbances(plain, stages)))
 
 
-def _with_probes(plain: Lowered) -> Probed:
+def _with_probes(plain: Lowered, manner: Manner) -> Probed:
     module = replace(plain.module, body=plain.module.body.clone({}))
     with located(module.loc):
-        probes = insert_probes(module)
+        probes = insert_probes(module, manner)
         return Probed(plain, Lowered(module, emit(module, [])), probes)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.core.location import Location
 from tilewright.gpu.analysis.stretches import Cause
-from tilewright.gpu.ir.probes import CLOSING_ROWS, END, HEAD_RECORDS
+from tilewright.gpu.ir.probes import CLOSING_ROWS, END, HEAD_RECORDS, SKIPPED
 from tilewright.gpu.passes.insert_probes import Probes
 
 WRAP = 1 << 32
@@ -28,6 +28,8 @@ class Track:
     warpgroup: int  # among the block's
     started: int  # the card's nanosecond
     ended: int
+    skipped_cycles: int
+    """From its start to its first stretch. A persistent block records only a portion of its work."""
     stretches: np.ndarray
     cycles: np.ndarray
     is_cut: bool
@@ -60,6 +62,9 @@ def tracks_in(records: np.ndarray, probes: Probes, blocks: Sequence[int]) -> Ite
         last = int(ends[0])
         is_cut = last + 1 + CLOSING_ROWS == log.rows
         count = last - is_cut  # In a full log, the last stretch has no end.
+        cycles = np.diff(clocks[: count + 1]) % WRAP
+        if (portion := _recorded_portion(numbers[:count], probes)) is None:
+            continue
         place, warpgroup = divmod(number, log.tracks_per_block)
         yield Track(
             block=blocks[place],
@@ -67,11 +72,20 @@ def tracks_in(records: np.ndarray, probes: Probes, blocks: Sequence[int]) -> Ite
             warpgroup=warpgroup,
             started=int(column[0]),
             ended=int(column[last + 2]),
-            stretches=numbers[:count].astype(np.int32),
-            cycles=np.diff(clocks[: count + 1]) % WRAP,
-            is_cut=is_cut,
+            skipped_cycles=int(cycles[: portion.start].sum()),
+            stretches=numbers[portion].astype(np.int32),
+            cycles=cycles[portion],
+            is_cut=bool(is_cut and portion.stop == count),
             whole_cycles=int(clocks[last] - clocks[0]) % WRAP,
         )
+
+
+def _recorded_portion(numbers: np.ndarray, probes: Probes) -> slice | None:
+    """The stretches between those that were skipped. A block's start and end count only if they adjoin its portion."""
+    openings, skips = np.flatnonzero(np.isin(numbers, list(probes.openings))), np.flatnonzero(numbers == SKIPPED)
+    if not openings.size:
+        return None
+    return slice(skips[skips < openings[0]].max(initial=-1) + 1, skips[skips > openings[0]].min(initial=numbers.size))
 
 
 def nanoseconds_of(records: np.ndarray, tracks: Sequence[Track]) -> int:

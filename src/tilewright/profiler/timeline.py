@@ -37,9 +37,9 @@ def lanes_of(kernel: KernelProfile, most_blocks: int, most_stretches: int) -> li
         is_alone = sum((other.block, other.role) == (track.block, track.role) for other in tracks) == 1
         name = track.role if is_alone else f"{track.role} {track.warpgroup}"
         start, per_cycle = ((track.started - origin) / 1000, 1 / kernel._megahertz) if kernel._megahertz else (0, 1)
-        lanes.append(
-            Lane(track, name, start, per_cycle, *(a[:most_stretches] for a in (track.stretches, track.cycles)))
-        )
+        start += track.skipped_cycles * per_cycle
+        shown = slice(most_stretches)
+        lanes.append(Lane(track, name, start, per_cycle, track.stretches[shown], track.cycles[shown]))
     return lanes
 
 

@@ -81,11 +81,11 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
         warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
         return stages
 
-    if first.is_near_register_limit and _spilled(tried[0]) > BEARABLE_SPILL:
+    if first.is_near_register_limit and spilled(tried[0]) > BEARABLE_SPILL:
         smaller = lower(function, target, replace(options, spilled=True))
         if smaller.module.config != first.module.config:
             tried.append(compile_lowered(smaller, options))
-    return min(tried, key=_spilled)
+    return min(tried, key=spilled)
 
 
 def compile_lowered(lowered: Lowered, options: Options) -> Stages:
@@ -95,7 +95,7 @@ def compile_lowered(lowered: Lowered, options: Options) -> Stages:
         return Stages(kernel, cuda, nvrtc.compile(cuda, kernel.target), options.disabled, lowered.module)
 
 
-def _spilled(stages: Stages) -> int:
+def spilled(stages: Stages) -> int:
     """The bytes that a thread spills."""
     is_serialised = any("insufficient register" in line for line in stages.compiled.diagnostics)
     return stages.compiled.spill_bytes + (SERIALISATION if is_serialised else 0)

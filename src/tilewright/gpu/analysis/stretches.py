@@ -41,13 +41,14 @@ class Activity(enum.StrEnum):
     FULL_STAGE = "wait for data"
     EMPTY_STAGE = "wait for room"
     TURN = "wait for turn"
-    BARRIER = "barrier"  # and waiting for another kernel
+    BARRIER = "barrier"  # and waiting for the other partition, or for another kernel
     FENCE = "fence"  # for the memory order of an access
     DRAIN = "drain"  # of asynchronous stores and copies
     FOREIGN = "foreign code"
 
 
 WAITS = {Activity.FULL_STAGE, Activity.EMPTY_STAGE, Activity.TURN, Activity.BARRIER, Activity.FENCE, Activity.DRAIN}
+ELEMENTWISE = {Activity.ARITHMETIC, Activity.LOAD, Activity.STORE, Activity.ATOMIC}
 
 
 class Cause(NamedTuple):
@@ -148,14 +149,15 @@ def load_runs(costs: Costs, block: Block) -> Iterator[list[Op]]:
         yield run
 
 
-def stretches(costs: Costs, block: Block) -> Iterator[tuple[Block, Stretch]]:
+def stretches(costs: Costs, block: Block, is_coarse: bool) -> Iterator[tuple[Block, Stretch]]:
     """All those of a block and of the blocks within it, in the order of the text."""
-    for stretch in _joined(_without_negligible(_joined_arithmetic(_pieces(costs, block)))):
+    pieces = _joined_arithmetic(_pieces(costs, block))
+    for stretch in _joined(_without_negligible(_joined_accesses(costs, pieces) if is_coarse else pieces)):
         if stretch.weights:
             yield block, stretch
         else:
             for region in stretch.first.regions():
-                yield from stretches(costs, region)
+                yield from stretches(costs, region, is_coarse)
 
 
 def _pieces(costs: Costs, block: Block) -> Iterator[Stretch]:
@@ -220,6 +222,20 @@ def _joined_arithmetic(pieces: Iterable[Stretch]) -> list[Stretch]:
             joined[-1].extend(line)
         else:
             joined.append(line)
+    return joined
+
+
+def _joined_accesses(costs: Costs, stretches: list[Stretch]) -> list[Stretch]:
+    """Leaves ptxas free to work through a large tile piece by piece, from its load to its store."""
+    joined: list[Stretch] = []
+    for stretch in stretches:
+        if stretch.activities & {Activity.STORE, Activity.ATOMIC}:
+            stretch.weights = dict.fromkeys(stretch.weights, costs.card.l2_latency)
+        if joined and all(each.weights and each.activities <= ELEMENTWISE for each in (joined[-1], stretch)):
+            joined[-1].extend(stretch)
+            joined[-1].is_steady &= stretch.is_steady
+        else:
+            joined.append(stretch)
     return joined
 
 

@@ -84,7 +84,7 @@ def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
         return (x, y, z), part
 
     def one(number: Value) -> None:
-        e.has_own_block = e.apply("lt", number, total)
+        e.progress, e.has_own_block = (number, total), e.apply("lt", number, total)
         e.block_id, e.part = place(number)
         e.neighbour = place(e.apply("xor", number, 1))
         e.run(op.body)

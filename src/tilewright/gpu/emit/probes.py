@@ -1,11 +1,13 @@
 """The profiler's probes. Amid a kernel's work they are predicated, as a branch may make ptxas serialise wgmma."""
 
+import copy
+
 from tilewright.core.dtypes import uint32, uint64
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.core.target import WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.emit.emitter import Emitter, rules
 from tilewright.gpu.ir import probes as p
-from tilewright.ir.nodes import Value
+from tilewright.ir.nodes import Block, Value
 from tilewright.layout.linear import log2
 from tilewright.thread import ops as t
 
@@ -14,9 +16,7 @@ NOT_RECORDING = (1 << 32) - 1
 
 @rules(p.StartRecording)
 def start_recording(e: Emitter, op: p.StartRecording) -> Value:
-    x, y, z, width, height = map(e.special, ("ctaid.x", "ctaid.y", "ctaid.z", "nctaid.x", "nctaid.y"))
-    block = e.add(x, e.apply("mul", width, e.add(y, e.apply("mul", height, z))))
-    place = e.apply("and", e.apply("mul", e.cast(block, uint32), e[op.multiplier]), e[op.mask])
+    place = _place(e, op)
     thread = e.cast(e.apply("sub", e.thread, e.first_warp * WARP_THREADS), uint32)
     leads = None if e.partition.threads == 1 else e.apply("eq", e.apply("and", thread, WARPGROUP_THREADS - 1), 0)
     records = e.all(e.apply("lt", place, op.log.blocks), leads)
@@ -30,10 +30,45 @@ def start_recording(e: Emitter, op: p.StartRecording) -> Value:
     return e.variable(e.select(records, _next_row(e, op, second), e.constant(NOT_RECORDING, uint32)))
 
 
+@rules(p.Sampled)
+def sampled(e: Emitter, op: p.Sampled) -> None:
+    place = _place(e, op.start)
+    records = e.apply("lt", place, op.start.log.blocks)
+    if e.progress:
+        number, total = (e.cast(value, uint32) for value in e.progress)
+        length = e.apply("cdiv", total, p.PORTIONS)
+        first = e.apply("mul", e.apply("and", place, p.PORTIONS - 1), length)
+        records = e.apply("and", records, e.apply("lt", e.apply("sub", number, first), length))
+
+    def plain() -> None:
+        if e.progress:
+            _probe(e, op, p.SKIPPED)
+        e.run(_without_probes(op.body))
+
+    e.if_(records, lambda: e.run(op.body), plain)
+
+
+def _without_probes(block: Block) -> Block:
+    """It has the very same values and, but for control flow, operations. So both copies share a buffer's turns."""
+    ops = []
+    for op in block.ops:
+        if any(isinstance(each, p.Recording) for region in op.regions() for each in region.walk()):
+            op = copy.copy(op)
+            for name in op.region_fields:
+                setattr(op, name, _without_probes(getattr(op, name)))
+        if not isinstance(op, p.Recording):
+            ops.append(op)
+    return Block(block.args, ops)
+
+
 @rules(p.Probe)
 def probe(e: Emitter, op: p.Probe) -> None:
+    _probe(e, op, op.stretch)
+
+
+def _probe(e: Emitter, op: p.Recording, stretch: int) -> None:
     offset, has_room = _position(e, op)
-    _record(e, op.start, offset, op.stretch, has_room)
+    _record(e, op.start, offset, stretch, has_room)
     e.emit(t.Set(e[op.cursor], e.select(has_room, _next_row(e, op.start, offset), offset)))
 
 
@@ -60,6 +95,13 @@ def stop_recording(e: Emitter, op: p.StopRecording) -> None:
     e.if_(e.apply("ne", offset, NOT_RECORDING), lambda: _record_with_nanoseconds(e, start, offset, p.END, last))
     if e.partition is e.module.partitions[0]:
         e.if_(e.apply("eq", e.thread, 0), report_end)
+
+
+def _place(e: Emitter, start: p.StartRecording) -> Value:
+    """The block's among those of the log, if it is below their number."""
+    x, y, z, width, height = map(e.special, ("ctaid.x", "ctaid.y", "ctaid.z", "nctaid.x", "nctaid.y"))
+    block = e.add(x, e.apply("mul", width, e.add(y, e.apply("mul", height, z))))
+    return e.apply("and", e.apply("mul", e.cast(block, uint32), e[start.multiplier]), e[start.mask])
 
 
 def _position(e: Emitter, op: p.Recording) -> tuple[Value, Value]:

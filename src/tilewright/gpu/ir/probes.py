@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
-from tilewright.ir.nodes import Effect, Op, Value, operation
+from tilewright.ir.nodes import Block, Effect, Op, Value, operation
 
 RECORD_BYTES = 8
 END = (1 << 32) - 1
 """In place of a stretch's number, in a track's last probe."""
+SKIPPED = END - 1
+"""Likewise, where a persistent block begins work that it does not record."""
+PORTIONS = 4
+"""A persistent block records in only one of so many portions of the launch, so the probes slow it by that much less."""
 END_SLOTS = 32
 END_SLOT_RECORDS = 16
 """Every block reports when it ends, at one of so many places. They lie a line of L2 apart, lest the blocks queue."""
@@ -63,6 +67,17 @@ class Recording(Op):
     def start(self) -> StartRecording:
         assert isinstance(self.cursor.op, StartRecording)
         return self.cursor.op
+
+
+@operation("g.sampled", Effect.OTHER)
+class Sampled(Recording):
+    """Runs the body as it is in a block that records, and in all others a copy without the profiler's operations.
+
+    In the loop of a persistent block, it chooses for each of the grid's blocks, by the portion in which that lies.
+    """
+
+    cursor: Value
+    body: Block
 
 
 @operation("g.probe", Effect.OTHER)

@@ -13,13 +13,13 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir import probes as p
 from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.ir.module import Module
-from tilewright.ir.control import For, If, Loop
+from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Type
 
 MOST_RECORDS = 1 << 20
 # The blocks that record. The less each has to say, the more are asked.
-PERSISTENT_BLOCKS = 8
+PERSISTENT_BLOCKS = 16
 LOOPING_BLOCKS = 32
 STRAIGHT_BLOCKS = 128
 
@@ -32,6 +32,16 @@ PARAMETERS = (
 
 
 @dataclass(frozen=True)
+class Manner:
+    """The default is best. The alternatives need fewer registers."""
+
+    is_coarse: bool = False
+    """Whether loads and stores are timed together with the arithmetic around them."""
+    has_plain_copy: bool = True
+    """Whether blocks that do not record run a copy of the code without probes, which costs them no time."""
+
+
+@dataclass(frozen=True)
 class Probes:
     """What it takes to read a log."""
 
@@ -40,9 +50,11 @@ class Probes:
     """Of each of a block's tracks."""
     stretches: tuple[dict[Cause, float], ...]
     """By the numbers in the records, each cause's share of the stretch's time."""
+    openings: frozenset[int]
+    """The stretches with which the work for one of the grid's blocks begins."""
 
 
-def insert_probes(module: Module) -> Probes:
+def insert_probes(module: Module, manner: Manner) -> Probes:
     slots = tuple(Value(Type(dtype), name=each.name) for each in PARAMETERS for dtype in each.spec.slots)
     module.parameters += PARAMETERS
     module.body.args += slots
@@ -50,23 +62,50 @@ def insert_probes(module: Module) -> Probes:
 
     roles: list[str] = []
     shares: list[dict[Cause, float]] = []
-    starts = []
+    starts, openings = [], set()
     for partition in module.partitions:
         body = partition.body
         start = p.StartRecording(base, multiplier, mask, p.Log(0, 0, 0), first_track=len(roles), stretch=len(shares))
         (cursor,) = start.define(Type(int32)).results
-        _await_accesses(_costs(module, partition), body, cursor)
-        _probe(_costs(module, partition), cursor, shares)
-        body.ops.insert(0, start)
-        with before(body, body.ops[-1]) as b:
-            b.emit(p.StopRecording(cursor))
+        if not manner.is_coarse:
+            _await_accesses(_costs(module, partition), body, cursor)
+        work = _work_of_one_block(partition)
+        found = _stretches(_costs(module, partition), work, manner.is_coarse)
+        for number, (block, stretch) in enumerate(found, len(shares)):
+            if block is work and stretch.first is work.ops[0]:
+                openings.add(number)
+            if number != start.stretch:
+                with before(block, stretch.first) as b:
+                    b.emit(p.Probe(cursor, number))
+            shares.append({cause: weight / stretch.weight for cause, weight in stretch.weights.items()})
+
+        if manner.has_plain_copy:
+            work.ops = [p.Sampled(cursor, Block((), work.ops)), Yield()]
+        body.ops = [start, *body.ops[:-1], p.StopRecording(cursor), body.ops[-1]]
         starts.append(start)
         roles += [partition.role] * -(-(partition.threads or partition.warps * WARP_THREADS) // WARPGROUP_THREADS)
 
     log = _log(module, len(roles), len(shares))
     for start in starts:
         start.log = log
-    return Probes(log, tuple(roles), tuple(shares))
+    return Probes(log, tuple(roles), tuple(shares), frozenset(openings))
+
+
+def _work_of_one_block(partition: g.Partition) -> Block:
+    loops = (op for op in partition.body.ops if isinstance(op, g.ForEachBlock) and op.schedule is Schedule.PERSISTENT)
+    return next(loops, partition).body
+
+
+def _stretches(costs: Costs, work: Block, is_coarse: bool) -> list[tuple[Block, Stretch]]:
+    """One begins with the partition, and one with `work`. Before control flow, that is the kernel's own line's."""
+    found = list(stretches(costs, costs.partition.body, is_coarse))
+    for block in work, costs.partition.body:
+        inside = set(block.walk())
+        at = next((i for i, (_, stretch) in enumerate(found) if stretch.first in inside), len(found))
+        if at == len(found) or found[at][0] is not block:
+            found.insert(at, (block, Stretch(block.ops[0], {Cause(line_of(costs.module.loc), Activity.ARITHMETIC): 1})))
+        found[at][1].first = block.ops[0]
+    return found
 
 
 def _costs(module: Module, partition: g.Partition) -> Costs:
@@ -81,19 +120,6 @@ def _log(module: Module, tracks_per_block: int, probe_count: int) -> p.Log:
     else:
         return p.Log(STRAIGHT_BLOCKS, tracks_per_block, rows=probe_count + 2 * p.CLOSING_ROWS)  # never full
     return p.Log(blocks, tracks_per_block, rows=MOST_RECORDS // (blocks * tracks_per_block))
-
-
-def _probe(costs: Costs, cursor: Value, shares: list[dict[Cause, float]]) -> None:
-    """Adds each stretch to `shares`, and a probe before all but the first, which begins with the partition."""
-    body = costs.partition.body
-    found = list(stretches(costs, body))
-    if not found or found[0][0] is not body:  # It begins with control flow, so the start is the kernel's own line's.
-        found.insert(0, (body, Stretch(body.ops[0], {Cause(line_of(costs.module.loc), Activity.ARITHMETIC): 1})))
-    for block, stretch in found:
-        if stretch is not found[0][1]:
-            with before(block, stretch.first) as b:
-                b.emit(p.Probe(cursor, len(shares)))
-        shares.append({cause: weight / stretch.weight for cause, weight in stretch.weights.items()})
 
 
 def _await_accesses(costs: Costs, block: Block, cursor: Value) -> None:
