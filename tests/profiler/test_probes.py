@@ -72,13 +72,13 @@ def test_a_load_is_awaited_at_its_first_use_and_a_short_loop_is_timed_from_outsi
 
 def test_arithmetic_is_cut_between_long_lines_only():
     @ct.kernel
-    def kernel(x):
+    def kernel(x, out):
         tile = ct.sin(ct.load(x, 0, 4096))
         tile = tile + 1
         tile = ct.log(tile)
-        ct.store(x, 0, tile)
+        ct.store(out, 0, tile)
 
-    assert probed(kernel, *vectors(1))[1][1:3] == [{("arithmetic", 1), ("arithmetic", 2)}, {("arithmetic", 3)}]
-    result, (only,) = probed(kernel, *vectors(1), is_coarse=True, has_plain_copy=False)
+    assert probed(kernel, *vectors(2))[1][1:3] == [{("arithmetic", 1), ("arithmetic", 2)}, {("arithmetic", 3)}]
+    result, (only,) = probed(kernel, *vectors(2), is_coarse=True, has_plain_copy=False)
     assert {("load", 1), ("arithmetic", 3), ("store", 4)} < only
     assert result.count("g.await_load") == result.count("g.sampled") == 0

@@ -106,7 +106,7 @@ def test_it_runs_the_lowering_that_is_chosen_after_a_spill(spills, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90")
     monkeypatch.setattr(lowering, "NEAR_THE_LIMIT", 0)
-    monkeypatch.setattr(compiler, "_spilled", lambda stages: 1000 * (spills and not is_halved(stages.kernel)))
+    monkeypatch.setattr(compiler, "spilled", lambda stages: 1000 * (spills and not is_halved(stages.kernel)))
     kernel, grid, args, *_ = workloads.matmul(128, 128, k=64)
     with ct.backend("sim"):
         prepared = prepare(None, grid, ct.kernel(kernel._pyfunc), args)  # a new kernel has no code yet
