@@ -93,11 +93,11 @@ def test_a_large_grid_is_sampled_evenly_and_a_full_log_is_noted(monkeypatch):
     assert result.notes == ("the log was full, so a warp's shares are those of its first 4 stretches",)
 
 
-def test_a_persistent_block_records_a_quarter_of_the_launch():
+def test_a_persistent_block_records_a_quarter_of_its_work():
     a, b, out = np.ones((1536, 64), np.float16), np.ones((64, 128), np.float16), np.zeros((1536, 128), np.float16)
     result = ct.profile(None, (12, 1), launch_kernels.matmul, (a, b, out))
     assert (out == 64).all()
-    # The simulator's three blocks take the grid's in turn. Of their quarters, they get only 0, 4 and 8.
+    # The simulator's three blocks run four of the grid's each, and record their first, second and third.
     consumers = [track for track in result._tracks if track.warpgroup == 0]
     stores = [
         sum("store" in [cause.activity for cause in result._stretches[n]] for n in t.stretches) for t in consumers

@@ -33,13 +33,16 @@ def for_simulator(function: Function, target: Target, options: Options) -> Probe
     return _with_probes(compiler.shipping(function, target, options), MANNERS[0])
 
 
-def for_gpu(function: Function, target: Target, options: Options) -> Probed:
-    """Takes the first of the `MANNERS` that spills little, or else the one that spills least."""
+def for_gpu(function: Function, target: Target, options: Options, is_one_wave: bool) -> Probed:
+    """Takes the first of the `MANNERS` that spills little, or else the one that spills least.
+
+    A launch of one wave lasts as long as the blocks that record, so a plain copy would gain it nothing.
+    """
     plain = compiler.compile_stages(function, target, options)
     assert plain.module is not None
     bearable = compiler.spilled(plain) + compiler.BEARABLE_SPILL
     tried = []
-    for manner in MANNERS:
+    for manner in (each for each in MANNERS if not (is_one_wave and each.has_plain_copy)):
         probed = _with_probes(Lowered(plain.module, plain.kernel), manner)
         tried.append((manner, probed, compiler.compile_lowered(probed.lowered, options)))
         if compiler.spilled(tried[-1][2]) <= bearable:

@@ -1,7 +1,6 @@
 """Executables that run a kernel's code with probes in place of its own, and keep the log of the last launch."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
@@ -35,7 +34,6 @@ class Recorder:
     `ir` is the kernel's tile IR, not yet optimised.
     """
 
-    compile: ClassVar[Callable[[Function, Target, Options], Probed]]
     _known: ClassVar[WeakKeyDictionary[Function, dict[tuple, tuple[Probed, Executable]]]] = WeakKeyDictionary()
 
     def __init__(self, ir: Function, target: Target) -> None:
@@ -44,6 +42,7 @@ class Recorder:
         """The code that ran last."""
         self.is_flattened = False
         """Whether its grid was too tall for the hardware, so that it took that as three more arguments."""
+        self.is_one_wave = False
         self.blocks: list[int] = []
         """For each place in the log, the number of the hardware's block that takes it, if the grid has that block."""
 
@@ -76,16 +75,22 @@ class Recorder:
                 options = replace(options, arrays_suit_tma=False)
 
     def _code(self, options: Options) -> tuple[Probed, Executable]:
-        known, key = self._known.setdefault(self.ir, {}), (type(self), self.target, options, self.is_flattened)
+        known, key = (
+            self._known.setdefault(self.ir, {}),
+            (type(self), self.target, options, self.is_flattened, self.is_one_wave),
+        )
         if key not in known:
             function = pipeline.optimized(self.ir, settings.current())
             function = flatten_grid(function) if self.is_flattened else function
-            probed = Deadline(function.name).run(type(self).compile, function, self.target, options)
+            probed = Deadline(function.name).run(self._compile, function, options)
             known[key] = probed, self._executable(probed, function)
         return known[key]
 
     def _is_too_tall(self, grid: Grid) -> bool:
         return False
+
+    def _compile(self, function: Function, options: Options) -> Probed:
+        raise NotImplementedError
 
     def _encodes(self, tensor_map: TensorMap, slots: Slots) -> bool:
         raise NotImplementedError
@@ -108,8 +113,6 @@ class Recorder:
 class GpuRecorder(Recorder):
     """Launches are only queued, so kernels that wait for each other on different streams still can."""
 
-    compile = probing.for_gpu
-
     def __init__(self, ir: Function, target: Target, ordinal: int) -> None:
         super().__init__(ir, target)
         self._ordinal, self._records = ordinal, 0
@@ -117,6 +120,7 @@ class GpuRecorder(Recorder):
         self._finished = None  # an event, since the user may destroy the stream
 
     def launch(self, grid: Grid, slots: Slots, stream: int = 0, dependent: bool = False) -> None:
+        self.is_one_wave = math.prod(grid) <= driver.device().multiprocessors
         super().launch(grid, slots, stream)
         if self._finished is None:
             self._finished = driver.call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
@@ -124,6 +128,9 @@ class GpuRecorder(Recorder):
 
     def _is_too_tall(self, grid: Grid) -> bool:
         return max(grid[1:]) > MOST_BLOCKS_YZ
+
+    def _compile(self, function: Function, options: Options) -> Probed:
+        return probing.for_gpu(function, self.target, options, self.is_one_wave)
 
     def _encodes(self, tensor_map: TensorMap, slots: Slots) -> bool:
         return tensor_maps.encode(tensor_map, slots) is not None
@@ -158,7 +165,8 @@ class GpuRecorder(Recorder):
 
 
 class SimulatedRecorder(Recorder):
-    compile = probing.for_simulator
+    def _compile(self, function: Function, options: Options) -> Probed:
+        return probing.for_simulator(function, self.target, options)
 
     def _encodes(self, tensor_map: TensorMap, slots: Slots) -> bool:
         from tilewright.backends.sim.faults import Fault

@@ -62,7 +62,6 @@ class Emitter(ThreadBuilder):
         self.buffer_turns: dict[g.ToShared, Value] = {}
         self.num_blocks = self.grid or tuple(self.special(f"nctaid.{axis}") for axis in "xyz")
         self.block_id = tuple(self.special(f"ctaid.{axis}") for axis in "xyz")
-        self.progress: tuple[Value, Value] | None = None  # of a persistent block: the number of its work, and of all
         self.part = self.int32(0)
         self.neighbour: tuple[Values, Value] = self.block_id, self.part
         self.has_own_block = self.apply("eq", self.part, 0)

@@ -9,7 +9,7 @@ from tilewright.gpu.config import NEIGHBOURS, Schedule
 from tilewright.gpu.emit.emitter import Cursor, Emitter, rules
 from tilewright.gpu.emit.pipelines import await_releases
 from tilewright.gpu.ir import ops as g
-from tilewright.ir.nodes import Value, Values
+from tilewright.ir.nodes import Block, Value, Values
 from tilewright.layout.linear import log2
 from tilewright.thread import ops as t
 from tilewright.tile import ops
@@ -68,11 +68,25 @@ def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
         hardware, e.block_id = e.block_id, _longest_first_along(e, e.config.growing_axis)
         e.run(op.body)
         e.block_id = hardware
-        return
+    else:
+        persist(e, op.body, e.special("ctaid.x"), end_of_work(e))
 
-    config, (columns, rows, layers) = e.config, e.grid
+
+def _work_count(e: Emitter) -> Value:
+    """Of a persistent kernel: the grid's blocks, times their parts."""
+    (columns, rows, layers), parts = e.grid, e.config.parts * e.config.tile_blocks
+    return e.apply("mul", e.apply("mul", columns, rows), e.apply("mul", layers, parts))
+
+
+def end_of_work(e: Emitter) -> Value:
+    """The same in whole clusters."""
+    return e.apply("mul", e.apply("cdiv", _work_count(e), e.config.cluster), e.config.cluster)
+
+
+def persist(e: Emitter, body: Block, start: Value, stop: Value) -> None:
+    """Runs `body` for the work number `start`, and for this block's later ones that lie before `stop`."""
+    config, (columns, rows, _), total = e.config, e.grid, _work_count(e)
     parts = config.parts * config.tile_blocks
-    total = e.apply("mul", e.apply("mul", columns, rows), e.apply("mul", layers, parts))
 
     def place(number: Value) -> tuple[Values, Value]:
         """The block and its part. The odd block out of a pair goes along with its neighbour."""
@@ -84,13 +98,12 @@ def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
         return (x, y, z), part
 
     def one(number: Value) -> None:
-        e.progress, e.has_own_block = (number, total), e.apply("lt", number, total)
+        e.has_own_block = e.apply("lt", number, total)
         e.block_id, e.part = place(number)
         e.neighbour = place(e.apply("xor", number, 1))
-        e.run(op.body)
+        e.run(body)
 
-    whole_clusters = e.apply("mul", e.apply("cdiv", total, config.cluster), config.cluster)
-    e.for_(e.special("ctaid.x"), whole_clusters, e.special("nctaid.x"), (), one)
+    e.for_(start, stop, e.special("nctaid.x"), (), one)
 
 
 def _divide(e: Emitter, number: Value, divisor: Value) -> tuple[Value, Value]:

@@ -2,10 +2,11 @@
 
 import copy
 
-from tilewright.core.dtypes import uint32, uint64
+from tilewright.core.dtypes import int32, uint32, uint64
 from tilewright.core.modes import MemoryOrder, MemoryScope
 from tilewright.core.target import WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.emit.emitter import Emitter, rules
+from tilewright.gpu.emit.partitions import end_of_work, persist
 from tilewright.gpu.ir import probes as p
 from tilewright.ir.nodes import Block, Value
 from tilewright.layout.linear import log2
@@ -32,20 +33,29 @@ def start_recording(e: Emitter, op: p.StartRecording) -> Value:
 
 @rules(p.Sampled)
 def sampled(e: Emitter, op: p.Sampled) -> None:
-    place = _place(e, op.start)
+    records = e.apply("lt", _place(e, op.start), op.start.log.blocks)
+    e.if_(records, lambda: e.run(op.body), lambda: e.run(_without_probes(op.body)))
+
+
+@rules(p.SampledLoop)
+def sampled_loop(e: Emitter, op: p.SampledLoop) -> None:
+    """Three loops in a row. With a branch in one loop, ptxas would keep the invariants of both copies in registers."""
+    place, end = _place(e, op.start), end_of_work(e)
+    first, step = e.special("ctaid.x"), e.special("nctaid.x")
+    iterations = e.apply("cdiv", e.apply("sub", end, first), step)
+
+    def start_of(portion: Value) -> Value:
+        before = e.apply("cdiv", e.apply("mul", iterations, portion), p.PORTIONS)
+        return e.select(e.apply("lt", before, iterations), e.add(first, e.apply("mul", before, step)), end)
+
     records = e.apply("lt", place, op.start.log.blocks)
-    if e.progress:
-        number, total = (e.cast(value, uint32) for value in e.progress)
-        length = e.apply("cdiv", total, p.PORTIONS)
-        first = e.apply("mul", e.apply("and", place, p.PORTIONS - 1), length)
-        records = e.apply("and", records, e.apply("lt", e.apply("sub", number, first), length))
-
-    def plain() -> None:
-        if e.progress:
-            _probe(e, op, p.SKIPPED)
-        e.run(_without_probes(op.body))
-
-    e.if_(records, lambda: e.run(op.body), plain)
+    portion = e.cast(e.apply("and", place, p.PORTIONS - 1), int32)
+    start, stop = (e.select(records, start_of(each), first) for each in (portion, e.add(portion, 1)))
+    e.if_(e.apply("lt", first, start), lambda: _probe(e, op, p.SKIPPED))
+    persist(e, _without_probes(op.body), first, start)
+    persist(e, op.body, start, stop)
+    e.if_(e.apply("lt", stop, end), lambda: _probe(e, op, p.SKIPPED))
+    persist(e, _without_probes(op.body), stop, end)
 
 
 def _without_probes(block: Block) -> Block:

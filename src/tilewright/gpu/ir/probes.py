@@ -10,7 +10,7 @@ END = (1 << 32) - 1
 SKIPPED = END - 1
 """Likewise, where a persistent block begins work that it does not record."""
 PORTIONS = 4
-"""A persistent block records in only one of so many portions of the launch, so the probes slow it by that much less."""
+"""A persistent block records in only one of so many portions of its work, so the probes slow it by that much less."""
 END_SLOTS = 32
 END_SLOT_RECORDS = 16
 """Every block reports when it ends, at one of so many places. They lie a line of L2 apart, lest the blocks queue."""
@@ -71,10 +71,15 @@ class Recording(Op):
 
 @operation("g.sampled", Effect.OTHER)
 class Sampled(Recording):
-    """Runs the body as it is in a block that records, and in all others a copy without the profiler's operations.
+    """Runs the body as it is in a block that records, and in all others a copy without the profiler's operations."""
 
-    In the loop of a persistent block, it chooses for each of the grid's blocks, by the portion in which that lies.
-    """
+    cursor: Value
+    body: Block
+
+
+@operation("g.sampled_loop", Effect.OTHER)
+class SampledLoop(Recording):
+    """A persistent ForEachBlock. Outside the portion that this block records, it runs such a copy of its body."""
 
     cursor: Value
     body: Block

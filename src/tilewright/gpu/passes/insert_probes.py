@@ -69,7 +69,8 @@ def insert_probes(module: Module, manner: Manner) -> Probes:
         (cursor,) = start.define(Type(int32)).results
         if not manner.is_coarse:
             _await_accesses(_costs(module, partition), body, cursor)
-        work = _work_of_one_block(partition)
+        loop = _persistent_loop(partition)
+        work = loop.body if loop else body
         found = _stretches(_costs(module, partition), work, manner.is_coarse)
         for number, (block, stretch) in enumerate(found, len(shares)):
             if block is work and stretch.first is work.ops[0]:
@@ -79,8 +80,10 @@ def insert_probes(module: Module, manner: Manner) -> Probes:
                     b.emit(p.Probe(cursor, number))
             shares.append({cause: weight / stretch.weight for cause, weight in stretch.weights.items()})
 
-        if manner.has_plain_copy:
-            work.ops = [p.Sampled(cursor, Block((), work.ops)), Yield()]
+        if manner.has_plain_copy and loop:
+            body.ops[body.ops.index(loop)] = g.in_place_of(loop, p.SampledLoop(cursor, work))
+        elif manner.has_plain_copy:
+            body.ops = [p.Sampled(cursor, Block((), body.ops)), Yield()]
         body.ops = [start, *body.ops[:-1], p.StopRecording(cursor), body.ops[-1]]
         starts.append(start)
         roles += [partition.role] * -(-(partition.threads or partition.warps * WARP_THREADS) // WARPGROUP_THREADS)
@@ -91,9 +94,9 @@ def insert_probes(module: Module, manner: Manner) -> Probes:
     return Probes(log, tuple(roles), tuple(shares), frozenset(openings))
 
 
-def _work_of_one_block(partition: g.Partition) -> Block:
+def _persistent_loop(partition: g.Partition) -> g.ForEachBlock | None:
     loops = (op for op in partition.body.ops if isinstance(op, g.ForEachBlock) and op.schedule is Schedule.PERSISTENT)
-    return next(loops, partition).body
+    return next(loops, None)
 
 
 def _stretches(costs: Costs, work: Block, is_coarse: bool) -> list[tuple[Block, Stretch]]:
