@@ -31,7 +31,7 @@ NEEDS = {
     "memory": [],
     "models": ["transformers"],
     "ops": ["torch"],
-    "profiling": [],
+    "profiling": ["torch"],
     "running": ["cuda.bindings"],
     "sizes": [],
     "tuning": [],
