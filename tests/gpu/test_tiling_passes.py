@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from gpu import test_optimisations as cases
 from gpu import test_workloads as workloads
-from gpu.ir_text import run_tile_pass, text_before
+from gpu.ir_text import run_tile_pass, text_before, tile_ir
 from gpu.running import empty
 from ml_dtypes import float8_e4m3fn
 
 import tilewright as ct
 from tilewright.core.target import Target
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.registers import peak_words
 from tilewright.gpu.passes.from_tile_ir import from_tile_ir
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
@@ -166,3 +168,24 @@ def test_from_tile_ir():
         g.tile_at
         g.store
     """)
+
+
+@ct.kernel
+def masked_chain(q, k, row, out, IS_MASKED: ct.Constant[bool]):
+    acc = ct.zeros((128, 128), ct.float32)
+    for m in range(q.shape[0] // 64):
+        query = ct.load(q, (m, 0), (64, 128))
+        score = ct.mma(ct.load(k, (0, 0), (128, 128)), query.T, ct.zeros((128, 64), ct.float32))
+        shift, bent = ct.load(row, m, 64), ct.tanh(score)
+        slope, square, score = 1 - bent * bent, bent * bent, 2 * bent
+        if IS_MASKED and m % 3 == 0:
+            score = ct.where(ct.arange(64, dtype=ct.int32) < m, score, 0.0)
+        acc = ct.mma(((score - shift[None, :]) * slope + square).astype(q.dtype), query, acc)
+    ct.store(out, (0, 0), acc)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_reshape_or_a_mask_does_not_make_the_tiles_of_a_chain_whole(is_masked):
+    args = empty(256, 128), empty(256, 128), empty(256, dtype=np.float32), empty(128, 128, dtype=np.float32), is_masked
+    accumulator, scores = 128 * 128, 128 * 64
+    assert accumulator + scores <= peak_words(Program(tile_ir(masked_chain, args))) < accumulator + 2 * scores

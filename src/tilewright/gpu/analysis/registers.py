@@ -7,7 +7,7 @@ from tilewright.gpu.analysis.matmuls import major_matmuls
 from tilewright.gpu.analysis.program import Program, is_load, origin
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
-from tilewright.ir.control import For, Loop
+from tilewright.ir.control import For, If, Loop
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout.shared import WORD, aligned
 from tilewright.tile import ops
@@ -51,15 +51,14 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
         live, peak = set(live_after), 0
         for op in reversed(block.ops):
             live -= set(op.results)
-            inside = _defined_in(op)
+            inside, is_passed = _defined_in(op), around_matmuls and _is_step_of_chain(op)
             if isinstance(op, For | Loop):
                 invariant = set().union(*map(held, op.body.ops)) - inside
                 peak = max(peak, peak_in(op.body, live | invariant))
-            elif not isinstance(op, ops.Reduce | ops.Scan):
+            elif not (is_passed or isinstance(op, ops.Reduce | ops.Scan)):
                 peak = max([peak, *(peak_in(region, live) for region in op.regions())])
             live |= held(op) - inside
-            # Between matmuls, ptxas works through a chain of elementwise steps a few elements at a time.
-            if not (around_matmuls and isinstance(op, Elementwise | Cast | Select | ops.Broadcast | Constant)):
+            if not is_passed:
                 peak = max(peak, sum(elements(tile) * tile.dtype.bytes for tile in live) // WORD)
         return peak
 
@@ -81,6 +80,16 @@ def resident_blocks(program: Program) -> int | None:
     if any(map(strides, program.all(For))):
         return program.function.hints.occupancy or 1
     return None
+
+
+def _is_step_of_chain(op: Op) -> bool:
+    """Between matmuls, ptxas works through elementwise steps a few elements at a time, so their tiles are never whole.
+
+    A change of indices makes no code, and a branch around such steps, as a mask has, leaves them elementwise.
+    """
+    if isinstance(op, If):
+        return all(_is_step_of_chain(inner) for region in op.regions() for inner in region.ops[:-1])
+    return isinstance(op, Elementwise | Cast | Select | Constant | ops.Broadcast | ops.Iota | ops.Reshape)
 
 
 def _defined_in(op: Op) -> set[Value]:
