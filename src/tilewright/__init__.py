@@ -65,11 +65,6 @@ from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch
 from tilewright.runtime.trace_page import trace
 
-if TYPE_CHECKING:
-    # What `__getattr__` gives is `Any`, as a kernel under `ct.tune.autotune` would then be.
-    # `ops` and `distributed` are built on this module, so they cannot be named here.
-    from tilewright import autograd, compilation, jax, simt, tune  # noqa: F401
-
 __version__ = VERSION
 
 __all__ = [  # noqa: RUF022 (in groups)
@@ -89,11 +84,14 @@ __all__ += lang.__all__
 
 _ON_DEMAND = ("autograd", "compilation", "distributed", "jax", "ops", "simt", "tune")
 
+if TYPE_CHECKING:  # To a type checker, all that `__getattr__` gives would be `Any`, and so would a misspelt name.
+    from tilewright import autograd, compilation, distributed, jax, ops, simt, tune  # noqa: F401
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in _ON_DEMAND:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name in _ON_DEMAND:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

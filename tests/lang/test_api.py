@@ -5,6 +5,7 @@ import doctest
 import functools
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -86,4 +87,18 @@ def test_type_checkers_see_the_modules_that_load_on_demand():
     statements = ast.parse(inspect.getsource(ct)).body
     (guard,) = (each for each in statements if isinstance(each, ast.If) and ast.unparse(each.test) == "TYPE_CHECKING")
     named = {alias.name for each in guard.body for alias in each.names}
-    assert named == set(ct._ON_DEMAND) - {"ops", "distributed"}
+    assert named == set(ct._ON_DEMAND)
+
+
+def test_type_checkers_know_what_each_operation_gives():
+    owners = ct, ct.autograd, ct.DType, ct.Tile, ct.Array, ct.TiledView, ct.lang.views.RawArrayMemory
+    vague = set()
+    for owner in owners:
+        for name in getattr(owner, "__all__", None) or vars(owner):
+            member = getattr(owner, name)
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function) and (name[0] != "_" or name in ("__call__", "__getitem__")):
+                first, *_ = typing.get_overloads(function) or [function]
+                if re.search(r"\bAny\b", str(first.__annotations__.get("return", "Any"))):
+                    vague.add(name)
+    assert not vague

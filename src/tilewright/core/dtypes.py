@@ -3,7 +3,10 @@
 import enum
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.lang.tiles import Tile
 
 
 class Kind(enum.Enum):
@@ -65,7 +68,7 @@ class DType:
         low, high = self.limits
         return (value - low) % (high - low + 1) + low
 
-    def __call__(self, value: Any, /) -> Any:
+    def __call__(self, value: Any, /) -> "Tile":
         raise TypeError(f"{self.name}(...) makes a scalar inside a kernel; it cannot be called on the host")
 
     def __reduce__(self) -> tuple[Any, ...]:

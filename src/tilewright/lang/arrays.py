@@ -1,7 +1,8 @@
 """Arrays, as kernels see them."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, SupportsIndex, overload
 
 from tilewright.core.dtypes import DType, int32, int64
 from tilewright.core.errors import TileStepError, TileTypeError
@@ -31,6 +32,8 @@ from tilewright.lang.tiles import Tile
 from tilewright.lang.views import RawArrayMemory, TiledView
 from tilewright.tile.ops import ListItem
 
+_Subscript = SupportsIndex | slice | EllipsisType | None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Array:
@@ -59,12 +62,12 @@ class Array:
         return self._memory.ndim
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Tile, ...]:
         """The extent of each axis: a run-time integer, unless an `ArrayAnnotation` makes it a constant."""
         return _sizes(self._memory.extents)
 
     @property
-    def strides(self) -> tuple[Any, ...]:
+    def strides(self) -> tuple[Tile, ...]:
         """For each axis, the distance in elements between neighbours."""
         return _sizes(self._memory.strides)
 
@@ -136,6 +139,10 @@ class Array:
         """
         return RawArrayMemory(self._memory.base, self._memory.index_dtype)
 
+    @overload
+    def __getitem__(self, key: SupportsIndex | tuple[SupportsIndex, ...]) -> Tile: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> "Array": ...
     def __getitem__(self, key: Any) -> Any:
         items = per_axis_items(key, self.ndim, f"an array of rank {self.ndim}")
         if any(item is None or isinstance(item, slice) for item in items):

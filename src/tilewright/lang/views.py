@@ -1,5 +1,6 @@
 """Other ways to address an array: as a grid of tiles, and by raw offsets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -227,7 +228,7 @@ class RawArrayMemory:
         return self._at(offset, mask).update("cas", desired, memory_order, memory_scope, expected)
 
     @staticmethod
-    def _atomic(function: str, example: int) -> Any:
+    def _atomic(function: str, example: int) -> Callable[..., Tile]:
         def method(
             self: "RawArrayMemory",
             offset: Any,
