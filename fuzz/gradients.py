@@ -4,7 +4,8 @@
 
 The kernels are free of races and keep their values moderate. Otherwise they mix all that differentiation tells apart:
 loads that are private, shared, overlapping or chosen by data; sums, recurrences and online softmaxes; branches; and
-outputs that are partly written, overwritten, added to, or read again.
+outputs that are partly written, overwritten, added to, raised to a maximum, read again, or not used. Some treat all
+rows of blocks alike, or nearly so, and are launched again with more rows, where they may get the same plan.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import tilewright as ct
 from tilewright.autograd.passes import depth
 
 INPUTS = ("x", "y", "w")
-OUTPUTS = ("out", "sums")
+OUTPUTS = ("out", "sums", "peaks")
 _SLOTS = 3
 """The tiles of `out` that each block has to itself."""
 _STEP = 1e-6
@@ -75,7 +76,7 @@ def softmax(tile, axis):
 
 
 @ct.kernel
-def random_kernel(x, y, w, ids, out, sums, scale, T: ct.Constant[int]):
+def random_kernel(x, y, w, ids, out, sums, peaks, scale, T: ct.Constant[int]):
     i, j = ct.bid(0), ct.bid(1)
     block = i + j * ct.num_blocks(0)
     rows, columns = ct.arange(T, dtype=ct.int32)[:, None], ct.arange(T, dtype=ct.int32)[None, :]
@@ -87,11 +88,13 @@ def random_kernel(x, y, w, ids, out, sums, scale, T: ct.Constant[int]):
 class Writer:
     """Writes a kernel's body. Every variable is a tile of T x T."""
 
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, is_batched: bool) -> None:
         self.rng = rng
         self.lines: list[str] = []
         self.tiles: list[str] = []
-        self.indices = ["i", "j"]
+        self.is_batched = is_batched
+        """Whether `i` mostly serves only to choose a block's own rows."""
+        self.indices = ["j"] if is_batched and rng.random() < 0.8 else ["i", "j"]
         self.depth = 1
         self.count = 0
         self.is_plain = rng.random() < 0.5
@@ -121,6 +124,10 @@ class Writer:
 
     def load(self) -> str:
         array, row, column = self.rng.choice("xxy"), self.index(), self.index()
+        if self.is_batched and self.rng.random() < 0.9:
+            own = [f"ct.load(x, (i, {column}), (T, T), padding_mode=ZERO)", "ct.gather(x, (i * T + rows, columns))"]
+            shared = [f"ct.load(w, {row}, T, padding_mode=ZERO)", "ct.gather(y, (ct.gather(ids, rows + i), columns))"]
+            return self.rng.choice([own[0]] * 4 + own + shared)
         tile = f"({row}, {column}), (T, T), padding_mode=ZERO"
         elements = f"({row} * T + rows, {column} * T + columns)"
         return self.rng.choice(
@@ -173,6 +180,7 @@ class Writer:
         for _ in range(count):
             nested: list[Callable[[], Any]] = [self.branch, self.loop, self.loop, self.online_softmax]
             effects: list[Callable[[], Any]] = [self.add] if self.is_plain else [self.add, self.store, self.reread]
+            effects += [self.contend] * (self.rng.random() < 0.4)
             self.rng.choice([self.define] * 3 + effects + (nested if self.depth < 3 else []))()
 
     def define(self, expression: str = "") -> str:
@@ -180,19 +188,27 @@ class Writer:
         self.tiles.append(name)
         return name
 
-    def store(self, slot: str = "") -> None:
+    def place(self, slot: str = "") -> tuple[str, str]:
+        """The index of one of this block's own tiles of `out`."""
         slot = slot or f"{self.index()} % {_SLOTS}"
+        return ("i", f"(j * {_SLOTS} + {slot})") if self.is_batched else ("block", slot)
+
+    def store(self, slot: str = "") -> None:
+        row, column = self.place(slot)
         if self.rng.random() < 0.7:
-            self.line(f"ct.store(out, (block, {slot}), {self.tile()})")
+            self.line(f"ct.store(out, ({row}, {column}), {self.tile()})")
         else:
             mask = self.rng.choice(["None", "rows != columns"])
-            self.line(f"ct.scatter(out, (block * T + rows, {slot} * T + columns), {self.tile()}, mask={mask})")
+            self.line(f"ct.scatter(out, ({row} * T + rows, {column} * T + columns), {self.tile()}, mask={mask})")
 
     def add(self) -> None:
         self.line(f"ct.atomic_add(sums, ({self.index()} + rows, columns // 2), {self.tile()})")
 
+    def contend(self) -> None:
+        self.line(f"ct.atomic_max(peaks, ({self.index()} + rows, columns // 2), {self.tile()} + ramp)")
+
     def reread(self) -> None:
-        self.define(f"ct.load(out, (block, {self.index()} % {_SLOTS}), (T, T), padding_mode=ZERO)")
+        self.define(f"ct.load(out, ({', '.join(self.place())}), (T, T), padding_mode=ZERO)")
 
     def branch(self) -> None:
         result = self.define()
@@ -293,11 +309,14 @@ class Case:
     side: int
     arrays: dict[str, torch.Tensor]
     wanted: list[str]
+    used: list[str]
+    is_batched: bool
 
     @staticmethod
-    def of(seed: int) -> "Case":
+    def of(seed: int, more_rows: int = 0) -> "Case":
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         side, grid = rng.choice([2, 3, 4, 4]), (rng.choice([1, 2, 3, 9]), rng.randint(1, 3))
+        grid, is_batched = (grid[0] + more_rows, grid[1]), rng.random() < 0.3
         ragged = [rng.choice([0, 0, 1]) for _ in range(4)]
         shapes = {
             "x": (max(grid[0], 2) * side - ragged[0], 3 * side - ragged[1]),
@@ -306,10 +325,15 @@ class Case:
             "out": (grid[0] * grid[1] * side - ragged[3], rng.randint(1, _SLOTS) * side),
             "sums": (side + 1, side),
         }
+        shapes["peaks"] = shapes["sums"]
+        if is_batched:
+            shapes["x"] = grid[0] * side - ragged[0], shapes["x"][1]
+            shapes["out"] = grid[0] * side - ragged[3], grid[1] * shapes["out"][1]
         arrays = {name: torch.randn(shape, dtype=torch.float64, generator=generator) for name, shape in shapes.items()}
         arrays["ids"] = torch.randint(0, 4, (8,), dtype=torch.int32, generator=generator)
         wanted = [name for name in (*INPUTS, *OUTPUTS) if rng.random() < 0.75] or ["x"]
-        return Case(seed, Writer(rng).kernel(), grid, side, arrays, wanted)
+        used = [name for name in OUTPUTS if rng.random() < 0.85] or ["out"]
+        return Case(seed, Writer(rng, is_batched).kernel(), grid, side, arrays, wanted, used, is_batched)
 
     def compiled(self) -> Any:
         file = f"<gradient fuzz {self.seed}>"
@@ -321,14 +345,15 @@ class Case:
 
 def check(case: Case, device: str = "cpu") -> bool:
     """Raises AssertionError if a gradient is wrong. Gives False if a kink or an overflow left nothing to compare."""
+    kernel, cases = case.compiled(), [case, *[Case.of(case.seed, more_rows=2)] * case.is_batched]
     if case.seed % 2:
-        return _compare(case, device)
+        return any([_compare(kernel, each, device) for each in cases])
     with mock.patch.multiple(depth, _STAGE_DEPTH_BYTES=16, _MOST_LIVE=0):  # so that even these tiles are split
-        return _compare(case, device)
+        return any([_compare(kernel, each, device) for each in cases])
 
 
-def _compare(case: Case, device: str) -> bool:
-    kernel, generator = case.compiled(), torch.Generator().manual_seed(case.seed)
+def _compare(kernel: Any, case: Case, device: str) -> bool:
+    generator = torch.Generator().manual_seed(case.seed)
     arrays = {name: array.to(device) for name, array in case.arrays.items()}
 
     def noise(name: str) -> torch.Tensor:
@@ -339,7 +364,7 @@ def _compare(case: Case, device: str) -> bool:
     def loss(launch: Callable[..., None], given: dict[str, torch.Tensor]) -> torch.Tensor:
         given = given | {name: given[name].clone() for name in OUTPUTS}
         launch(None, case.grid, kernel, (*(given[name] for name in (*INPUTS, "ids", *OUTPUTS)), 0.75, case.side))
-        return torch.stack([(given[name] * weights[name]).sum() for name in OUTPUTS]).sum()
+        return torch.stack([(given[name] * weights[name]).sum() for name in case.used]).sum()
 
     leaves = {name: arrays[name].clone().requires_grad_() for name in case.wanted}
     recorded, plain = loss(ct.autograd.launch, arrays | leaves), loss(ct.launch, arrays)

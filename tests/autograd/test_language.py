@@ -241,11 +241,12 @@ def bits(x, out, flag):
 
 def stored_bits(x, out, flag):
     ct.store(flag, ct.bid(0), ct.bitcast(ct.load(x, 0, 1), ct.int32))  # here
-    ct.store(out, ct.bid(0), ct.bitcast(ct.load(flag, ct.bid(0), 1), F32))
+    ct.store(out, ct.bid(0), ct.load(x, 0, 4))
 
 
 def greatest(x, out, flag):
     ct.atomic_max(out, ct.arange(4, dtype=ct.int32), ct.load(x, ct.bid(0), 4))  # here
+    ct.atomic_add(out, 0, 1.0)
 
 
 def pointer(x, out, flag):
@@ -275,8 +276,8 @@ def with_load(tile, array):
         (message, "passes data between blocks; make it two launches"),
         (neighbour, "elements of `out` that another block writes; write to another array"),
         (bits, "another's bits; use ct.autograd.stop_gradient"),
-        (stored_bits, "another's bits; use ct.autograd.stop_gradient"),
-        (greatest, "an atomic max of values that need a gradient; store each block's result"),
+        (stored_bits, "bits are stored in `flag`, where no gradient can follow; store it to an array of floats"),
+        (greatest, "extremum in `out`, which the kernel also reads or writes in another way; do the rest"),
         (pointer, "through a pointer.*; pass the array as an argument"),
         (chosen, "a branch or a loop chooses; .*inside the branch"),
         (captured, "loads or captures a value which needs one; pass that tile"),
@@ -298,8 +299,20 @@ def test_an_atomic_maximum_may_keep_a_statistic():
 
     check(measured, (2,), [x := leaf(8)], (peak := torch.zeros(1),), torch.square)
     assert peak == x.abs().max() and not peak.requires_grad
-    with pytest.raises(ct.autograd.NotDifferentiableError, match="an atomic max"):
-        ct.autograd.launch(None, (1,), measured, (x, torch.empty(8), leaf(1).clone()))
+
+
+@pytest.mark.parametrize(("atomic", "reduction"), [(ct.atomic_max, "amax"), (ct.atomic_min, "amin")])
+def test_an_atomic_extremum_shares_its_gradient_among_the_winners(atomic, reduction):
+    @ct.kernel
+    def pool(x, segments, out):
+        for i in range(ct.bid(0), 3, 2):
+            atomic(out, ct.load(segments, i, 4), 2 * ct.load(x, i, 4))
+
+    x = torch.tensor([1.0, 1, 0, 5, 1, -3, 2, 2, -3, 7, 0, 0], requires_grad=True)
+    segments = torch.tensor([0, 0, 0, 1, 0, 1, 2, 2, 1, 3, 0, 3])
+    start = torch.tensor([2.0, 0, 4, 99, 5], requires_grad=True)
+    ct.autograd.launch(None, (2,), pool, (x, segments, out := start.clone()))
+    assert_gradients(out, start.scatter_reduce(0, segments, 2 * x, reduction), [x, start])
 
 
 def test_foreign_code_is_refused():

@@ -66,10 +66,46 @@ def test_several_outputs_that_are_views_of_one_tensor():
     assert sign._version == 1 and not sign.requires_grad
 
 
-def test_an_output_that_is_not_used():
-    radius, angle, real = leaf(8), leaf(8), torch.empty(8)
-    ct.autograd.launch(None, (1,), polar, (radius, angle, real, torch.empty(8), torch.empty(8, dtype=torch.bool)))
-    assert_gradients(real, radius * angle.cos(), [radius, angle])
+@ct.kernel
+def square_and_root(x, square, root):
+    tile = ct.load(x, 0, 4)
+    ct.store(square, 0, tile * tile)
+    ct.store(root, 0, ct.sqrt(tile))
+
+
+@pytest.mark.parametrize("are_views", [False, True])
+def test_an_output_that_is_not_used_is_left_out(are_views):
+    x = torch.arange(4.0, requires_grad=True)
+    square, root = (torch.empty(1, 4)[0] if are_views else torch.empty(4) for _ in range(2))
+    ct.autograd.launch(None, (1,), square_and_root, (x, square, root))
+    if not are_views:
+        (launch,) = square.grad_fn.wiring.plan.for_gradients_of(["square"]).backward.launches
+        assert "sqrt" not in launch.source.text
+    assert torch.equal(*torch.autograd.grad(square.sum(), x, retain_graph=True), 2 * x)
+    assert torch.equal(*torch.autograd.grad((square, root), x, (torch.ones(4), torch.zeros(4))), 2 * x)
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_recurrences_of_which_one_is_used(used):
+    @ct.kernel
+    def iterate(x, y, first, second):
+        a, b = ct.load(x, 0, 4), ct.load(y, 0, 4)
+        total = ct.zeros(4, ct.float32)
+        for _ in range(2):
+            a, b, total = ct.sin(a), ct.cos(b), total + ct.autograd.stop_gradient(b) * ct.load(x, 0, 4)
+        ct.store(first, 0, total)
+        ct.store(second, 0, a + b)
+
+    x, y, outputs = leaf(4), leaf(4), (torch.empty(4), torch.empty(4))
+    ct.autograd.launch(None, (1,), iterate, (x, y, *outputs))
+    want = (y + y.cos()).detach() * x + 0 * y, x.sin().sin() + y.cos().cos()
+    assert_gradients(outputs[used], want[used], [x, y])
+
+
+def test_an_empty_batch_has_gradients_of_zero():
+    x, weight = leaf(0, 8), leaf(8)
+    normalised(x, weight).sum().backward()
+    assert x.grad.shape == (0, 8) and weight.grad.tolist() == [0] * 8
 
 
 @pytest.mark.parametrize("blocks", [0, 2, 3])
@@ -161,12 +197,21 @@ def test_an_output_whose_elements_share_memory_is_refused():
 
 
 def test_a_tuned_kernel_is_launched_in_its_best_configuration():
-    tuned = ct.tune.autotune([{"T": 8}], grid=lambda: (1,), measure=0)(product)
-    x, y, out = args = leaf(8), leaf(8), torch.empty(8)
-    with pytest.raises(TypeError, match=r"records no gradient; take `best = tuned\.best"):
-        ct.autograd.launch(None, (1,), tuned, args)
-    ct.autograd.launch(None, (1,), tuned.kernel, (*args, tuned.best(None, args)))
+    tuned = ct.tune.autotune([{"T": 4}], grid=lambda x, T: (ct.cdiv(len(x), T),), measure=0)(product)
+    x, y, out = args = leaf(10), leaf(10), torch.empty(10)
+    with pytest.raises(TypeError, match=r"a grid for each configuration; pass None in place of \(3,\)"):
+        ct.autograd.launch(None, (3,), tuned, args)
+    ct.autograd.launch(None, None, tuned, args)
     assert_gradients(out, x * y.sin(), [x, y])
+    assert "ct.launch(None, (3,), product_d_" in ct.autograd.source(tuned, args)
+
+
+def test_arguments_like_an_earlier_launchs_may_overlap_differently():
+    x, y = leaf(10), leaf(10)
+    for is_in_place in (False, True, False):
+        state, other = y * 1, x * 1
+        ct.autograd.launch(None, (3,), product, (x, state, out := state if is_in_place else other, 4))
+        assert_gradients(out, x * y.sin(), [x, y])
 
 
 def test_a_second_derivative_is_refused():
@@ -185,17 +230,18 @@ def test_checkpointing(reentrant):
     torch.testing.assert_close((x.grad, weight.grad), want)
 
 
-def test_torch_compile():
+def test_torch_compile_with_a_dynamic_batch():
     def layer(x, weight):
         rows = torch.zeros(2, *x.shape)
         ct.autograd.launch(None, (len(x),), scaled_rows, (x.tanh(), weight, rows[1]))
         return normalised(rows.sum(0) + x, weight)
 
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows in (19, 6):
         x, weight = leaf(rows, 8), leaf(8)
         want = normalised_by_torch(normalised_by_torch(x.tanh(), weight) + x, weight)
-        assert_gradients(compiled(x, weight), want, [x, weight])
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_gradients(compiled(x, weight), want, [x, weight])
 
 
 def test_torch_compile_with_an_output_from_outside():
@@ -208,19 +254,62 @@ def test_torch_compile_with_an_output_from_outside():
     assert_gradients(out, torch.where(torch.arange(10) < 8, x * y.sin(), earlier * 2), [x, y, earlier])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused():
+    with pytest.raises(NotImplementedError, match="trace under no_grad"):
+        torch.jit.trace(normalised, (leaf(2, 8), leaf(8)))
+
+
 def test_torch_func_is_refused():
     with pytest.raises(NotImplementedError, match="hide the tensors"):
         torch.func.grad(lambda x: normalised(x, torch.ones(8)).sum())(torch.ones(2, 8))
 
 
-def test_plans_are_shared_unless_an_index_depends_on_what_differs(monkeypatch):
+@pytest.fixture
+def derived(monkeypatch):
+    """Gets an item for each derivation."""
+    problems, derive = [], planning.derive
+    monkeypatch.setattr(planning, "derive", lambda *args: problems.append(args[0]) or derive(*args))
+    return problems
+
+
+def test_one_derivation_serves_a_batch_of_any_length(derived):
+    own = ct.kernel(product._pyfunc)
+    for length, count in ((3, 2), (1, 2), (10, 2), (37, 2), (8, 3), (4, 3), (40, 3)):
+        ct.autograd.launch(None, (ct.cdiv(length, 4),), own, (x := leaf(length), x, out := torch.empty(length), 4))
+        assert_gradients(out, x * x.sin(), [x])
+        assert len(derived) == count
+
+
+def test_a_shared_weight_is_summed_over_a_batch_of_any_length(derived):
+    own = ct.kernel(scaled_rows._pyfunc)
+    for rows, count in ((16, 1), (9, 1), (13, 1), (8, 2), (5, 2)):
+        ct.autograd.launch(None, (rows,), own, (x := leaf(rows, 8), weight := leaf(8), out := torch.empty(rows, 8)))
+        assert_gradients(out, normalised_by_torch(x, weight), [x, weight])
+        assert len(derived) == count
+
+
+@pytest.mark.parametrize(
+    "index",
+    [lambda i, n: i % 3, lambda i, n: n - 1 - i, lambda i, n: i + 3, lambda i, n: ct.minimum(i, 2), lambda i, n: 2 * i],
+)
+def test_an_index_that_only_looks_like_a_batch_gets_a_plan_for_each_length(index):
+    @ct.kernel
+    def moved(x, out):
+        ct.store(out, ct.bid(0), ct.load(x, index(ct.bid(0), ct.num_blocks(0)), 1, padding_mode=ZERO) ** 2)
+
+    for length in (3, 5):
+        ct.autograd.launch(None, (length,), moved, (x := leaf(length), out := torch.empty(length)))
+        (gradient,) = torch.autograd.grad(out.sum(), x)
+        torch.testing.assert_close(gradient, 2 * x * torch.isclose(x[:, None] ** 2, out).sum(1))
+
+
+def test_plans_are_shared_unless_an_index_depends_on_what_differs(derived):
     @ct.kernel
     def noisy_shift(x, out, seed, shift):
         noise = ct.random_uniform(seed, ct.arange(4, dtype=ct.int32))
         ct.store(out, ct.bid(0), ct.load(x, ct.bid(0) * shift, 4) * noise)
 
-    derived, derive = [], planning.derive
-    monkeypatch.setattr(planning, "derive", lambda *args: derived.append(None) or derive(*args))
     for seed, shift, count in ((2, 0, 1), (3, 0, 1), (4, 2, 2), (5, 0, 2)):
         ct.autograd.launch(None, (2,), noisy_shift, (x := leaf(12), out := torch.empty(8), seed, shift))
         read = torch.cat([x[:4], x[4 * shift :][:4]])

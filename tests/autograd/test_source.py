@@ -10,7 +10,7 @@ from autograd.test_workloads import CASES
 
 import tilewright as ct
 from tilewright import cli
-from tilewright.autograd.planning import H100, Request, new_plan
+from tilewright.autograd.planning import H100, Request, plan_for
 from tilewright.bench import gradient_rows
 from tilewright.bench.inputs import miniature
 from tilewright.bench.kernels import classic, field_attention, field_memory
@@ -96,7 +96,7 @@ def full_size(name, length=4096):
 def plan_of(kernel, grid, args):
     binding = bind(kernel, arrays.with_examples(args))
     wanted = Request(kernel, binding, (1, 1, 1), (), H100).usage.read
-    return new_plan(Request(kernel, binding, (*grid, 1, 1)[:3], wanted, H100))
+    return plan_for(Request(kernel, binding, (*grid, 1, 1)[:3], wanted, H100))
 
 
 def extra_memory(kernel, grid, args):

@@ -10,16 +10,21 @@ tile IR
 plan             run by `pytorch` or `jax`, or printed by `listing`
 ```
 
-`derivation` has these steps in order. Which tiles each block reads is found by `analysis.inspector`.
+`derivation` has these steps in order. Which tiles each block reads is found by `analysis.inspector`, for one launch.
+`scope` says which other launches the plan then serves.
 """
 
+import functools
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from tilewright.autograd.listing import listing
 from tilewright.autograd.markers import custom_gradient, stop_gradient
-from tilewright.autograd.planning import H100, Request, likely_grid, machine_of, new_plan
+from tilewright.autograd.planning import H100, Request, likely_grid, machine_of, standalone_plan
 from tilewright.autograd.structure import NotDifferentiableError
+from tilewright.autograd.tuned import known_configuration
 from tilewright.runtime import arrays, tracing
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST
@@ -27,20 +32,23 @@ from tilewright.runtime.kernel import kernel as Kernel
 from tilewright.runtime.naming import Arguments
 from tilewright.runtime.pipeline import usage_for
 from tilewright.runtime.prepared import checked_grid
+from tilewright.runtime.tracing import Tuned
 
 __all__ = ["NotDifferentiableError", "custom_gradient", "launch", "source", "stop_gradient"]
 
 
 def launch(
     stream: Any,
-    grid: Sequence[int],
-    kernel: Kernel,
+    grid: Sequence[int] | None,
+    kernel: Kernel | Tuned,
     kernel_args: Arguments,
     /,
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
     """`ct.launch`, recorded by PyTorch's autograd as an in-place write to the arrays that the kernel stores to.
+
+    An autotuned kernel runs in its best configuration. It has its own grid, so `grid` is then None.
 
     >>> import torch
     >>> @ct.kernel
@@ -52,23 +60,26 @@ def launch(
     >>> x.grad
     tensor([ 0.,  3., 12.])
     """
-    _refuse_tuned(kernel)
     if tracing.under_torch_compile():
         from tilewright.autograd.pytorch.dynamo import traced_launch
 
         return traced_launch(grid, kernel, kernel_args, programmatic_dependent_launch)
-    from tilewright.autograd import pytorch
-
-    pytorch.launch(stream, grid, kernel, kernel_args, programmatic_dependent_launch)
+    _pytorch().launch(stream, grid, kernel, kernel_args, programmatic_dependent_launch)
 
 
-def source(kernel: Kernel, args: Arguments, *, grid: Sequence[int] | None = None) -> str:
+@functools.cache
+def _pytorch() -> ModuleType:
+    """Imported late, since JAX's users need no PyTorch."""
+    return importlib.import_module("tilewright.autograd.pytorch")
+
+
+def source(kernel: Kernel | Tuned, args: Arguments, *, grid: Sequence[int] | None = None) -> str:
     """The backward kernels as a module of tile Python, with functions `forward` and `backward` that launch them.
 
     `args` are examples, and may be host arrays or meta tensors. The gradients are for the tensors that require one,
     or if none does, for every array of floats that the kernel loads. Which block sums which tile depends on the
     `grid`. By default that is the last differentiated launch's with these shapes, or else one with a block for each
-    tile of the output.
+    tile of the output. An autotuned kernel is shown in the configuration that is known to win, or else in the first.
 
     >>> @ct.kernel
     ... def double(x, out):
@@ -76,7 +87,9 @@ def source(kernel: Kernel, args: Arguments, *, grid: Sequence[int] | None = None
     >>> "def double_d_x(d_out, d_x):" in ct.autograd.source(double, (np.ones(8), np.ones(8)))
     True
     """
-    _refuse_tuned(kernel)
+    if isinstance(kernel, Tuned):
+        own_grid, kernel, args = known_configuration(kernel, args)
+        grid = own_grid if grid is None else grid
     binding = bind(kernel, arrays.with_examples(args))
     blocks = likely_grid(kernel, binding) if grid is None else checked_grid(grid)
     if not all(blocks):
@@ -89,12 +102,4 @@ def source(kernel: Kernel, args: Arguments, *, grid: Sequence[int] | None = None
     usage = usage_for(kernel, binding.specs)
     machine = H100 if binding.device in (None, HOST) else machine_of(binding.device)
     request = Request(kernel, binding, blocks, wanted or usage.read, machine)
-    return listing(kernel.__name__, new_plan(request, is_standalone=True), binding, blocks)
-
-
-def _refuse_tuned(kernel: Any) -> None:
-    if hasattr(kernel, "configs"):
-        raise TypeError(
-            f"{kernel!r} is not a plain kernel, and its own launch records no gradient; "
-            "take `best = tuned.best(stream, args)`, and pass `tuned.kernel` with the arguments `(*args, best)`"
-        )
+    return listing(kernel.__name__, standalone_plan(request), binding, blocks)

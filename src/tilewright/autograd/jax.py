@@ -62,9 +62,11 @@ def with_gradient(
 
     def backward(residuals: Any, upstream: Sequence[Any]) -> tuple:
         static, saved = residuals
-        plan, bindings = static.plan, static.numbers | saved
+        given = {name: [upstream[place.output] for place in static.places[name]] for name in static.plan.upstream}
+        used = [name for name, items in given.items() if not all(type(each) is SymbolicZero for each in items)]
+        plan, bindings = static.plan.for_gradients_of(used), static.numbers | saved
         for name, held in plan.upstream.items():
-            items = [_filled(upstream[place.output]) for place in static.places[name]]
+            items = [*map(_filled, given[name])]
             bindings[held] = items if name in static.lists else items[0]
         run_backward(plan, bindings, _Jax())
         gradients: list[Any] = [None] * len(static.dtypes)
@@ -123,12 +125,15 @@ def _filled(array: Any) -> Any:
 class _Jax:
     """JAX as a `plan.Framework`. An array that is still to be written is an OutputPlaceholder."""
 
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> Any:
+        return OutputPlaceholder(shape, _dtype(dtype))
+
     def allocate(
         self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_zeroed: bool, copy_of: Any
     ) -> Any:
         if copy_of is not None:
             return _filled(copy_of).astype(_dtype(dtype))
-        return jnp.zeros(shape, _dtype(dtype)) if is_zeroed else OutputPlaceholder(shape, _dtype(dtype))
+        return jnp.zeros(shape, _dtype(dtype)) if is_zeroed else self.empty(dtype, shape)
 
     def tables(self, plan: Plan) -> Bindings:
         return dict(plan.tables)

@@ -66,27 +66,27 @@ def _backward(plan: Plan, dtypes: dict[str, DType], lists: set[str]) -> Iterator
     for name, parts in plan.gradients.items():
         if parts and name in lists:
             terms = f"zip({', '.join(part.name for part in parts)})"
-            gradients.append(f"{name}=[sum(terms).to({_dtype(dtypes[name])}) for terms in {terms}]")
+            gradients.append(f"{name}=[sum(terms).to({dtype_text(dtypes[name])}) for terms in {terms}]")
         elif parts:
             total = " + ".join(part.name + ".sum(0)" * part.is_stacked for part in parts)
-            gradients.append(f"{name}={f'({total})' if len(parts) > 1 else total}.to({_dtype(dtypes[name])})")
+            gradients.append(f"{name}={f'({total})' if len(parts) > 1 else total}.to({dtype_text(dtypes[name])})")
     yield f"return dict({', '.join(gradients)})"
 
 
 def _stage(stage: Stage, plan: Plan) -> Iterator[str]:
-    yield from map(_allocation, stage.allocations)
+    yield from map(allocation_text, stage.allocations)
     for launch in stage.launches:
         yield _launch(launch, plan)
 
 
-def _dtype(dtype: DType) -> str:
+def dtype_text(dtype: DType) -> str:
     return "torch.bool" if dtype is bool_ else f"torch.{dtype}"
 
 
-def _allocation(allocation: Allocation) -> str:
+def allocation_text(allocation: Allocation) -> str:
     items = []
     for number, shape in enumerate(allocation.shapes):
-        options = f"dtype={_dtype(allocation.dtype)}, device=device"
+        options = f"dtype={dtype_text(allocation.dtype)}, device=device"
         if allocation.strides:
             text = (
                 f"torch.empty_strided({shape}, {allocation.strides[number]}, {options})"

@@ -4,7 +4,7 @@ import builtins
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from tilewright import lang
 from tilewright.autograd.ops import Custom, Known, StopGradient
@@ -17,13 +17,16 @@ from tilewright.lang.operands import broadcast, convert, emit, operand, wrap
 from tilewright.lang.tiles import Tile
 from tilewright.lang.translate import TILE_LANGUAGE
 
+T = TypeVar("T")
+Helper = TypeVar("Helper", bound=Callable[..., Any])
 
-def stop_gradient(value: Any, /) -> Any:
+
+def stop_gradient(value: T, /) -> T:
     """Inside a kernel: the same tile, or tuple of tiles, through which no gradient flows."""
     return value
 
 
-def custom_gradient(backward: Callable[..., Any], /) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def custom_gradient(backward: Callable[..., Any], /) -> Callable[[Helper], Helper]:
     """Gives a helper a derivative of one's own, in place of the derived one.
 
     `backward(gradient, *args)` is tile code. It gets the gradient of the helper's result (a tuple, if that is one)
@@ -37,12 +40,12 @@ def custom_gradient(backward: Callable[..., Any], /) -> Callable[[Callable[..., 
     if not callable(backward):
         raise TypeError(f"custom_gradient takes the function that computes the gradient, not {backward!r}")
 
-    def decorate(helper: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(helper: Helper) -> Helper:
         @functools.wraps(helper)
         def with_gradient(*args: Any) -> Any:
             return _call_with_gradient(helper, backward, args)
 
-        return with_gradient
+        return cast(Helper, with_gradient)
 
     return decorate
 

@@ -147,6 +147,11 @@ def array_of(access: Access) -> Array:
     return view_of(access).array
 
 
+def is_extremum(op: Op) -> bool:
+    """Whether it is an atomic minimum or maximum of floats."""
+    return isinstance(op, Atomic) and op.function in ("min", "max") and op.update.dtype.is_float
+
+
 def written_tile(access: Access) -> Value:
     """What a store, a scatter or an atomic operation writes."""
     assert isinstance(access, Store | Scatter | Atomic)

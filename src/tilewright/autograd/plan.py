@@ -1,12 +1,14 @@
-"""What a derivation leaves: arrays to allocate and kernels to launch, for one grid and one set of shapes."""
+"""What a derivation leaves: arrays to allocate and kernels to launch, and the launches that they serve."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright.autograd.printer import Source
+from tilewright.autograd.scope import Given, Numbers, Scope
 from tilewright.core.dtypes import DType
 from tilewright.runtime.kernel import kernel
 
@@ -27,14 +29,23 @@ class Allocation:
     is_zeroed: bool = False
     copy_of: str | None = None
 
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether it is one row-major array of a known shape, with nothing in it."""
+        is_measured = any(isinstance(side, str) for side in self.shapes[0])
+        return not (self.is_list or self.strides or self.is_zeroed or self.copy_of or is_measured)
+
 
 @dataclass(frozen=True)
 class Launch:
     source: Source
     grid: tuple[int, ...]
     hints: Mapping[str, Any] = field(default_factory=dict)
+    is_on_forward_grid: bool = True
+    sweeps: int | None = None
+    """The axis of the forward grid over which each of its blocks loops, however long that is."""
 
-    @property
+    @functools.cached_property
     def kernel(self) -> kernel:
         compiled = self.source.kernel
         return compiled.replace_hints(**self.hints) if self.hints else compiled
@@ -69,7 +80,7 @@ class Plan:
     saved: dict[str, str] = field(default_factory=dict)
     """Each array that the backward stage reads, with the name that it has after the forward stage."""
     upstream: dict[str, str] = field(default_factory=dict)
-    """Each differentiable output, with the name of its gradient, which is row-major."""
+    """Each differentiable output, with the name of its gradient."""
     backward: Stage = field(default_factory=Stage)
     gradients: dict[str, list[Part]] = field(default_factory=dict)
     """For each array that needs a gradient, the parts to be added. For an output, that is of its earlier contents."""
@@ -79,10 +90,51 @@ class Plan:
     """The integer arguments that the plan was made for."""
     placed_tables: dict[Any, Bindings] = field(default_factory=dict)
     """The tables as arrays, for each device that has needed them."""
+    tapes: dict[int, str] = field(default_factory=dict)
+    """See `Tapes.positions`."""
+    scope: Scope = field(default_factory=lambda: Scope({}))
+    without: Callable[[frozenset[str]], "Plan | None"] = lambda unused: None
+    """A plan whose backward stage can follow this one's forward stage, and leaves out the work of unused outputs."""
+
+    def resized(self, numbers: Numbers) -> "Plan":
+        """The plan for a launch in its scope."""
+        numbers = {**numbers, **self.scope.fixed}
+
+        def own(sides: Sequence[Any]) -> tuple:
+            return tuple(numbers[side.dimension] if isinstance(side, Given) else side for side in sides)
+
+        def stage(original: Stage) -> Stage:
+            allocations = [
+                replace(each, shapes=[*map(own, each.shapes)], strides=each.strides and [*map(own, each.strides)])
+                for each in original.allocations
+            ]
+            return Stage(allocations, [replace(each, grid=own(each.grid)) for each in original.launches])
+
+        @functools.cache
+        def without(unused: frozenset[str]) -> Plan | None:
+            narrower = self.without(unused)
+            return narrower.resized(numbers) if narrower and narrower.scope.admits(numbers) else None
+
+        return replace(
+            self,
+            constants=dict(zip(self.constants, own([*self.constants.values()]))),
+            measuring=stage(self.measuring),
+            forward=stage(self.forward),
+            backward=stage(self.backward),
+            without=without,
+        )
+
+    def for_gradients_of(self, used: Collection[str]) -> "Plan":
+        """The plan to run backwards, if only these outputs have a gradient. It may still want zeros for others."""
+        unused = frozenset(self.upstream).difference(used)
+        return (self.without(unused) if unused else None) or self
 
 
 class Framework(Protocol):
     """The array library that a plan runs on."""
+
+    def empty(self, dtype: DType, shape: tuple[Any, ...]) -> Any:
+        """`allocate` in the usual case, which costs the host least."""
 
     def allocate(
         self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_zeroed: bool, copy_of: Any
@@ -99,6 +151,9 @@ class Framework(Protocol):
 
 def allocate(allocations: Sequence[Allocation], bindings: Bindings, framework: Framework) -> None:
     for each in allocations:
+        if each.is_plain:
+            bindings[each.name] = framework.empty(each.dtype, each.shapes[0])
+            continue
         originals = bindings[each.copy_of] if each.copy_of else None
         items = [
             framework.allocate(

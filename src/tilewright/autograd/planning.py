@@ -1,27 +1,28 @@
 """Finding the plan for a launch: the one that an earlier launch like it had, or else a new one."""
 
+import functools
 import itertools
 import math
 import os
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.autograd.analysis.footprints import footprint_of
 from tilewright.autograd.analysis.inspector import Inspector, Layout
-from tilewright.autograd.derivation import derive, inspectable
+from tilewright.autograd.derivation import Problem, derive, inspectable
 from tilewright.autograd.emitter import accessed_shape
 from tilewright.autograd.lifting import Program, lift
 from tilewright.autograd.markers import DIFFERENTIATED
 from tilewright.autograd.ops import Array, array_of, view_of
 from tilewright.autograd.plan import Plan
 from tilewright.autograd.schedule.workspace import Machine
+from tilewright.autograd.scope import Dimension, Numbers
 from tilewright.autograd.structure import has_side_effect, paths_in, refusal
 from tilewright.backends.cuda import driver
-from tilewright.core.signature import ArraySpec, Hints, ListSpec, Size, Spec, TupleSpec
+from tilewright.core.signature import ArraySpec, Hints, ListSpec, ScalarSpec, Size, Spec, TupleSpec
 from tilewright.jobs import forking
 from tilewright.jobs.deadline import Deadline
 from tilewright.lang.translate import translate
@@ -32,12 +33,13 @@ from tilewright.runtime.kernel import kernel
 from tilewright.runtime.usage import Usage
 from tilewright.tile.ops import Access, BlockId
 
+T = TypeVar("T")
 Grid = tuple[int, int, int]
+Layouts = tuple[tuple[Layout, ...], ...]
+"""For each run-time argument, those of its arrays."""
 
-_MOST_SHAPES = 256
-"""For which one kernel keeps plans. Its compiled backward kernels outlast them."""
-_MOST_VARIANTS = 16
-"""Plans for one set of shapes, which differ in integers that the indices depend on."""
+_MOST_PLANS = 256
+"""In one family. Their compiled backward kernels outlast them."""
 H100 = Machine(processors=132)
 """What kernels are derived for when they are only printed."""
 
@@ -63,53 +65,105 @@ class Request:
         return pipeline.usage_for(self.function, self.binding.specs)
 
 
-class _Plans:
-    """One kernel's, by everything but the integers, with the least recently used first."""
+@dataclass
+class _Family:
+    """The plans for launches that differ only in their numbers, with the most recently used first."""
+
+    program: Program
+    plans: list[Plan] = field(default_factory=list)
+
+
+class _Families:
+    """One kernel's."""
 
     def __init__(self) -> None:
-        self.by_shapes: OrderedDict[tuple, list[Plan]] = OrderedDict()
+        self.by_kind: dict[tuple, _Family] = {}
+        self.grids: dict[Layouts, Grid] = {}
+        """The last grid for each of the latest sets of shapes."""
         self.lock = forking.Lock(is_reentrant=True)
 
 
-def _plans_of(function: kernel) -> _Plans:
+def _families_of(function: kernel) -> _Families:
     """They are dropped with the kernel's code, when something that it reads has changed."""
-    return function._current_code().setdefault(_Plans, _Plans())
+    return function._current_code().setdefault(_Families, _Families())
 
 
-def _layouts(binding: Binding) -> tuple[tuple[Layout, ...], ...]:
+def _layouts(binding: Binding) -> Layouts:
     return tuple(tuple(Layout(each.shape, each.strides) for each in argument.buffers) for argument in binding.arguments)
 
 
-def plan_for(request: Request) -> Plan:
-    binding, same_as = request.binding, _same_arrays(request)
-    plans = _plans_of(request.function)
-    key = (binding.specs, _layouts(binding), request.grid, frozenset(request.wanted), same_as, request.machine)
-    with plans.lock:
-        variants = plans.by_shapes.setdefault(key, [])
-        plans.by_shapes.move_to_end(key)
-        for plan in variants:
-            if all(binding.arguments[plan.parameters.index(name)].value == n for name, n in plan.assumptions.items()):
-                return plan
-        variants.insert(0, new_plan(request))
-        del variants[_MOST_VARIANTS:]
-        if len(plans.by_shapes) > _MOST_SHAPES:
-            plans.by_shapes.popitem(last=False)
-        return variants[0]
+def _numbers(program: Program, binding: Binding, grid: Sequence[Any], layouts: Layouts) -> Numbers:
+    numbers = {Dimension("grid", axis=axis): blocks for axis, blocks in enumerate(grid)}
+    for parameter, argument, items in zip(program.parameters, binding.arguments, layouts):
+        if isinstance(parameter, str):
+            numbers |= {Dimension("value", parameter): argument.value} if isinstance(argument.value, int) else {}
+            continue
+        if parameter.is_list:
+            numbers[Dimension("length", parameter.name)] = len(items)
+        for item, layout in enumerate(items):
+            for attribute, sizes in layout._asdict().items():
+                numbers |= {Dimension(attribute, parameter.name, axis, item): size for axis, size in enumerate(sizes)}
+    return numbers
 
 
-def new_plan(request: Request, is_standalone: bool = False) -> Plan:
-    return Deadline(f"the gradient of {request.function.__name__}").run(_derived, request, is_standalone)
+def plan_for(request: Request, symbolic: tuple[Sequence[Any], Layouts] | None = None) -> Plan:
+    """With dynamic shapes, the request is an example of the `symbolic` grid and layouts, and the plan is for those."""
+    binding, layouts, families = request.binding, _layouts(request.binding), _families_of(request.function)
+    is_dynamic = symbolic is not None
+    kind = (_generic(binding.specs), frozenset(request.wanted), _same_arrays(request), request.machine, is_dynamic)
+    with families.lock:
+        if kind not in families.by_kind:
+            families.by_kind[kind] = _Family(_with_deadline(request.function.__name__, _program, request))
+        program, plans = families.by_kind[kind].program, families.by_kind[kind].plans
+        numbers = _numbers(program, binding, request.grid, layouts)
+        plan = next((each for each in plans if each.scope.admits(numbers)), None)
+        plan = plan or _new_plan(replace(_problem(request, program, numbers), is_dynamic=is_dynamic))
+        plans[:] = [plan, *(each for each in plans if each is not plan)][:_MOST_PLANS]
+        if len(families.grids) >= _MOST_PLANS:
+            families.grids.clear()
+        families.grids[layouts] = request.grid
+    if symbolic:
+        numbers = _numbers(program, binding, *symbolic)
+        plan.scope.admits(numbers)  # It does, as it did the example. Asking makes the graph check that of each call.
+    return plan.resized(numbers)
 
 
-def _derived(request: Request, is_standalone: bool) -> Plan:
-    program = _program(request)
+def standalone_plan(request: Request) -> Plan:
+    """One that has its own forward kernel, to be printed."""
+    program = _with_deadline(request.function.__name__, _program, request)
+    numbers = _numbers(program, request.binding, request.grid, _layouts(request.binding))
+    return _new_plan(replace(_problem(request, program, numbers), is_standalone=True))
+
+
+def _with_deadline(name: str, function: Callable[..., T], *args: Any) -> T:
+    return Deadline(f"the gradient of {name}").run(function, *args)
+
+
+def _problem(request: Request, program: Program, numbers: Numbers) -> Problem:
     wanted = [each for number, each in enumerate(program.parameters) if number in request.wanted]
     arrays = list(dict.fromkeys(each for each in wanted if isinstance(each, Array) and each.dtype.is_float))
-    inspector = _inspector(program, request.binding, request.grid)
+    layouts = Inspector.of(program.parameters, numbers).layouts
     for op in program.body.walk():
-        if isinstance(op, Access) and not all(map(_has_distinct_elements, inspector.layouts[array_of(op)])):
+        if isinstance(op, Access) and not all(map(_has_distinct_elements, layouts[array_of(op)])):
             _refuse_shared_elements(op, arrays)
-    return derive(program, arrays, inspector, request.machine, request.function._hints, is_standalone)
+    return Problem(program, arrays, numbers, request.machine, request.function._hints)
+
+
+def _new_plan(problem: Problem) -> Plan:
+    plan = _with_deadline(problem.program.name, derive, problem)
+    if plan.scope.enlarged and not problem.is_standalone:
+        wider = _new_plan(replace(problem, numbers=plan.scope.enlarged))
+        if wider.scope.admits(problem.numbers):
+            return wider
+
+    @functools.cache
+    def without(unused: frozenset[str]) -> Plan | None:
+        """Less work can need more: a loop that is no longer a recurrence starts from its initial values."""
+        narrower = _with_deadline(problem.program.name, derive, problem, unused, plan.tapes)
+        return narrower if narrower.saved.keys() <= plan.saved.keys() else None
+
+    plan.without = without
+    return plan
 
 
 def _refuse_shared_elements(access: Access, wanted: Collection[Array]) -> None:
@@ -127,28 +181,27 @@ def _program(request: Request) -> Program:
         pipeline.compiler_of(function), pipeline.TileCompiler
     ):
         raise refusal(f"{function.__name__}, which is not tile Python", "write its backward kernel by hand", None)
-    specs = [_with_any_strides(spec) for spec in request.binding.specs]
     with function._watching():
-        return lift(translate(DIFFERENTIATED, function._pyfunc, specs, Hints()), same_as)
+        return lift(translate(DIFFERENTIATED, function._pyfunc, _generic(request.binding.specs), Hints()), same_as)
 
 
-def _with_any_strides(spec: Spec) -> Any:
-    """With no stride a constant, each view shows which axes of its array it has."""
-    match spec:
-        case ArraySpec():
-            return replace(spec, strides=(Size(),) * spec.ndim)
-        case ListSpec():
-            return ListSpec(_with_any_strides(spec.element))
-        case TupleSpec():
-            return TupleSpec(tuple(map(_with_any_strides, spec.items)), spec.cls)
-    return spec
+def _generic(specs: Sequence[Spec]) -> tuple[Any, ...]:
+    """Without the facts that only make code faster. With no stride a constant, each view shows which axes it has."""
 
+    def generic(spec: Spec) -> Any:
+        match spec:
+            case ArraySpec():
+                extents = tuple(Size(extent.constant) for extent in spec.extents)
+                return replace(spec, extents=extents, strides=(Size(),) * spec.ndim, alignment=1, alias_group=None)
+            case ScalarSpec():
+                return ScalarSpec(spec.dtype)
+            case ListSpec():
+                return ListSpec(generic(spec.element))
+            case TupleSpec():
+                return TupleSpec(_generic(spec.items), spec.cls)
+        return spec
 
-def _inspector(program: Program, binding: Binding, grid: Grid) -> Inspector:
-    pairs = list(zip(program.parameters, binding.arguments, _layouts(binding)))
-    layouts = {each: list(layouts) for each, _, layouts in pairs if isinstance(each, Array)}
-    integers = {each: given.value for each, given, _ in pairs if isinstance(each, str) and isinstance(given.value, int)}
-    return Inspector(grid, layouts, integers)
+    return tuple(map(generic, specs))
 
 
 def _has_distinct_elements(layout: Layout) -> bool:
@@ -216,18 +269,21 @@ def _overlap(first: Buffer, second: Buffer) -> bool:
 
 def likely_grid(function: kernel, binding: Binding) -> Grid:
     """That of the last launch with these shapes, or else the largest on which each block has tiles of its own."""
-    for key in reversed(_plans_of(function).by_shapes):
-        if key[1] == _layouts(binding):
-            return key[2]
+    if last := _families_of(function).grids.get(_layouts(binding)):
+        return last
     program = _program(Request(function, binding, (1, 1, 1), (), H100))
-    paths, layouts = paths_in(inspectable(program.body)), _inspector(program, binding, (1, 1, 1)).layouts
+
+    def inspector(grid: Grid) -> Inspector:
+        return Inspector.of(program.parameters, _numbers(program, binding, grid, _layouts(binding)))
+
+    paths, layouts = paths_in(inspectable(program.body)), inspector((1, 1, 1)).layouts
     axes = sorted({op.axis for op in paths if isinstance(op, BlockId)})
     accesses = [op for op in paths if isinstance(op, Access) and not view_of(op).raw]
     for access in sorted(accesses, key=lambda op: not has_side_effect(op)):
         extents = [layouts[array_of(access)][0].shape[axis] for axis in view_of(access).order]
         sides = accessed_shape(access) if len(accessed_shape(access)) == len(extents) else (1,) * len(extents)
         for grid in _grids([-(-extent // side) for extent, side in zip(extents, sides)], axes):
-            footprint = footprint_of(access, _inspector(program, binding, grid).instances(paths[access]))
+            footprint = footprint_of(access, inspector(grid).instances(paths[access]))
             is_busy = len(np.unique(footprint.blocks)) == math.prod(grid)
             if footprint.touches_once and is_busy and (footprint.covers or not footprint.is_dense):
                 return grid

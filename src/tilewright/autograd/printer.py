@@ -33,6 +33,7 @@ class Source:
     text: str
     parameters: tuple[str, ...]
     written: frozenset[str]
+    has_matmul: bool
     sizes: dict[str, Size]
     """The parameters that stand for an extent or a stride of an array which the kernel is not given."""
 
@@ -70,7 +71,7 @@ def print_kernel(name: str, summary: str, body: Block, leading: Sequence[str]) -
         header = "\n".join([f"def {name}(", *_wrapped(declared), "):"])
     text = "\n".join(["@ct.kernel", header, f'    """{summary}"""', *printer.lines, ""])
     written = frozenset(array_of(op).name for op in body.walk() if isinstance(op, Access) and has_side_effect(op))
-    return Source(name, text, tuple(parameters), written, sizes)
+    return Source(name, text, tuple(parameters), written, any(isinstance(op, Mma) for op in body.walk()), sizes)
 
 
 def _is_passed(size: Size, arrays: dict[str, Array]) -> bool:

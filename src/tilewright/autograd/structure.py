@@ -77,15 +77,15 @@ def free_in(*blocks: Block) -> list[Value]:
     return list(dict.fromkeys(value for value in used if value not in defined))
 
 
-def ancestry(block: Block, values: Iterable[Value]) -> set[Value]:
-    """These values and all that they are computed from, through control flow too."""
+def ancestry(block: Block, values: Iterable[Value], stops_at: type[Op] | tuple[()] = ()) -> set[Value]:
+    """These values and all that they are computed from, through control flow too, but not through `stops_at`."""
     sources: dict[Value, Values] = {}
     for op in block.walk():
         if isinstance(op, If | For | Loop):
             sources |= {joined: (*parts, *deciders(op)) for joined, parts in joins(op)}
             if isinstance(op, For):
                 sources[op.index] = (op.start, op.step)
-        else:
+        elif not isinstance(op, stops_at):
             sources |= dict.fromkeys(op.results, (*op.operands(), *free_in(*op.regions())))
     return closure(values, lambda value: sources.get(value, ()))
 

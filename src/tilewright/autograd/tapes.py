@@ -49,7 +49,10 @@ class Tape:
 class Tapes:
     """The values of one program that later kernels may ask for. Only those that are really read get recorded."""
 
-    def __init__(self, body: Block, grid: Sequence[int], names: Names, prefix: str) -> None:
+    def __init__(
+        self, body: Block, grid: Sequence[int], names: Names, prefix: str, agreed: Mapping[int, str] = {}
+    ) -> None:
+        """`agreed` has the `positions` of another derivation of this program, whose tapes keep their names."""
         self.body, self.names, self.prefix = body, names, prefix
         self.axes = [axis for axis in reversed(range(len(grid))) if grid[axis] > 1]
         self.blocks: Shape = tuple(grid[axis] for axis in self.axes)
@@ -59,6 +62,12 @@ class Tapes:
             self.paths |= dict.fromkeys(op.results, path)
             for region in op.regions():
                 self.paths |= dict.fromkeys(region.args, (*path, (op, region)))
+        self._agreed = {value: agreed[position] for position, value in enumerate(self.paths) if position in agreed}
+        names.taken.update(agreed.values())
+
+    def positions(self) -> dict[int, str]:
+        """The name of each tape, by the position of its value in the program."""
+        return {at: self._tapes[value].array.name for at, value in enumerate(self.paths) if value in self._tapes}
 
     def tape(self, value: Value, dtype: DType | None = None) -> Tape:
         """With a `dtype`, the value is rounded to that."""
@@ -66,7 +75,8 @@ class Tapes:
             path = self.paths[value]
             rank = len(self.axes) + len(loops_on(path)) + sum(side > 1 for side in value.shape)
             dtype = dtype or (float32 if value.dtype.is_storage_only else value.dtype)
-            array = Array(self.names.fresh(f"{self.prefix}_{_name_of(value)}"), dtype, rank)
+            name = self._agreed.get(value) or self.names.fresh(f"{self.prefix}_{_name_of(value)}")
+            array = Array(name, dtype, rank)
             self._tapes[value] = Tape(array, value, path)
         return self._tapes[value]
 

@@ -25,7 +25,8 @@ from tilewright.ops._host import (
     wrong_shapes,
 )
 from tilewright.ops._spans import Spans, packed_spans, window_spans
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 from tilewright.runtime.tracing import cached
 
 _NAME = "scaled_dot_product_attention"

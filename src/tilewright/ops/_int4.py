@@ -22,7 +22,8 @@ from tilewright.ops._host import (
 )
 from tilewright.ops._matmul import add_parts, multiply, project
 from tilewright.ops._tiles import Shape, read, read_matrix, write_matrix
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 
 _GROUP_SIZES = (32, 64, 128, 256)
 _GREATEST_CODE = 15

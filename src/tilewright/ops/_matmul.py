@@ -28,7 +28,8 @@ from tilewright.ops._host import (
     wrong_shapes,
 )
 from tilewright.ops._tiles import Flag, Int, Name, Shape, grouped, operand, positions, read, read_matrix, write_matrix
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 from tilewright.runtime.tracing import cached
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -25,7 +25,8 @@ from tilewright.ops._host import (
 from tilewright.ops._matmul import choose_fused_tile, multiply, project, tile_count, uses_tf32
 from tilewright.ops._rotary import rotate_into
 from tilewright.ops._tiles import Flag, Int, Shape, matmul_tile, own_output_tile, read, read_matrix, write
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 
 
 @ct.kernel

@@ -1,29 +1,13 @@
-"""How the operations meet PyTorch's autograd and autocast."""
+"""How the operations meet PyTorch's autocast and `jit.trace`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from tilewright.ops._host import FLOATS
-
-
-def first_order(backward: Callable) -> Callable:
-    """Marks a backward pass that cannot itself be differentiated.
-
-    PyTorch's `once_differentiable` does that by switching gradients off around every call, which costs the host as
-    much as a launch. They are off already, unless the user asked for `create_graph`.
-    """
-    guarded = once_differentiable(backward)
-
-    @functools.wraps(backward)
-    def call(ctx: Any, *upstream: Tensor) -> Any:
-        return (guarded if torch.is_grad_enabled() else backward)(ctx, *upstream)
-
-    return call
+from tilewright.runtime.pytorch.recording import hidden_from_jit
 
 
 def autocast_dtype(tensor: Any) -> torch.dtype | None:
@@ -40,3 +24,19 @@ def autocast(*operands: Any) -> tuple[Any, ...]:
     if dtype is None:
         return operands
     return tuple(each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in operands)
+
+
+class Untraced(torch.autograd.Function):
+    """Under `jit.trace`, which cannot hold a derived gradient, a node that calls the function again on each run."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        with hidden_from_jit(), torch.enable_grad():
+            ctx.inputs = [each.detach().requires_grad_() for each in tensors]
+            ctx.result = function(*ctx.inputs)
+            result = ctx.result.detach()
+        return result.detach()  # The tracer wants to have seen what a node returns.
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        return None, *torch.autograd.grad(ctx.result, ctx.inputs, d_out, retain_graph=True)

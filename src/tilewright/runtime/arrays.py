@@ -68,7 +68,7 @@ def example_of(tensor: Any, address: int = 0, number: Callable[[Any], int] = int
     return Buffer(address, _torch_dtype(tensor.dtype), shape, strides, device, tensor)
 
 
-def with_examples(args: Any) -> Any:
+def with_examples(args: Any, number: Callable[[Any], int] = int) -> Any:
     """The arguments with each fake or meta tensor described as if its storage were an allocation of its own."""
     starts: dict[int, int] = {}
 
@@ -76,7 +76,7 @@ def with_examples(args: Any) -> Any:
         if not is_abstract(tensor):
             return tensor
         start = starts.setdefault(tensor.untyped_storage()._cdata, _UNMAPPED + (len(starts) << 48))
-        return example_of(tensor, start + int(tensor.storage_offset()) * tensor.element_size())
+        return example_of(tensor, start + number(tensor.storage_offset()) * tensor.element_size(), number)
 
     return substituted(args, sys.modules["torch"].Tensor, described) if "torch" in sys.modules else args
 

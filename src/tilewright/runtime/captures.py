@@ -1,10 +1,18 @@
 """Whether what a kernel's translations have read from outside still means what it did."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.core.signature import ConstantSpec
 from tilewright.frontend.places import Access, Capture
+
+
+def _are_current(captures: tuple[Capture, ...]) -> bool:
+    return all(capture.is_current for capture in captures)
+
+
+are_current: Callable[[tuple[Capture, ...]], bool] = _are_current
+"""Whether each place holds the very object that it did. The C extension brings a faster function."""
 
 
 def renewed(captures: Sequence[Capture]) -> tuple[Capture, ...] | None:

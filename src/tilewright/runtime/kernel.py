@@ -13,7 +13,7 @@ from tilewright.frontend.places import Capture
 from tilewright.frontend.reads import recording
 from tilewright.frontend.source import remember
 from tilewright.lang.annotations import ByTarget
-from tilewright.runtime.captures import renewed
+from tilewright.runtime import captures
 from tilewright.runtime.parameters import parameters_of
 from tilewright.runtime.tracing import Hinted, Tuned, token_for, under_torch_compile
 from tilewright.tile.function import Function
@@ -91,11 +91,11 @@ class kernel:
 
     def _current_code(self) -> dict[Any, Any]:
         """What has been compiled, which is forgotten if something that its translation read has changed."""
-        if not all(capture.is_current for capture in self._captures):
-            captures = renewed(self._captures)
-            if captures is None:
+        if not captures.are_current(self._captures):
+            renewed = captures.renewed(self._captures)
+            if renewed is None:
                 self._compiled, self._fastpath = {}, None
-            self._captures = captures or ()
+            self._captures = renewed or ()
         return self._compiled
 
     @contextmanager
@@ -109,9 +109,9 @@ class kernel:
             self._compiled, self._fastpath, self._captures = {}, None, ()
         while True:
             earlier = self._captures
-            captures = reads.added_to(earlier)
+            extended = reads.added_to(earlier)
             if self._captures is earlier:  # or else another thread has added its own meanwhile
-                self._captures = captures
+                self._captures = extended
                 return
 
     def _translate(self, specs: Sequence[Spec], target: Target, checked: bool) -> Function:

@@ -40,6 +40,9 @@ class Tuned(Protocol):
     def best(self, stream: Any, args: Any, /) -> Mapping[str, Any]:
         """The best configuration, after a search if need be."""
 
+    def _best_call(self, stream: Any, args: Any) -> Call:
+        """What `launch` launches."""
+
     def _calls(self, args: Any) -> list[Call]:
         """What each configuration would launch."""
 

@@ -177,7 +177,7 @@ class Autotuned:
             return
         args = self._in_order(args)
         try:
-            call = self._call(self._winner(stream, args), args)
+            call = self._best_call(stream, args)
         except NoMemoryError:
             record(None, self, args, dependent)
         except TileError as error:
@@ -212,6 +212,10 @@ class Autotuned:
         """One configuration's kernel, and all its arguments."""
         values = {**self.configs[number], **dict(zip(self._given, args))}
         return Call(self._kernels[number], tuple(values[name] for name in self._names), self.configs[number])
+
+    def _best_call(self, stream: Any, args: Arguments) -> Call:
+        args = self._in_order(args)
+        return self._call(self._winner(stream, args), args)
 
     def _calls(self, args: Arguments) -> list[Call]:
         args = self._in_order(args)

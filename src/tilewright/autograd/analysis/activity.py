@@ -92,38 +92,43 @@ def varied_values(body: Block, seeds: Iterable[Value]) -> set[Value]:
 class Activity:
     """A value is *varied* if it depends on one of the `inputs`, and *active* if an output also depends on it."""
 
-    def __init__(self, body: Block, inputs: Collection[Array]) -> None:
+    def __init__(self, body: Block, inputs: Collection[Array], unused: Collection[Array] = ()) -> None:
+        """The `unused` outputs have no gradient, and so do not count."""
         self.body = body
         accesses = [op for op in body.walk() if isinstance(op, Access)]
-        self.writes = [op for op in accesses if not isinstance(op, Load | Gather) and array_of(op).dtype.is_float]
+        writes = [op for op in accesses if not isinstance(op, Load | Gather) and array_of(op) not in unused]
+        self.writes = [op for op in writes if array_of(op).dtype.is_float]
         loaded = [op.result for op in accesses if isinstance(op, Load | Gather) and array_of(op) in inputs]
         edges = [edge for op in body.walk() for edge in _edges(op)]
         self.graph = _Graph(edge for edge in edges if edge[0].dtype.is_float and edge[1].dtype.is_float)
         self.varied = self.graph.downstream(loaded)
         useful = self.graph.upstream(map(written_tile, self.writes))
         self.active = self.varied & useful
-        self._refuse_bits(_Graph(edge for edge in (*edges, *_through_integers(accesses)) if _has_bits(*edge)), useful)
+        self._refuse_bits(_Graph(edge for edge in edges if _has_bits(*edge)), useful, writes)
         self._refuse_captures()
 
-    def _refuse_bits(self, graph: _Graph, useful: set[Value]) -> None:
-        """A float that is rebuilt from a varied float's bits has a derivative, but none that can be found."""
+    def _refuse_bits(self, graph: _Graph, useful: set[Value], writes: Collection[Access]) -> None:
+        """A float that is rebuilt from a varied float's bits has a derivative, but none that can be found.
+
+        Bits that are stored may be such a float too, since an array of integers may be a view of one of floats.
+        """
         for op in self.body.walk():
-            if isinstance(op, Bitcast) and op.source in self.varied and graph.downstream(op.results) & useful:
+            if not (isinstance(op, Bitcast) and op.source in self.varied):
+                continue
+            reached = graph.downstream(op.results)
+            if reached & useful:
                 cause = "a float that is computed from another's bits"
                 raise refusal(cause, "use ct.autograd.stop_gradient or ct.autograd.custom_gradient", op.loc)
+            for write in writes:
+                if written_tile(write) in reached:
+                    cause = f"a float whose bits are stored in `{array_of(write).name}`, where no gradient can follow"
+                    raise refusal(cause, "store it to an array of floats, or use ct.autograd.stop_gradient", op.loc)
 
     def _refuse_captures(self) -> None:
         for op in self.body.walk():
             if isinstance(op, Custom) and self.varied.intersection(op.outputs):
                 cause = "a helper with a custom gradient that loads or captures a value which needs one"
                 raise refusal(cause, "pass that tile to the helper as an argument", op.loc)
-
-
-def _through_integers(accesses: Collection[Access]) -> Iterator[tuple[Value, Value]]:
-    """Pairs of a tile that is written to an array of integers, and one that is loaded from it."""
-    loads = [op for op in accesses if isinstance(op, Load | Gather) and array_of(op).dtype.is_integer]
-    for write in (op for op in accesses if not isinstance(op, Load | Gather)):
-        yield from ((written_tile(write), load.result) for load in loads if array_of(load) is array_of(write))
 
 
 def _has_bits(source: Value, result: Value) -> bool:

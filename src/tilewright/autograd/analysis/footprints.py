@@ -91,7 +91,7 @@ def footprint_of(access: Access, instances: Instances, is_opaque: bool = False) 
         return Footprint(instances, np.arange(count), (_ANYWHERE,), low, high, low, False, False, False, True)
     shape, strides = instances.inspector.layouts[view.array][0]
     extents = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides)),) if view.raw else shape
-    patterns = dict(zip(view.order, _index_patterns(access, instances)))
+    patterns = dict(zip(view.order, index_patterns(access, instances)))
     cuts = dict(zip(view.sliced, zip(view.starts, view.stops)))
     low, high, origin = np.zeros((3, len(extents), count), np.int32 if max(extents, default=0) < _NARROW else np.int64)
     is_known, is_partial = True, isinstance(access, ElementAccess) and access.mask is not None
@@ -116,7 +116,7 @@ def footprint_of(access: Access, instances: Instances, is_opaque: bool = False) 
     return Footprint(instances, rows, extents, low, high, origin, is_known, is_injective, is_dense, is_partial)
 
 
-def _index_patterns(access: Access, instances: Instances) -> list[Pattern | None]:
+def index_patterns(access: Access, instances: Instances) -> list[Pattern | None]:
     if isinstance(access, ElementAccess):
         return [instances.pattern(index) for index in access.indices]
     assert isinstance(access, TileAccess)

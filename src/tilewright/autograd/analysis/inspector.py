@@ -6,13 +6,14 @@ method for sparse loops. What depends on an array's contents, or on a float, is 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.autograd.ops import Array, Known, Scalar, Size
+from tilewright.autograd.scope import Dimension, Given, Numbers
 from tilewright.autograd.structure import Path
 from tilewright.ir import numerics
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select
@@ -46,6 +47,25 @@ class Inspector:
         """The integers that some answer depends on. A launch that differs in others can share the answers."""
         self._instances: dict[Block, Instances] = {}
         self._blocks = Instances(self, None, np.arange(math.prod(grid)), {})
+
+    @staticmethod
+    def of(parameters: Sequence[Array | str], numbers: Numbers) -> "Inspector":
+        """Its grid and its layouts are made of Givens, which a plan may hold on to."""
+
+        def given(attribute: str, argument: str, count: int, item: int = 0) -> tuple[Any, ...]:
+            dimensions = [Dimension(attribute, argument, axis, item) for axis in range(count)]
+            return tuple(Given(numbers[dimension], dimension) for dimension in dimensions)
+
+        layouts = {
+            each: [
+                Layout(given("shape", each.name, each.ndim, item), given("strides", each.name, each.ndim, item))
+                for item in range(numbers.get(Dimension("length", each.name), 1))
+            ]
+            for each in parameters
+            if isinstance(each, Array)
+        }
+        integers = {each.argument: number for each, number in numbers.items() if each.attribute == "value"}
+        return Inspector(given("grid", "", 3), layouts, integers)
 
     def shape_of(self, array: Array) -> Shape:
         return self.layouts[array][0].shape
@@ -97,6 +117,11 @@ class Instances:
         """The number of each instance's block, counting along the grid's first axis first."""
         return self.rows if self.parent is None else self.parent.blocks[self.rows]
 
+    def coordinates(self, axis: int) -> np.ndarray:
+        """Each instance's `ct.bid(axis)`."""
+        grid = self.inspector.grid
+        return self.blocks // math.prod(grid[:axis]) % grid[axis]
+
     def entering(self, op: Op, region: Block) -> "Instances":
         everyone = np.arange(len(self))
         if isinstance(op, If) and (condition := self.column(op.condition)) is not None:
@@ -146,7 +171,7 @@ class Instances:
             case None:
                 return self._argument(value)
             case BlockId(axis=axis):
-                return (self.blocks // math.prod(grid[:axis]) % grid[axis]).astype(np.int32)
+                return self.coordinates(axis).astype(np.int32)
             case Assume(source=source) | Known(source=source):
                 return self.column(source)
             case If():

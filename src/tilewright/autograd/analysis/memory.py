@@ -25,6 +25,8 @@ class Writing(enum.Enum):
     """No element is written twice, so each write gets the gradient of its elements."""
     ADDED = enum.auto()
     """There are only atomic additions, and each gets the gradient of its elements."""
+    EXTREME = enum.auto()
+    """There are only atomic maxima, or only minima. The updates that won share the gradient of their elements."""
     IN_ORDER = enum.auto()
     """A write may replace another, or be read again.
 
@@ -50,8 +52,9 @@ def combines(write: Access) -> bool:
 class Memory:
     """The accesses of a forward program."""
 
-    def __init__(self, body: Block, inspector: Inspector) -> None:
-        self.inspector = inspector
+    def __init__(self, body: Block, inspector: Inspector, is_dynamic: bool = False) -> None:
+        """If the shapes are dynamic, every output counts as `partial`."""
+        self.inspector, self.is_dynamic = inspector, is_dynamic
         self._paths = paths_in(body)
         self._position = {op: position for position, op in enumerate(self._paths)}
         self.reads: dict[Array, list[Access]] = defaultdict(list)
@@ -64,7 +67,7 @@ class Memory:
         self.raw = {array for array, seen in ways.items() if True in seen}
         """The arrays that are addressed by offsets, whose gradients must therefore have the same strides."""
         self._opaque = {array for array, seen in ways.items() if len(seen) > 1}
-        self.partial: set[Array] = set()
+        self.partial: set[Array] = set(self.writes if is_dynamic else ())
         """The outputs that may drop part of a tile."""
         self.outputs = {array: self._classify(array) for array in self.writes}
 
@@ -84,11 +87,13 @@ class Memory:
                     cause = f"a load of elements of `{array.name}` that another block writes"
                     raise refusal(cause, "write to another array, or make it two launches", read.loc)
                 is_reread |= self._may_see(read, seen, write, written)
-        additions = [isinstance(op, Atomic) and op.function == "add" for op in writes]
+        functions = {op.function if isinstance(op, Atomic) else None for op in writes}
         if is_reread:
             return Output(Writing.IN_ORDER, is_reread=True, is_covered=False)
-        if all(additions):
+        if functions == {"add"}:
             return Output(Writing.ADDED, is_reread=False, is_covered=False)
+        if functions in ({"min"}, {"max"}):
+            return Output(Writing.EXTREME, is_reread=False, is_covered=False)
         if not any(map(combines, writes)) and touch_once(footprints):
             return Output(Writing.ONCE, is_reread=False, is_covered=cover(footprints))
         return Output(Writing.IN_ORDER, is_reread=False, is_covered=False)

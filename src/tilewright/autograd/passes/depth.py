@@ -36,7 +36,7 @@ def summed_matmuls(terms: Sequence[Value], block: Block) -> list[Mma]:
         elif isinstance(op, Mma) and len(tile.shape) == 2:
             parts = (op.acc,)
         found = [found_in(part) for part in parts]
-        if not parts or None in found or len(uses[tile]) > 1:
+        if not parts or None in found or op not in block.ops or len(uses[tile]) > 1:
             return None
         return [*(matmul for each in found for matmul in each or ()), *([op] if isinstance(op, Mma) else [])]
 

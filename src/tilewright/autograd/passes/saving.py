@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from tilewright.autograd.analysis.activity import combining_function
 from tilewright.autograd.emitter import inserting
-from tilewright.autograd.ops import Array, Known, Read, StopGradient, array_of
+from tilewright.autograd.ops import Array, Known, Read, StopGradient, array_of, is_extremum
 from tilewright.autograd.primal import Primal
 from tilewright.autograd.structure import Path, applies, closure, homes_in, loops_on, substitute
 from tilewright.core.dtypes import DType, bfloat16, float32
@@ -14,7 +14,7 @@ from tilewright.ir.arith import Cast
 from tilewright.ir.control import For, If, Yield
 from tilewright.ir.flow import joins
 from tilewright.ir.nodes import Block, Op, Value, users
-from tilewright.tile.ops import Access, Gather, Load, Mma, Reduce
+from tilewright.tile.ops import Access, Atomic, Gather, Load, Mma, Reduce
 
 _LONG_ROW = 512
 """A reduction over this many elements is worth saving: it takes a barrier, and its result is under 1% of the row."""
@@ -32,6 +32,17 @@ def separate_loads(primal: Primal, reread: Collection[Array]) -> None:
             if read.padding is PaddingMode.UNDETERMINED:
                 read.padding = PaddingMode.ZERO  # it is multiplied by a zero cotangent, so it must be finite
             read.result.op = home.ops[home.ops.index(op)] = read
+
+
+def save_contenders(primal: Primal) -> None:
+    """The updates of atomic extrema come from tapes, since one that is computed again might differ in its last bit."""
+    homes = homes_in(primal.body)
+    for op, path in primal.executed().items():
+        if isinstance(op, Atomic) and is_extremum(op):
+            depth = len(primal.tapes.paths[primal.origin[op.update]])
+            with inserting(homes[op], homes[op].ops.index(op)) as emitter:
+                recalled = primal.recall(emitter, op.update, path[:depth])
+                op.update = emitter.value(Known(op.update, recalled), recalled.dtype, recalled.shape)
 
 
 def save_results(primal: Primal) -> None:

@@ -13,7 +13,7 @@ from tilewright.runtime.pytorch.dynamo import _read, _spell
 from tilewright.runtime.tracing import DEFINED, Hinted
 
 
-def traced_launch(grid: Sequence[int], function: Any, args: Any, dependent: bool) -> None:
+def traced_launch(grid: Sequence[int] | None, function: Any, args: Any, dependent: bool) -> None:
     hinted = function if isinstance(function, Hinted) else Hinted(function._token, {})
     _launch_in_graph(_spell((hinted.token, hinted.hints, grid, args, dependent)))
 

@@ -1,130 +1,200 @@
 """A launch as PyTorch's autograd sees it: an in-place write to each array that the kernel stores to.
 
-PyTorch lets a Function that writes to a view return nothing else. So one node runs the kernel and hands out a token
-for each output, and a second node for each output puts that token's history in place of the output's own.
+Mostly that is one node. But PyTorch lets a Function that writes to a view return nothing else. There one node runs the
+kernel and hands out a token for each output, and a second node for each output puts that token's history in place of
+the output's own.
 
 A tracer would take the kernel's write for one under `no_grad`, and drop that history. There the kernel writes to new
 tensors, which are copied to the outputs; the compiler removes the copies.
 """
 
+import enum
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from tilewright.autograd.plan import Bindings, Launch, Part, Plan, run_backward, run_forward
-from tilewright.core.dtypes import DType, bool_
+from tilewright.autograd.plan import Bindings, Part, Plan, run_backward, run_forward
+from tilewright.autograd.pytorch.framework import Torch
 from tilewright.runtime import tracing
+from tilewright.runtime.kernel import kernel
 from tilewright.runtime.launch import launch as plain_launch
+from tilewright.runtime.pytorch.functions import first_order
+from tilewright.runtime.pytorch.recording import tensors_in
+
+Lengths = dict[str, int | None]
+"""For some arrays, by name: how many items each has, if it is a list."""
 
 
-@dataclass
-class Call:
-    plan: Plan
-    values: list[Any]
+class _Slot(NamedTuple):
+    """A tensor that has a gradient: an array, or an item of a list."""
+
+    name: str
+    item: int | None
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _slots(bindings: Bindings, names: Iterable[str]) -> list[_Slot]:
+    return [
+        _Slot(name, item if isinstance(bindings[name], list) else None, each.shape, each.dtype)
+        for name in names
+        for item, each in enumerate(flattened(bindings, [name]))
+    ]
+
+
+class Wiring:
+    """How a plan's arrays lie among a node's inputs and outputs. It holds no tensor, and serves launch after launch."""
+
+    def __init__(self, plan: Plan, values: Sequence[Any]) -> None:
+        bindings = dict(zip(plan.parameters, values))
+        lengths = {name: len(each) for name, each in bindings.items() if isinstance(each, list)}
+        self.plan = plan
+        self.numbers = [name for name, each in bindings.items() if not isinstance(each, Tensor | list)]
+        self.device: torch.device = tensors_in(values)[0].device
+        self.framework = Torch(self.device)
+        self.wanted = [name for name in plan.gradients if name not in plan.replaced]
+        self.only_written = [name for name in plan.upstream if name not in self.wanted]
+        self.inputs, self.results = _slots(bindings, self.wanted), _slots(bindings, plan.upstream)
+        self.outputs: Lengths = {name: lengths.get(name) for name in plan.upstream}
+        self.saved: Lengths = {name: lengths.get(name) for name in plan.saved}
+        self.has_matmul = any(launch.source.has_matmul for launch in plan.backward.launches)
+
+
+class Call(NamedTuple):
+    wiring: Wiring
+    values: Sequence[Any]
     """The run-time arguments."""
-    run_kernel: Callable[[dict[int, Tensor]], None]
-    """Launches the user's own kernel, with a stand-in for each of the tensors that have these addresses."""
+    written: list[Tensor]
+    grid: Sequence[int]
+    function: kernel
+    args: Sequence[Any]
+    dependent: bool
 
-    @property
-    def bindings(self) -> Bindings:
-        return dict(zip(self.plan.parameters, self.values))
+    def run_kernel(self, args: Sequence[Any]) -> None:
+        """Launches the user's own kernel."""
+        plain_launch(None, self.grid, self.function, args, programmatic_dependent_launch=self.dependent)
+
+
+class _Returns(enum.Enum):
+    """What the kernel's node gives for each output."""
+
+    ITSELF = enum.auto()
+    TOKEN = enum.auto()
+    STAND_IN = enum.auto()
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
 
 
-def _flat(bindings: Bindings, names: Any) -> list[Tensor]:
-    return [item for name in names for item in _items(bindings[name])]
+def flattened(arrays: Any, keys: Iterable[Any]) -> list[Tensor]:
+    """Some entries of a sequence or a mapping, with each list's items in its place."""
+    tensors: list[Tensor] = []
+    for key in keys:
+        if type(entry := arrays[key]) is list:
+            tensors += entry
+        else:
+            tensors.append(entry)
+    return tensors
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _lengths(bindings: Bindings, names: Any) -> dict[str, int | None]:
-    return {name: len(bindings[name]) if isinstance(bindings[name], list) else None for name in names}
-
-
-def _regrouped(lengths: dict[str, int | None], flat: Sequence[Any]) -> Bindings:
-    """The inverse of `_flat`."""
+def _regrouped(lengths: Lengths, flat: Sequence[Any]) -> Bindings:
+    """The inverse of `flattened`."""
     items: Iterator[Any] = iter(flat)
     return {name: next(items) if n is None else [next(items) for _ in range(n)] for name, n in lengths.items()}
 
 
-def record(call: Call, written: Sequence[Tensor]) -> list[Tensor]:
-    """Runs the launch, and gives the outputs that now have it as their history."""
-    bindings = call.bindings
-    outputs = _flat(bindings, call.plan.upstream)
+def record(call: Call) -> None:
+    """Runs the launch, and makes it the history of its differentiable outputs."""
+    wiring = call.wiring
+    bindings = dict(zip(wiring.plan.parameters, call.values))
+    inputs, outputs = flattened(bindings, wiring.wanted), flattened(bindings, wiring.outputs)
     if not outputs:
-        call.run_kernel({})
-        return []
-    inputs = [name for name in call.plan.gradients if name not in call.plan.replaced]
-    results = _Kernel.apply(call, inputs, written, torch.empty(0, requires_grad=True), *_flat(bindings, inputs))
-    for output, result in zip(outputs, results):
-        if tracing.is_active():
-            output.copy_(result)
-        else:
-            _Overwrite.apply(output, result)
-    return outputs
+        call.run_kernel(call.args)
+    elif tracing.is_active():
+        for output, stand_in in zip(outputs, _Kernel.apply(call, bindings, _Returns.STAND_IN, *inputs, _anchor())):
+            output.copy_(stand_in)
+    elif any(map(Tensor._is_view, outputs)):
+        for output, token in zip(outputs, _Kernel.apply(call, bindings, _Returns.TOKEN, *inputs, _anchor())):
+            _Overwrite.apply(output, token)
+    else:
+        _Kernel.apply(call, bindings, _Returns.ITSELF, *inputs, *flattened(bindings, wiring.only_written))
 
 
-def _stand_in_for_outputs(call: Call, bindings: Bindings) -> dict[int, Tensor]:
-    """Puts a new tensor in place of each differentiable output."""
-    plan = call.plan
+def record_nothing(values: Sequence[Any], written: Sequence[Tensor]) -> None:
+    """For an empty grid. As with an empty batch in PyTorch, the outputs depend on the inputs, by a slope of zero."""
+    inputs = [tensor for tensor in tensors_in(values) if tensor.requires_grad]
+    for output in written if inputs and torch.is_grad_enabled() else ():
+        if output.is_floating_point() and output.itemsize > 1:
+            output.sub_(_Zero.apply(*inputs))
+
+
+def _anchor() -> Tensor:
+    """An input that makes a node, even if all that needed a gradient has been replaced."""
+    return torch.empty(0, requires_grad=True)
+
+
+def _stand_in_for_outputs(call: Call, bindings: Bindings) -> Sequence[Any]:
+    """Puts a new tensor in place of each differentiable output, and gives the kernel's arguments with those."""
+    plan = call.wiring.plan
     stand_ins: dict[int, Tensor] = {}
     for name in plan.upstream:
-        items = [each.new_empty_strided(each.shape, each.stride()) for each in _items(bindings[name])]
-        for item, original in zip(items, _items(bindings[name])) if name not in plan.replaced else ():
+        originals = flattened(bindings, [name])
+        items = [each.new_empty_strided(each.shape, each.stride()) for each in originals]
+        for item, original in zip(items, originals) if name not in plan.replaced else ():
             item.copy_(original)
-        for parameter, value in zip(plan.parameters, call.values):
-            stand_ins |= dict(zip(map(id, _items(value)), items)) if parameter == name else {}
+        for number in (number for number, parameter in enumerate(plan.parameters) if parameter == name):
+            stand_ins |= dict(zip(map(id, flattened(call.values, [number])), items))
         bindings[name] = items if isinstance(bindings[name], list) else items[0]
-    return stand_ins
+    return tracing.substituted(call.args, Tensor, lambda each: stand_ins.get(id(each), each))
 
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: list[str], written: list[Tensor], anchor: Tensor, *_: Tensor) -> Any:
-        """The `anchor` makes it a node even if all that needed a gradient has been replaced."""
-        plan, bindings = call.plan, call.bindings
-        stand_ins = _stand_in_for_outputs(call, bindings) if tracing.is_active() else {}
-        outputs = _flat(bindings, plan.upstream)
-        framework = _Torch(outputs[0].device)
-        framework.tables(plan)  # now, so that a captured backward pass copies nothing from the host
-        run_forward(plan, bindings, framework)
+    def forward(ctx: Any, call: Call, bindings: Bindings, returns: _Returns, *tensors: Tensor) -> Any:
+        """The `tensors` start with the wiring's inputs."""
+        wiring = call.wiring
+        plan = wiring.plan
+        args = _stand_in_for_outputs(call, bindings) if returns is _Returns.STAND_IN else call.args
+        wiring.framework.tables(plan)  # now, so that a captured backward pass copies nothing from the host
+        run_forward(plan, bindings, wiring.framework)
         if not plan.forward.launches:
-            call.run_kernel(stand_ins)
-        saved = {name: bindings[held] for name, held in plan.saved.items()}
-        ctx.save_for_backward(*(_safe_from(written, tensor) for tensor in _flat(saved, saved)))
-        ctx.plan, ctx.framework = plan, framework
-        ctx.numbers = {name: value for name, value in bindings.items() if not isinstance(value, Tensor | list)}
-        ctx.lengths = _lengths(saved, saved), _lengths(bindings, plan.upstream)
-        ctx.inputs = {name: [(each.shape, each.dtype) for each in _items(bindings[name])] for name in inputs}
-        if stand_ins:
-            return tuple(outputs)
-        return tuple(each.new_empty_strided(each.shape, (0,) * each.ndim) for each in outputs)
+            call.run_kernel(args)
+
+        changed = {id(base_of(each)) for each in call.written}
+        saved = flattened(bindings, plan.saved.values())
+        ctx.save_for_backward(*[_copy_of(each) if id(base_of(each)) in changed else each for each in saved])
+        ctx.set_materialize_grads(False)
+        ctx.wiring, ctx.numbers = wiring, {name: bindings[name] for name in wiring.numbers}
+        ctx.others = (None,) * (len(tensors) - len(wiring.inputs))
+
+        outputs = flattened(bindings, wiring.outputs)
+        if returns is _Returns.TOKEN:
+            return tuple(each.new_empty_strided(each.shape, (0,) * each.ndim) for each in outputs)
+        if returns is _Returns.ITSELF:
+            ctx.mark_dirty(*outputs)
+        return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        plan, (saved, outputs) = ctx.plan, ctx.lengths
-        bindings = ctx.numbers | _regrouped(saved, ctx.saved_tensors)
-        for name, gradient in _regrouped(outputs, [each.contiguous() for each in upstream]).items():
-            bindings[plan.upstream[name]] = gradient
-        run_backward(plan, bindings, ctx.framework)
-        gradients = [
-            _total(plan.gradients[name], bindings, item, shape, dtype, ctx.framework.device)
-            for name, items in ctx.inputs.items()
-            for item, (shape, dtype) in enumerate(items)
-        ]
-        return None, None, None, None, *gradients
+    @first_order
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        wiring = ctx.wiring
+        plan, bindings = wiring.plan, _regrouped(wiring.saved, ctx.saved_tensors) | ctx.numbers
+        given = _regrouped(
+            wiring.outputs, [each if each is None else readable(each, wiring.has_matmul) for each in upstream]
+        )
+        if any(each is None for each in upstream):
+            plan, given = _without_unused(wiring, given)
+        for name, held in plan.upstream.items():
+            bindings[held] = given[name]
+        run_backward(plan, bindings, wiring.framework)
+        gradients = [_total(plan.gradients[each.name], bindings, each, wiring.device) for each in wiring.inputs]
+        return None, None, None, *gradients, *ctx.others
 
 
 class _Overwrite(torch.autograd.Function):
@@ -143,67 +213,51 @@ class _Overwrite(torch.autograd.Function):
         return gradient.new_zeros(()).expand_as(gradient) if ctx.is_view else None, gradient
 
 
-def _safe_from(written: Sequence[Tensor], tensor: Tensor) -> Tensor:
-    """A view of something that is written shares its version counter, so a copy of it is saved."""
-    if not any(base_of(tensor) is base_of(each) for each in written):
-        return tensor
+class _Zero(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.kinds = [(each.shape, each.dtype) for each in inputs]
+        return inputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.kinds)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """What is saved of a view of something that is written, whose version counter it shares."""
     if 0 in tensor.stride():
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def _total(parts: list[Part], bindings: Bindings, item: int, shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
-    terms = [bindings[part.name].sum(0) if part.is_stacked else _items(bindings[part.name])[item] for part in parts]
+def readable(gradient: Tensor, has_matmul: bool) -> Tensor:
+    """An output's gradient, copied only if the kernels would read it slowly. TMA takes no stride of 0."""
+    if gradient.is_contiguous():
+        return gradient
+    strides = gradient.stride()
+    is_fast = strides[-1] in (0, 1) and not (has_matmul and 0 in strides)
+    return gradient if is_fast else gradient.contiguous()
+
+
+def _without_unused(wiring: Wiring, given: Bindings) -> tuple[Plan, Bindings]:
+    """The plan for when some outputs have no gradient, and zeros for those that it reads all the same."""
+    used = [name for name in given if any(each is not None for each in flattened(given, [name]))]
+    plan = wiring.plan.for_gradients_of(used)
+    filled = []
+    for gradient, slot in zip(flattened(given, given), wiring.results):
+        is_missing = gradient is None and slot.name in plan.upstream
+        filled.append(torch.zeros(slot.shape, dtype=slot.dtype, device=wiring.device) if is_missing else gradient)
+    return plan, _regrouped(wiring.outputs, filled)
+
+
+def _total(parts: list[Part], bindings: Bindings, wanted: _Slot, device: torch.device) -> Tensor:
+    if not parts:
+        return torch.zeros(wanted.shape, dtype=wanted.dtype, device=device)
+    terms = []
+    for part in parts:
+        term = bindings[part.name] if wanted.item is None else bindings[part.name][wanted.item]
+        terms.append(term.sum(0) if part.is_stacked else term)
     if len(terms) > 1:
-        terms = [term.float() if term.itemsize < 4 else term for term in terms]
-    return functools.reduce(operator.add, terms).to(dtype) if terms else torch.zeros(shape, dtype=dtype, device=device)
-
-
-@dataclass(frozen=True)
-class _Torch:
-    """PyTorch as a `plan.Framework`."""
-
-    device: torch.device
-
-    def allocate(
-        self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_zeroed: bool, copy_of: Any
-    ) -> Tensor:
-        kind = torch.bool if dtype is bool_ else getattr(torch, dtype.name)
-        if strides is None:
-            new = torch.empty(shape, dtype=kind, device=self.device)
-        else:
-            new = torch.empty_strided(shape, strides, dtype=kind, device=self.device)
-        if copy_of is not None:
-            return new.copy_(copy_of)
-        return new.zero_() if is_zeroed else new
-
-    def tables(self, plan: Plan) -> Bindings:
-        if tracing.is_active():
-            return {name: torch.tensor(table, device=self.device) for name, table in plan.tables.items()}
-        if self.device not in plan.placed_tables:
-            if plan.tables and self._is_capturing():
-                raise RuntimeError("a differentiated launch must run once before a CUDA graph captures it")
-            plan.placed_tables[self.device] = {
-                name: torch.from_numpy(table).to(self.device) for name, table in plan.tables.items()
-            }
-        if self._is_capturing():
-            _CAPTURED.add(plan)
-        return plan.placed_tables[self.device]
-
-    def launch(self, launch: Launch, bindings: Bindings) -> None:
-        plain_launch(None, launch.grid, launch.kernel, tuple(bindings[name] for name in launch.source.parameters))
-
-    def integers(self, array: Tensor) -> list[int]:
-        if tracing.is_active() or self._is_capturing():
-            raise RuntimeError(
-                "this kernel's tape is as long as its data says, which cannot be known while a graph is being made; "
-                "launch it outside the graph, or give the loop a fixed length and branch inside it"
-            )
-        return array.tolist()
-
-    def _is_capturing(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-_CAPTURED: set[Plan] = set()
-"""A CUDA graph holds the addresses of its plans' tables, so those are never freed."""
+        terms = [functools.reduce(operator.add, [term.float() if term.itemsize < 4 else term for term in terms])]
+    return terms[0] if terms[0].dtype is wanted.dtype else terms[0].to(wanted.dtype)

@@ -2,11 +2,11 @@
 
 from tilewright.autograd.emitter import Emitter
 from tilewright.autograd.reverse import control, memory, reductions, tiles  # noqa: F401 (they fill the table of rules)
-from tilewright.autograd.reverse.sweep import Context, Sweep
+from tilewright.autograd.reverse.sweep import Contest, Context, Sweep
 from tilewright.ir.control import Yield
 from tilewright.ir.nodes import Block
 
-__all__ = ["Context", "adjoint_of"]
+__all__ = ["Contest", "Context", "adjoint_of"]
 
 
 def adjoint_of(body: Block, context: Context) -> Block:

@@ -2,11 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.autograd.emitter import Emitter
+from tilewright.autograd.structure import applies
+from tilewright.core.dtypes import float32, float64
 from tilewright.core.modes import RoundingMode
+from tilewright.ir.arith import constant_of
 from tilewright.ir.nodes import Value
+
+_ROUNDING = {float32: 2.0**-23, float64: 2.0**-52}
+"""What rounding two constants may have done to their product."""
+
+
+def _is_moderate(factor: float) -> bool:
+    """Whether a constant is far from overflow and underflow."""
+    return 2.0**-64 < abs(factor) < 2.0**64
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +47,15 @@ class Term:
         return self.apply("sub", other, self)
 
     def __mul__(self, other: "Term | float") -> "Term":
-        return self.apply("mul", self, other)
+        """Constant factors are gathered, as `ln 2` and `log2 e` are behind an exponential to base 2."""
+        factor = constant_of(other.value) if isinstance(other, Term) else other
+        earlier = applies(self.value, "mul")
+        if factor is None or not earlier or (first := constant_of(earlier[1])) is None:
+            return self.apply("mul", self, other)
+        unscaled, product = replace(self, value=earlier[0]), first * factor
+        if math.isclose(product, 1, rel_tol=_ROUNDING[self.value.dtype]):
+            return unscaled
+        return unscaled.apply("mul", unscaled, product) if _is_moderate(product) else self.apply("mul", self, other)
 
     def __truediv__(self, other: "Term") -> "Term":
         """By the reciprocal, which is computed only once for a divisor that is broadcast."""

@@ -1,8 +1,8 @@
 """The adjoints of loads and stores: a load adds to a gradient, and a store loads one."""
 
-from tilewright.autograd.ops import AddElements, AddTile, Read, Size, array_of, view_of, written_tile
+from tilewright.autograd.ops import AddElements, AddTile, Read, Size, array_of, cotangent_dtype, view_of, written_tile
 from tilewright.autograd.reverse.sweep import Sweep, rule
-from tilewright.core.dtypes import bool_
+from tilewright.core.dtypes import bool_, int32
 from tilewright.ir.nodes import Value
 from tilewright.tile.ops import Atomic, Gather, Load, Scatter, Store
 
@@ -46,6 +46,8 @@ def _store(sweep: Sweep, op: Store | Scatter | Atomic) -> None:
     emitter, context, array, tile = sweep.emitter, sweep.context, array_of(op), written_tile(op)
     if array not in context.upstream:
         return
+    if isinstance(op, Atomic) and array in context.contests:
+        return _extremum(sweep, op)
     access, upstream = sweep.located(op), context.upstream[array]
     replaces = not (isinstance(op, Atomic) and op.function == "add")
     if array in context.in_order and replaces:
@@ -54,3 +56,25 @@ def _store(sweep: Sweep, op: Store | Scatter | Atomic) -> None:
         sweep.add(tile, emitter.load_at(access, upstream, constant=array not in context.in_order))
     if array in context.cleared:
         emitter.store_at(access, context.cleared[array], sweep.zeros(tile))
+
+
+def _extremum(sweep: Sweep, op: Atomic) -> None:
+    """As in `torch.scatter_reduce`, the winners get equal shares, and the array's earlier contents may be one.
+
+    The two atomic updates here go into kernels of their own, which run first: see `schedule.contests`.
+    """
+    emitter, context, array = sweep.emitter, sweep.context, array_of(op)
+    access, update, contest = sweep.located(op), sweep[op.update], context.contests[array]
+    emitter.update_at(access, contest.best, op.function, update)
+    best = emitter.load_at(access, contest.best)
+    has_won = emitter.apply("eq", update, best)
+    emitter.update_at(access, contest.ties, "add", has_won)
+
+    was_kept = emitter.apply("eq", emitter.load_at(access, array), best)
+    winners = emitter.apply("add", emitter.load_at(access, contest.ties), emitter.cast(was_kept, int32))
+    g = emitter.cast(emitter.load_at(access, context.upstream[array]), cotangent_dtype(array.dtype))
+    share = emitter.apply("div", g, emitter.cast(winners, g.dtype))
+    best.name, has_won.name, was_kept.name, share.name = "best", "has_won", "was_kept", "share"
+    sweep.add(op.update, emitter.where(has_won, share, 0.0))
+    if array in context.cleared:
+        emitter.update_at(access, context.cleared[array], "xchg", emitter.where(was_kept, share, 0.0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilewright.autograd.emitter import Emitter
 from tilewright.autograd.ops import Array, cotangent_dtype
@@ -22,6 +23,13 @@ def rule(*classes: type[Op]) -> Callable[[Callable[..., None]], Callable[..., No
     return register
 
 
+class Contest(NamedTuple):
+    """For an output of atomic extrema: each element's final value, and how many updates were equal to that."""
+
+    best: Array
+    ties: Array
+
+
 @dataclass
 class Context:
     """What the analyses have found. `analysis.activity` explains the first four."""
@@ -40,6 +48,7 @@ class Context:
     reread: Container[Array] = ()
     cleared: Mapping[Array, Array] = field(default_factory=dict)
     """For a partly written output, a copy of its gradient in which to zero the elements that were written."""
+    contests: Mapping[Array, Contest] = field(default_factory=dict)
 
 
 class Sweep:

@@ -36,6 +36,10 @@ _BAND = 8
 """A wide matmul's tiles are taken this many rows at a time, so that a wave of blocks covers a patch, not a strip."""
 _ELEMENTS_IN_FLIGHT = 8192
 """Elements that a multiprocessor should have in flight, in a kernel that only streams memory."""
+_MOST_RESIDENT = 8
+"""Blocks of such a kernel on one multiprocessor."""
+_SHARE_LENGTH = 4
+"""A share of a list has over half this many instances, so that storing its partial sum is the lesser part."""
 
 
 @dataclass
@@ -75,25 +79,43 @@ def _shares(work: Work, workspace: Workspace) -> int:
     wanted = workspace.machine.processors
     if not any(isinstance(op, Mma) for op in work.body.walk()):
         largest = max(result.size for op in work.body.walk() for result in op.results)
-        wanted *= min(max(_ELEMENTS_IN_FLIGHT // largest, 1), 8)
+        wanted *= min(max(_ELEMENTS_IN_FLIGHT // largest, 1), _MOST_RESIDENT)
     size = sum(math.prod(workspace.inspector.shape_of(array_of(site))) * site.tile.dtype.bytes for site in sites)
-    return max(min(wanted // len(counts), int(counts.min()) // 4, workspace.budget // size), 1)
+    most = _rounded_up(int(counts.min())) // _SHARE_LENGTH
+    return max(min(wanted // len(counts), most, workspace.budget // size), 1)
+
+
+def lengths_shared_alike(length: int, workspace: Workspace) -> tuple[int, int | None]:
+    """The least and the greatest length of a list that gets as many shares as one of this length. None is no limit."""
+    greatest, ample = _rounded_up(length), ample_length(workspace)
+    return min(greatest, ample) // 2 + 1, greatest if greatest < ample else None
+
+
+def ample_length(workspace: Workspace) -> int:
+    """A list this long gets as many shares as any."""
+    return _rounded_up(workspace.machine.processors * _MOST_RESIDENT * _SHARE_LENGTH)
+
+
+def _rounded_up(length: int) -> int:
+    """To a power of two."""
+    return 1 << (length - 1).bit_length()
 
 
 Write = Callable[[Emitter, int, Contribution, Value], None]
 """Emits the write of a site's tile. It gets the site's position, the site, and which share this is."""
 
 
-def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[int, ...]]:
-    """The kernel and its grid."""
+def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[int, ...], int | None]:
+    """The kernel, its grid, and the axis of the forward grid that it sweeps, if any."""
     columns, conditions = _extract_roots(work, workspace)
     lists, names = _lists_for(work, columns)
     switches = _extract_switches(work.body, conditions, lists)
     used = set(free_in(work.body))
     emitter = Emitter(Block())
-    grid, point = locate(emitter, lists.space, names, workspace)
+    grid, share, point = _locate(emitter, lists.space, names, work.shares, workspace)
+    swept = _swept_axis(work, lists)
     reader = ListReader(emitter, lists, point, workspace)
-    cursor = Cursor(reader, {root: column for root, column in columns.items() if root in used}, switches)
+    cursor = Cursor(reader, {root: column for root, column in columns.items() if root in used}, switches, swept)
     sites = sites_in(work.body)
 
     def visit(index: Value, *totals: Value) -> list[Value]:
@@ -105,16 +127,41 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
         return [emitter.apply("add", total, copy.tile) for total, copy in zip(totals, copies)]
 
     zeros = [emitter.like(site.tile, 0) for site in sites[: work.summed]]
-    totals = emitter.for_(cursor.start, cursor.stop, emitter.constant(1, int32), zeros, visit)
+    start, step = emitter.apply("add", cursor.start, share), reader.number(work.shares, "shares")
+    totals = emitter.for_(start, cursor.stop, step, zeros, visit)
     for position, (site, total) in enumerate(zip(_instantiate(emitter, work.body, cursor.at_first()), totals)):
         site.tile = total
-        write(emitter, position, site, point[0])
+        write(emitter, position, site, share)
     emitter.emit(Yield())
     optimize_sums(emitter.block)
     peel_ends(emitter.block, cursor.tests)
     branch_on_guards(emitter.block)
     remove_dead(emitter.block)
-    return emitter.block, grid
+    return emitter.block, grid, swept
+
+
+def _locate(
+    emitter: Emitter, space: tuple[int, ...], names: Sequence[str], shares: int, workspace: Workspace
+) -> tuple[tuple[int, ...], Value, list[Value]]:
+    """The grid, which share of a list this block sums, and that list's point in the space."""
+    zero = emitter.constant(0, int32)
+    if shares == 1:
+        grid, point = locate(emitter, space, names, workspace)
+        return grid, zero, point
+    if math.prod(space) == 1:
+        grid, (share,) = locate(emitter, (shares,), ["share"], workspace)
+        return grid, share, [zero] * len(space)
+    grid, (share, *point) = locate(emitter, (shares, *space), ["share", *names], workspace)
+    return grid, share, point
+
+
+def _swept_axis(work: Work, lists: Lists) -> int | None:
+    """The axis of the forward grid along which every list has one instance of each block, in order."""
+    for axis, blocks in enumerate(work.instances.inspector.grid):
+        is_as_long = blocks > 1 and np.all(lists.counts == blocks)
+        if is_as_long and np.array_equal(work.instances.coordinates(axis)[lists.members], lists.steps):
+            return axis
+    return None
 
 
 def store_share(emitter: Emitter, site: Contribution, stack: Array, share: Value) -> None:
@@ -152,7 +199,7 @@ def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, 
     roots: dict[Value, Value] = {}
 
     def extract(candidates: Sequence[Value]) -> None:
-        replaced = {}
+        replaced: dict[Value, Value] = {}
         for value in dict.fromkeys(candidates):
             original = originals.get(value, value)
             if value not in roots and (column := instances.column(original)) is not None and column.ndim:
@@ -166,7 +213,7 @@ def _extract_roots(work: Work, workspace: Workspace) -> tuple[Columns, dict[If, 
     extract([*(op.result for op in work.body.walk() if isinstance(op, BlockId)), *free_in(work.body)])
     for op in [op for op in work.body.walk() if isinstance(op, NumBlocks)]:
         with inserting(work.body, 0) as emitter:
-            extent = emitter.scalar(workspace.constant(f"forward_blocks_{'xyz'[op.axis]}", workspace.grid[op.axis]))
+            extent = emitter.scalar(workspace.forward_blocks(op.axis))
         substitute(work.body.ops, {op.result: extent})
     remove_dead(work.body)
     used = set(free_in(work.body))
@@ -193,10 +240,7 @@ def _lists_for(work: Work, columns: Columns) -> tuple[Lists, list[str]]:
     axes = _tile_axes(work, {root: column[leaders] for root, column in columns.items()}, columns, leaders)
     space = tuple(int(coordinates.max()) + 1 for _, coordinates in axes)
     points = np.ravel_multi_index([coordinates for _, coordinates in axes], space)[work.cells]
-    lists, names = _most_regular(points, space, list(columns.values())), [name for name, _ in axes]
-    if work.shares == 1:
-        return lists, names
-    return lists.shared_out(work.shares), ["share", *names] if len(leaders) > 1 else ["share"]
+    return _most_regular(points, space, list(columns.values())), [name for name, _ in axes]
 
 
 def _tile_axes(work: Work, firsts: Columns, columns: Columns, leaders: np.ndarray) -> list[tuple[str, np.ndarray]]:

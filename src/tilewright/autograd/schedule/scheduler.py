@@ -1,7 +1,8 @@
 """From the adjoint of one block to the backward kernels, in the order in which they run.
 
-1. A first pass for reproducible atomics, if there are any.
-2. A prologue, if a loop of matmuls needs an operand that is computed from the outputs' gradients.
+1. A first pass for reproducible atomics, if there are any. Only the kernels of `contests` come before it.
+2. A prologue, if a loop of matmuls needs an operand that is computed from the outputs' gradients, other than by
+   scaling their rows.
 3. The adjoint itself on the forward grid: private and atomic contributions, and what later kernels load.
 4. A kernel for each group of shared contributions.
 """
@@ -14,6 +15,7 @@ from dataclasses import replace
 from tilewright.autograd.emitter import Emitter, inserting
 from tilewright.autograd.ops import Array, ArrayView, Contribution, Read, array_of
 from tilewright.autograd.passes.accumulators import optimize_sums
+from tilewright.autograd.passes.row_factors import postpone_row_factors
 from tilewright.autograd.plan import Allocation, Launch
 from tilewright.autograd.schedule import atomics, owners
 from tilewright.autograd.schedule.branches import split_at_branches
@@ -78,10 +80,10 @@ class Scheduler:
             else:
                 sites[position].write(emitter, op)
 
-        body, grid = owners.build(work, write, self.workspace)
+        body, grid, swept = owners.build(work, write, self.workspace)
         summary = f"A block for each tile of {_listed(group.sites)}, which visits the forward iterations that read it."
         role = "_".join(dict.fromkeys(f"d_{site.array.name}" for site in sites))
-        return self.workspace.launch(role, summary, body, grid)
+        return replace(self.workspace.launch(role, summary, body, grid), sweeps=swept)
 
     def _lower(self, sites: list[Site]) -> None:
         """Puts a store or an atomic addition ahead of each of these sites."""
@@ -106,7 +108,7 @@ class Scheduler:
         for tape in tapes:
             shape = (*self.stash.blocks, *self.slicer.capacities(tape.path), *tape.sides)
             self.stage.allocations.append(Allocation(tape.array.name, tape.array.dtype, [shape]))
-        if own and self._wants_prologue(tapes):
+        if own and self._wants_prologue(tapes) and not postpone_row_factors(self.adjoint):
             self._prologue(tapes)
             tapes = []
         self.stash.record(tapes)
@@ -117,7 +119,7 @@ class Scheduler:
             jobs = [f"the gradient of {_listed(own)}"] if own else []
             jobs += ["what later kernels share"] if tapes else []
             summary = f"On the forward grid: {', and '.join(jobs) or 'undoes the writes'}."
-            self.stage.launches.append(workspace.launch(role, summary, self.adjoint, workspace.grid))
+            self.stage.launches.append(workspace.launch(role, summary, self.adjoint))
 
     def _wants_prologue(self, tapes: Sequence[Tape]) -> bool:
         """A loop of matmuls should load its operands, since computing one first takes shared memory from its stages."""
@@ -140,7 +142,7 @@ class Scheduler:
         remove_ops(body, lambda op: has_side_effect(op) and not is_recording(op))
         optimize_sums(body)
         summary = "On the forward grid: what later kernels share."
-        self.stage.launches.append(self.workspace.launch("prologue", summary, body, self.workspace.grid))
+        self.stage.launches.append(self.workspace.launch("prologue", summary, body))
         remove_ops(self.adjoint, is_recording)
         self.stash.play_back(tapes)
 
@@ -179,7 +181,7 @@ class Scheduler:
         remove_ops(body, unwanted.__contains__)
         optimize_sums(body)
         summary = f"Bounds the terms of the gradient of {_listed(sites)}, so that their atomic sums can be exact."
-        self.stage.launches.append(workspace.launch("bounds", summary, body, workspace.grid))
+        self.stage.launches.append(workspace.launch("bounds", summary, body))
         return {site: arrays[site.array] for site in sites}
 
     def _scratch_copy(self, array: Array) -> Array:

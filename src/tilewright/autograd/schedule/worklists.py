@@ -65,13 +65,6 @@ class Lists:
         """The position of each member in its list."""
         return np.arange(len(self.members)) - np.repeat(self.starts, self.counts)
 
-    def shared_out(self, shares: int) -> "Lists":
-        """Each list dealt out into this many, along a new first axis."""
-        lists = len(self.counts)
-        points = self.steps % shares * lists + np.repeat(np.arange(lists), self.counts)
-        dealt = Lists.of(points, (shares, *self.space) if lists > 1 else (shares,))
-        return Lists(dealt.space, self.members[dealt.members], dealt.counts)
-
     def firsts(self, column: np.ndarray) -> np.ndarray:
         return column[self.members[self.starts]]
 
@@ -145,12 +138,12 @@ class ListReader:
         value = emitter.constant(0, int32)
         for coordinate, (slope,) in zip(point, slopes):
             value = emitter.apply(
-                "add", value, emitter.apply("mul", coordinate, self._number(int(slope), f"{name}_stride"))
+                "add", value, emitter.apply("mul", coordinate, self.number(int(slope), f"{name}_stride"))
             )
         origin = int(table.flat[0])
         return emitter.apply("add", value, emitter.scalar(self.workspace.constant(name, origin))) if origin else value
 
-    def _number(self, number: int, name: str) -> Value:
+    def number(self, number: int, name: str) -> Value:
         """A small power of two comes from the tiles' sides, and is compiled in. Others may change with the shapes."""
         if abs(number) <= _LARGEST_RATIO and abs(number).bit_count() == 1:
             return self.emitter.constant(number, int32)
@@ -178,7 +171,7 @@ class ListReader:
         offset = emitter.apply("floordiv", step, run)
         if len(returns):
             offset = emitter.apply("mod", offset, period)
-        return emitter.apply("mul", offset, self._number(stride, f"{name}_stride"))
+        return emitter.apply("mul", offset, self.number(stride, f"{name}_stride"))
 
     def _entry(self, table: np.ndarray, position: Value, name: str) -> Value:
         return self.emitter.reshape(
@@ -189,7 +182,8 @@ class ListReader:
 class Cursor:
     """A loop over this block's list, from `start` to `stop`. Its index is one of the columns, if one counts up."""
 
-    def __init__(self, reader: ListReader, columns: Columns, switches: dict[Value, Switch]) -> None:
+    def __init__(self, reader: ListReader, columns: Columns, switches: dict[Value, Switch], swept: int | None) -> None:
+        """Lists that sweep an axis of the forward grid are as long as that is, whatever its length."""
         lists = reader.lists
         self.reader, self.columns, self.switches = reader, columns, switches
         self.firsts = {root: reader.per_list(lists.firsts(columns[root]), f"first_{root.name}") for root in columns}
@@ -199,7 +193,11 @@ class Cursor:
         self.name = self.counter.name if self.counter else "step"
         starts = lists.firsts(columns[self.counter]) if self.counter else np.zeros_like(lists.counts)
         self.start = reader.per_list(starts, f"first_{self.name}")
-        self.stop = reader.per_list(starts + lists.counts, f"stop_{self.name}")
+        if swept is None:
+            self.stop = reader.per_list(starts + lists.counts, f"stop_{self.name}")
+        else:
+            blocks = reader.emitter.scalar(reader.workspace.forward_blocks(swept))
+            self.stop = reader.emitter.apply("add", self.start, blocks)
         self.turns = {
             key: [reader.per_list(starts + steps, f"turn_{self.name}") for steps in each.turns]
             for key, each in switches.items()

@@ -10,6 +10,7 @@ from tilewright.autograd.analysis.memory import Memory
 from tilewright.autograd.ops import Array
 from tilewright.autograd.plan import Allocation, Launch, Plan
 from tilewright.autograd.printer import print_kernel
+from tilewright.autograd.scope import Given
 from tilewright.autograd.structure import Names
 from tilewright.core.dtypes import DType, int32
 from tilewright.ir.nodes import Block
@@ -46,8 +47,12 @@ class Workspace:
 
     def constant(self, wish: str, number: int) -> str:
         """A number that depends on the shapes. It is passed at run time, so that other shapes share the kernel."""
-        self.plan.constants[name := self.names.fresh(wish)] = int(number)
+        self.plan.constants[name := self.names.fresh(wish)] = number if isinstance(number, Given) else int(number)
         return name
+
+    def forward_blocks(self, axis: int) -> str:
+        """The forward kernel's `ct.num_blocks(axis)`, for a kernel on another grid."""
+        return self.constant(f"forward_blocks_{'xyz'[axis]}", self.grid[axis])
 
     def table(self, wish: str, contents: np.ndarray) -> Array:
         self.plan.tables[name := self.names.fresh(wish)] = np.ascontiguousarray(contents, np.int32)
@@ -63,7 +68,9 @@ class Workspace:
         shapes = [each.shape for each in layouts]
         return new, Allocation(new.name, dtype, shapes, array.is_list, strides, is_zeroed, copy_of)
 
-    def launch(self, role: str, summary: str, body: Block, grid: tuple[int, ...]) -> Launch:
+    def launch(self, role: str, summary: str, body: Block, own_grid: tuple[int, ...] | None = None) -> Launch:
+        """By default on the forward grid."""
+        grid = own_grid or self.grid
         source = print_kernel(self.names.fresh(f"{self.name}_{role}"), summary, body, self.plan.parameters)
         for name, size in source.sizes.items():
             layouts = self.inspector.layouts[size.array]
@@ -71,4 +78,4 @@ class Workspace:
             self.plan.constants[name] = len(layouts) if is_length else getattr(layouts[0], size.attribute)[size.axis]
         while len(grid) > 1 and grid[-1] == 1:
             grid = grid[:-1]
-        return Launch(source, grid)
+        return Launch(source, grid, is_on_forward_grid=own_grid is None)

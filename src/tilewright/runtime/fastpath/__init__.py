@@ -19,7 +19,7 @@ from tilewright.backends.cuda import driver
 from tilewright.backends.cuda.launcher import Launcher
 from tilewright.core import settings
 from tilewright.core.dtypes import DType, float64, int32, int64
-from tilewright.runtime import arrays, choice, devices
+from tilewright.runtime import arrays, captures, choice, devices
 from tilewright.runtime.arguments import arranged, is_record
 from tilewright.runtime.callables import Callables, representative
 from tilewright.runtime.fastpath.entries import code_of, packed_slots
@@ -144,6 +144,7 @@ def connected() -> Any:
         native.connect(array.array("Q", found).tobytes(), devices.stream_handle, _describe, choice.override)
         _native = native
         _choose_launch()
+        captures.are_current = native.are_current
     if _native and "torch" in sys.modules:
         _accept_tensors()
     return _native

@@ -7,7 +7,7 @@
 
 #include "arguments.h"
 
-enum { INTERFACE = 7 }; /* as in loader.py */
+enum { INTERFACE = 8 }; /* as in loader.py */
 
 /* ---- The driver's types and the functions that a launch needs */
 
@@ -198,12 +198,17 @@ static bool is_current(PyObject *capture) {
     return now ? now == value : value == Py_Ellipsis && !PyErr_Occurred();
 }
 
+static bool all_current(PyObject *captures) {
+    bool hold = PyTuple_Check(captures);
+    for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++)
+        hold = is_current(PyTuple_GET_ITEM(captures, i));
+    return hold;
+}
+
 /* Whether all that the kernel's translations read from outside is as it was. */
 static bool captures_hold(PyObject *kernel) {
     PyObject *captures = PyObject_GetAttr(kernel, captures_name);
-    bool hold = captures && PyTuple_Check(captures);
-    for (Py_ssize_t i = 0; hold && i < PyTuple_GET_SIZE(captures); i++)
-        hold = is_current(PyTuple_GET_ITEM(captures, i));
+    bool hold = captures && all_current(captures);
     Py_XDECREF(captures);
     return hold;
 }
@@ -351,6 +356,10 @@ static PyObject *examine(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *are_current(PyObject *module, PyObject *captures) {
+    return quietly(all_current(captures) ? Py_True : Py_False);
+}
+
 static PyObject *connect_driver(PyObject *module, PyObject *args) {
     const char *addresses;
     Py_ssize_t size;
@@ -390,6 +399,7 @@ static PyMethodDef methods[] = {
      "launch(stream, grid, kernel, arguments, dependent): whether the kernel was started."},
     {"examine", examine, METH_VARARGS,
      "examine(plan, stream, arguments): (key, slots, table, stream, objects that the key holds by address), or None."},
+    {"are_current", are_current, METH_O, "are_current(captures): whether each place still holds what it did."},
     {"connect", connect_driver, METH_VARARGS,
      "connect(addresses_of_driver_functions, stream_handle, describe, backend_override)"},
     {"accept_tensors", accept_tensors, METH_VARARGS,

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.core import system
 
-_INTERFACE = 7  # as in _native.c; it keeps out an extension that was built from other sources
+_INTERFACE = 8  # as in _native.c; it keeps out an extension that was built from other sources
 _NAME = f"{__package__}._native"
 _SOURCES = [Path(__file__).with_name(name) for name in ("_native.c", "arguments.h", "portable.h", "xla.h")]
 

@@ -26,7 +26,7 @@ def record(grid: Any, function: Any, args: Arguments, dependent: bool, is_portab
     sizes += [tensor for tensor in tensors_in(grid) if not any(tensor is each for each in tensors)]
     operands = _Operands(sizes)
     if isinstance(function, Tuned) and torch._C._is_tracing():
-        with _hidden_from_jit():  # It runs what it traces, and then checks that a second trace has the same winner.
+        with hidden_from_jit():  # It runs what it traces, and then checks that a second trace has the same winner.
             function.best(None, substituted(args, torch.Tensor, operands.concrete))
     trace = Trace(operands, grid, function, args, dependent)
     operands.put_first(trace.written, tensors)
@@ -54,18 +54,18 @@ class _Operands:
 
     def example(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return _hint(value)
-        with _hidden_from_jit():
+            return hint_of(value)
+        with hidden_from_jit():
             if self._is_number(value):
                 return _UNKNOWN_SIZE if arrays.is_abstract(value) else value.item()
-            return arrays.example_of(value, number=_hint)
+            return arrays.example_of(value, number=hint_of)
 
     def concrete(self, tensor: torch.Tensor) -> Any:
         """A tensor that has data, or the number that it stands for."""
         return tensor.item() if self._is_number(tensor) else tensor
 
     def pin(self, value: Any) -> None:
-        with _hidden_from_jit():
+        with hidden_from_jit():
             number = value.item() if isinstance(value, torch.Tensor) else _PLAIN[type(value)](value)
         self.places[id(value)] = value, number
 
@@ -101,7 +101,7 @@ class _Operands:
 _PLAIN: dict[type, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-def _hint(number: Any) -> Any:
+def hint_of(number: Any) -> Any:
     """What a number was when it was traced, found without making the graph depend on that."""
     if type(number) not in _PLAIN:
         return number
@@ -135,7 +135,7 @@ def _is_traced_size(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _hidden_from_jit() -> Iterator[None]:
+def hidden_from_jit() -> Iterator[None]:
     """Keeps `jit.trace` from recording the reading of sizes, and from giving them as tensors."""
     if (state := torch._C._get_tracing_state()) is None:
         yield
