@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from ops.reference import BF16, F16, F32, assert_close, assert_matches, random
 
+import tilewright as ct
 from tilewright import ops
 
 
@@ -77,6 +78,7 @@ def test_softmax_of_masked_and_large_rows(device, width):
         ("layer_norm", (3, 17000), 1, 2, F32, "dense"),
         ("layer_norm", (0, 100), 1, 2, F32, "dense"),
         ("rms_norm", (1100, 1000), 1, 1, F16, "dense"),
+        ("rms_norm", (2, 8200), 1, 1, F32, "dense"),
         ("rms_norm", (9, 33), 1, 1, F32, "transposed"),
     ],
 )
@@ -212,3 +214,33 @@ def test_relus_gradient_at_special_values():
     x = torch.tensor([-1.0, 0.0, math.inf, math.nan], requires_grad=True)
     ours, theirs = (torch.autograd.grad(relu(x), x, torch.ones(4))[0] for relu in (ops.relu, torch.relu))
     assert torch.equal(ours, theirs)
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(40))
+
+    def forward(self, x, target, library=ops):
+        return library.cross_entropy(library.gelu(x * self.weight), target)
+
+
+def labelled(rows):
+    return torch.randn(rows, 40), torch.randint(40, (rows,))
+
+
+def test_derived_gradients_leave_the_rows_dynamic():
+    model = Classifier()
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True)
+    with ct.backend("interp"), torch._dynamo.config.patch(error_on_recompile=True):
+        for batch in map(labelled, (100, 256, 71)):
+            ours, theirs = (torch.autograd.grad(loss, model.weight) for loss in (compiled(*batch), model(*batch, F)))
+            torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_activation_keeps_its_gradient_under_jit_trace():
+    x, y = (torch.randn(rows, 8, requires_grad=True) for rows in (2, 3))
+    with ct.backend("interp"):
+        traced = torch.jit.trace(lambda x: ops.silu(2 * x), x, check_trace=False)
+        torch.testing.assert_close(*(torch.autograd.grad(out.sum(), y) for out in (traced(y), F.silu(2 * y))))

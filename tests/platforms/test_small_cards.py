@@ -98,6 +98,7 @@ LAYERS = {
     "softmax": lambda: ops.softmax(learnt(256, 4096)),
     "long_softmax": lambda: ops.softmax(learnt(256, LONG_ROW)),
     "cross_entropy": lambda: ops.cross_entropy(learnt(256, LONG_ROW), indices(256)),
+    "evaluated_cross_entropy": lambda: ops.cross_entropy(fixed(256, LONG_ROW), indices(256)),
     "layer_norm": partial(norm, ops.layer_norm, 4096, 2),
     "long_layer_norm": partial(norm, ops.layer_norm, LONG_ROW, 2),
     "rms_norm": partial(norm, ops.rms_norm, 4096, 1),

@@ -101,8 +101,8 @@ def cross_entropy() -> Row:
     logits = random(size(4096, 2), size(128256, 5000))
     targets = torch.randint(logits.shape[1], (len(logits),), device=device())
     loss = derived(field_memory.cross_entropy, (len(logits),), len(logits), 4096, dtype=torch.float32)
-    by_hand, exact = (partial(module.cross_entropy, target=targets, reduction="none") for module in (ops, F))
-    return compare(lambda x: loss(x, targets.int()), {"by hand": by_hand}, logits, backward=True, exact=exact)
+    library, exact = (partial(module.cross_entropy, target=targets, reduction="none") for module in (ops, F))
+    return compare(lambda x: loss(x, targets.int()), {"library": library}, logits, backward=True, exact=exact)
 
 
 ROWS: dict[str, Callable[[], Row]] = {

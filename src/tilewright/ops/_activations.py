@@ -1,15 +1,27 @@
 """Activation functions, plain and gated."""
 
 import math
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._host import as_rows, blank, cdiv, check, needs_gradient, optional, run, side, wrong_shapes
+from tilewright.ops._host import (
+    as_rows,
+    blank,
+    cdiv,
+    check,
+    needs_gradient,
+    optional,
+    reshaped_result,
+    run,
+    run_derived,
+    side,
+    wrong_shapes,
+)
 from tilewright.ops._tiles import Name, Shape, exp, read, write
-from tilewright.ops._torch import first_order
+from tilewright.ops._torch import Untraced
 
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 
@@ -19,91 +31,45 @@ _TANH_SCALE = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
 
 
-def gate_and_slope(x, name):
-    """Each activation is x times a gate. This gives the gate and its derivative."""
-    if name == "relu":
-        return ct.where(x <= 0, 0.0, 1.0), 0.0
-    if name == "gelu":
-        return 0.5 + 0.5 * ct.erf(_SQRT_HALF * x), 0.5 * _TANH_SCALE * exp(-0.5 * x * x)
-    if name == "silu":
-        inner, inner_slope = x, 1.0
-    else:  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        inner = 2 * _TANH_SCALE * (x + _CUBIC * x * x * x)
-        inner_slope = 2 * _TANH_SCALE * (1 + 3 * _CUBIC * x * x)
-    gate = ct.truediv(1.0, 1.0 + exp(-inner), rounding_mode=ct.RoundingMode.APPROX)
-    return gate, gate * (1 - gate) * inner_slope
+def sigmoid(x):
+    return ct.truediv(1.0, 1.0 + exp(-x), rounding_mode=ct.RoundingMode.APPROX)
 
 
 def activate(x, name):
     if name is None:
         return x
     if name == "relu":
-        return ct.where(x < 0, 0.0, x)
-    return x * gate_and_slope(x, name)[0]
-
-
-def own_tile(matrix, shape):
-    across = ct.num_tiles(matrix, 1, shape)
-    return ct.bid(0) // across, ct.bid(0) % across
+        return ct.where(x <= 0, 0.0, x)
+    if name == "gelu":
+        return x * (0.5 + 0.5 * ct.erf(_SQRT_HALF * x))
+    if name == "silu":
+        return x * sigmoid(x)
+    return x * sigmoid(2 * _TANH_SCALE * (x + _CUBIC * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
 
 
 @ct.kernel
-def activation_forward(x, factor, out, NAME: Name, TILE: Shape):
-    at = own_tile(x, TILE)
+def activation(x, factor, out, NAME: Name, TILE: Shape):
+    at = ct.bid(1), ct.bid(0)
     y = activate(read(x, at, TILE), NAME)
     if len(factor):
         y *= read(factor[0], at, TILE)
     write(out, at, y)
 
 
-@ct.kernel
-def activation_backward(x, factor, d_out, d_x, d_factor, NAME: Name, TILE: Shape):
-    at = own_tile(x, TILE)
-    value, upstream = read(x, at, TILE), read(d_out, at, TILE)
-    gate, slope = gate_and_slope(value, NAME)
-    derivative = gate if NAME == "relu" else gate + value * slope  # An infinity times its slope of 0 is NaN.
-    if len(factor):
-        derivative *= read(factor[0], at, TILE)
-        write(d_factor[0], at, upstream * value * gate)
-    write(d_x, at, upstream * derivative)
-
-
-def _elementwise(kernel: Any, name: str, x: Tensor, *others: Tensor | tuple[Tensor, ...]) -> None:
-    """Runs a kernel over tensors of one shape, as one long row if they are all contiguous."""
-    tensors = [x, *(each for other in others for each in (other if isinstance(other, tuple) else (other,)))]
-    axes = x.ndim if all(each.is_contiguous() for each in tensors) else 1
-    matrix = as_rows(x, axes)
-    rest = [tuple(as_rows(t, axes) for t in o) if isinstance(o, tuple) else as_rows(o, axes) for o in others]
-    width = _ELEMENTS if axes == x.ndim else side(matrix.shape[1], _ELEMENTS)
-    height = _ELEMENTS // width
-    blocks = cdiv(matrix.shape[0], height) * cdiv(matrix.shape[1], width)
-    run(kernel, (blocks,), matrix, *rest, name, (height, width))
-
-
-def _forward(x: Tensor, factor: Tensor | None, name: str) -> Tensor:
-    out = blank(x)
-    _elementwise(activation_forward, name, x, optional(factor), out)
-    return out
-
-
-class _Activation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: Tensor | None, name: str) -> Tensor:
-        ctx.save_for_backward(x, factor)
-        ctx.activation = name
-        return _forward(x, factor, name)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple:
-        x, factor = ctx.saved_tensors
-        d_x, d_factor = blank(x), None if factor is None else blank(x)
-        _elementwise(activation_backward, ctx.activation, x, optional(factor), d_out, d_x, optional(d_factor))
-        return d_x, d_factor, None
-
-
 def apply(name: str, x: Tensor, factor: Tensor | None = None) -> Tensor:
-    return (_Activation.apply if needs_gradient(x, factor) else _forward)(x, factor, name)
+    """Tensors that are all contiguous are taken as one long row."""
+    is_trained = needs_gradient(x, factor)
+    if is_trained and torch.jit.is_tracing():
+        return Untraced.apply(partial(apply, name), x, *optional(factor))
+    is_flat = x.is_contiguous() and (factor is None or factor.is_contiguous())
+    axes = x.ndim if is_flat else 1
+    matrix, factors = as_rows(x, axes), () if factor is None else (as_rows(factor, axes),)
+    (rows, columns), out = matrix.shape, blank(matrix)
+    width = _ELEMENTS if is_flat else side(columns, _ELEMENTS)
+    height = _ELEMENTS // width
+    launch = run_derived if is_trained else run
+    launch(activation, (cdiv(columns, width), cdiv(rows, height)), matrix, factors, out, name, (height, width))
+    return reshaped_result(out, x.shape)
 
 
 def relu(input: Tensor) -> Tensor:

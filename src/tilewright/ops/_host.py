@@ -25,8 +25,7 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
 
 def run_derived(kernel: Any, grid: tuple[int, ...], *args: Any) -> None:
     """As `run`, but autograd records the launch, with backward kernels that are derived from this one."""
-    if all(grid):
-        ct.autograd.launch(None, grid, kernel, args)
+    ct.autograd.launch(None, grid, kernel, args)
 
 
 def check(operation: str, dtypes: Sequence[torch.dtype] = FLOATS, /, **tensors: Tensor) -> None:
@@ -106,6 +105,11 @@ def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A view costs the host half as much as a launch, so one that changes nothing is left out."""
     return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+def reshaped_result(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """As `shaped`, for a new tensor that nothing else holds. Autograd does not count the result as a view."""
+    return tensor if tensor.shape == shape else torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def blank(tensor: Tensor) -> Tensor:

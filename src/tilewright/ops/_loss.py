@@ -38,7 +38,7 @@ from tilewright.ops._host import (
     wrong_shapes,
 )
 from tilewright.ops._matmul import choose_tile, linear, multiply, tile_count, uses_tf32
-from tilewright.ops._softmax import RowLosses, check_loss_options
+from tilewright.ops._softmax import check_loss_options, row_losses
 from tilewright.ops._tiles import (
     LOG2_E,
     LOWEST,
@@ -52,7 +52,8 @@ from tilewright.ops._tiles import (
     read,
     write,
 )
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 
 _NAME = "linear_cross_entropy"
 _CHUNK_BYTES = 1 << 30  # of logits
@@ -219,7 +220,7 @@ def _plain(
     """Each token's loss, by the library's two separate operations."""
 
     def losses(rows: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor) -> Tensor:
-        return RowLosses.apply(linear(rows, weight, bias), classes[:, None], ignored, smoothing)
+        return row_losses(linear(rows, weight, bias), classes[:, None], ignored, smoothing)
 
     parts = [
         checkpoint(losses, rows, weight, bias, classes, use_reentrant=False, preserve_rng_state=False)

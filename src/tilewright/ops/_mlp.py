@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import tilewright as ct
-from tilewright.ops._activations import activate, gate_and_slope
+from tilewright.ops._activations import activate, sigmoid
 from tilewright.ops._host import (
     as_rows,
     blank,
@@ -24,7 +24,8 @@ from tilewright.ops._host import (
 )
 from tilewright.ops._matmul import choose_fused_tile, choose_tile, multiply, tile_count, uses_tf32, weight_gradient
 from tilewright.ops._tiles import STRIP, Flag, Shape, matmul_tile, operand, own_output_tile, read_matrix, strips, write
-from tilewright.ops._torch import autocast, first_order
+from tilewright.ops._torch import autocast
+from tilewright.runtime.pytorch.functions import first_order
 
 _NAME = "gated_mlp"
 
@@ -72,9 +73,9 @@ def gated_backward(d_out, down_weight, gates, ups, d_gates, d_ups, hidden, TF32:
         gate, up = [tile.astype(ct.float32) for tile in loaded]
         loaded = load_strip(column + 1)
         at, d_hidden = (i, column), rejoined(strip).astype(ct.float32)
-        sigmoid, _ = gate_and_slope(gate, "silu")
-        silu = gate * sigmoid
-        write(d_gates, at, d_hidden * up * (sigmoid + silu * (1 - sigmoid)))
+        opening = sigmoid(gate)
+        silu = gate * opening
+        write(d_gates, at, d_hidden * up * (opening + silu * (1 - opening)))
         write(d_ups, at, d_hidden * silu)
         if len(hidden):
             write(hidden[0], at, silu * up)

@@ -17,13 +17,15 @@ from tilewright.ops._host import (
     machine,
     needs_gradient,
     optional,
+    reshaped_result,
     row_tiling,
     run,
+    run_derived,
     shaped,
     wrong_shapes,
 )
 from tilewright.ops._tiles import Flag, Shape, positions, read, read_matrix, row_reader, row_sums, write, write_matrix
-from tilewright.ops._torch import first_order
+from tilewright.runtime.pytorch.functions import first_order
 
 _WIDEST_ROW = 16384
 _WIDEST_BACKWARD = 8192
@@ -78,8 +80,8 @@ def norm_backward(x, weight, saved, d_out, d_skip, d_x, sums, CENTRED: Flag, TIL
 
 
 @ct.kernel
-def norm_backward_input(x, weight, saved, d_out, d_skip, d_x, CENTRED: Flag, TILE: Shape):
-    """For one row that takes several tiles."""
+def norm_backward_input(x, weight, saved, d_out, d_x, TILE: Shape):
+    """For one row of a layer norm that takes several tiles."""
     row, width, count = ct.bid(0), x.shape[1], ct.num_tiles(x, 1, TILE)
     mean, scale = read(saved, (row, 0), ()), read(saved, (row, 1), ())
 
@@ -90,10 +92,9 @@ def norm_backward_input(x, weight, saved, d_out, d_skip, d_x, CENTRED: Flag, TIL
         return read(d_out, (row, j), TILE) * (read(weight[0], (j,), TILE[1:]) if len(weight) else 1.0)
 
     along = row_sums(lambda j: normal(j) * d_normal(j), count) / width
-    shift = row_sums(d_normal, count) / width if CENTRED else 0.0
+    shift = row_sums(d_normal, count) / width
     for j in range(count):
-        skipped = read(d_skip[0], (row, j), TILE) if len(d_skip) else 0.0
-        write(d_x, (row, j), (d_normal(j) - normal(j) * along - shift) * scale + skipped)
+        write(d_x, (row, j), (d_normal(j) - normal(j) * along - shift) * scale)
 
 
 @ct.kernel
@@ -130,12 +131,23 @@ def _forward(
     saved: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Normalises the last axis. The result has the type of x, unless a `dtype` is given."""
-    rows, out = as_rows(x), x.new_empty(x.shape, dtype=dtype)
+    """Normalises the last axis. The result has the type of x, unless a `dtype` is given.
+
+    Without `saved` for the hand-written backward pass, any gradient is derived.
+    """
+    is_derived = needs_gradient(x, weight, bias)
+    rows = as_rows(x)
+    out = x.new_empty(rows.shape if is_derived else x.shape, dtype=dtype)
     grid, tile, whole = row_tiling(rows, _WIDEST_ROW, exact=True)
     parameters = optional(weight), optional(bias)
-    run(norm_forward, grid, rows, *parameters, as_rows(out), optional(saved), eps, centred, tile, whole)
-    return out
+    launch = run_derived if is_derived else run
+    launch(norm_forward, grid, rows, *parameters, as_rows(out), optional(saved), eps, centred, tile, whole)
+    return reshaped_result(out, x.shape)
+
+
+def _is_by_hand(centred: bool, x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether the hand-written backward pass is wanted. For a wide RMS norm, the derived one is faster."""
+    return needs_gradient(x, *parameters) and (centred or x.shape[-1] <= _WIDEST_BACKWARD)
 
 
 def _statistics(x: Tensor) -> Tensor:
@@ -150,14 +162,14 @@ def _backward(
     d_x = blank(x)
     x, d_out, skipped = as_rows(x), as_rows(d_out), () if d_skip is None else (as_rows(d_skip),)
     (rows, width), processors = x.shape, machine(x).processors
-    arrays = x, optional(weight), saved, d_out, skipped, as_rows(d_x)
+    arrays = x, optional(weight), saved, d_out
     (tiles,), tile, whole = row_tiling(x, _WIDEST_BACKWARD)
     if whole:
         shares = min(tiles, processors * _WIDEST_BACKWARD // (tile[0] * tile[1]))
         sums = x.new_empty((1 + centred, shares, width), dtype=torch.float32)
-        run(norm_backward, (shares,), *arrays, sums, centred, tile)
+        run(norm_backward, (shares,), *arrays, skipped, as_rows(d_x), sums, centred, tile)
     else:
-        run(norm_backward_input, (rows,), *arrays, centred, (1, 4096))
+        run(norm_backward_input, (rows,), *arrays, as_rows(d_x), (1, 4096))
         across = cdiv(width, 256)
         shares = min(cdiv(rows, 16), cdiv(8 * processors, across))
         sums = x.new_empty((2, shares, width), dtype=torch.float32)
@@ -213,7 +225,7 @@ def pre_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple
     The gradients of both then arrive together, and the norm's backward kernel adds them up in passing.
     """
     check_parameters("rms_norm", x, weight=weight)
-    if needs_gradient(x, weight):
+    if _is_by_hand(False, x, weight):
         return _PreNorm.apply(x, weight, eps, dtype)
     return _forward(x, weight, None, eps, False, None, dtype), x
 
@@ -230,8 +242,9 @@ def _normalise(
     if axes > 1:
         x = as_rows(x, axes)
         weight, bias = (each if each is None else each.flatten() for each in (weight, bias))
-    function = _Norm.apply if needs_gradient(x, weight, bias) else _forward
-    return shaped(function(x, weight, bias, float(eps), name == "layer_norm"), whole)
+    centred = name == "layer_norm"
+    function = _Norm.apply if _is_by_hand(centred, x, weight, bias) else _forward
+    return shaped(function(x, weight, bias, float(eps), centred), whole)
 
 
 def layer_norm(

@@ -15,10 +15,12 @@ from tilewright.ops._host import (
     needs_gradient,
     row_tiling,
     run,
+    run_derived,
     wrong_shapes,
 )
 from tilewright.ops._tiles import LOWEST, Flag, Shape, exp, positions, read, row_reader, row_sums, write
-from tilewright.ops._torch import autocast_dtype, first_order
+from tilewright.ops._torch import autocast_dtype
+from tilewright.runtime.pytorch.functions import first_order
 
 _NEG_INF = ct.PaddingMode.NEG_INF
 _WIDEST_ROW = 32768
@@ -92,56 +94,35 @@ def softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -
 
 
 @ct.kernel
-def cross_entropy_forward(
-    logits, targets, losses, log_totals, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag
-):
-    block, count, classes = ct.bid(0), ct.num_tiles(logits, 1, TILE), logits.shape[1]
+def cross_entropy_rows(logits, targets, losses, ignored: ct.ScalarInt64, smoothing, TILE: Shape, SMOOTH: Flag):
+    """Each logit is loaded once, so the derived backward kernel stores its gradient once, with a single rounding."""
+    block, classes = ct.bid(0), logits.shape[1]
     target = ct.load(targets, (block, 0), (TILE[0], 1), padding_mode=ct.PaddingMode.ZERO)
     ct.assert_((target == ignored) | ((target >= 0) & (target < classes)), "a target is not one of the classes")
-    peak, total = peak_and_total(row_reader(logits, TILE, False, _NEG_INF), count)
-    log_total = peak + ct.log(total)
-    chosen = ct.gather(logits, (positions(block, TILE[0])[:, None], target.astype(ct.int32))).astype(ct.float32)
-    if SMOOTH:
-        mean = row_sums(row_reader(logits, TILE, False), count) / classes
-        chosen += smoothing * (mean - chosen)
-    write(losses, (block, 0), ct.where(target == ignored, 0.0, log_total - chosen))
-    write(log_totals, (block, 0), log_total)
-
-
-@ct.kernel
-def cross_entropy_backward(
-    logits, targets, log_totals, d_losses, d_logits, ignored: ct.ScalarInt64, smoothing, TILE: Shape
-):
-    at, column = (ct.bid(0), 0), (TILE[0], 1)
-    target = ct.load(targets, at, column, padding_mode=ct.PaddingMode.ZERO)
-    upstream = ct.where(target == ignored, 0.0, read(d_losses, at, column))
-    log_total, floor = read(log_totals, at, column), smoothing / logits.shape[1]
+    column = positions(0, TILE[1])[None, :]
+    peak = ct.full((TILE[0], 1), LOWEST, ct.float32)
+    total, expected = ct.zeros(TILE, ct.float32), ct.zeros(TILE, ct.float32)
     for j in range(ct.num_tiles(logits, 1, TILE)):
-        is_target = positions(j, TILE[1])[None, :] == target.astype(ct.int32)
-        wanted = ct.where(is_target, 1 - smoothing + floor, floor)
-        predicted = exp(read(logits, (ct.bid(0), j), TILE) - log_total)
-        write(d_logits, (ct.bid(0), j), (predicted - wanted) * upstream)
+        tile = read(logits, (block, j), TILE, _NEG_INF)
+        higher = ct.maximum(peak, ct.max(tile, axis=1, keepdims=True))
+        total = total * exp(peak - higher) + exp(tile - higher)
+        peak = higher
+        chosen = ct.where(column == target.astype(ct.int32) - j * TILE[1], tile, 0.0)
+        if SMOOTH:
+            every = ct.where(column < classes - j * TILE[1], tile, 0.0)
+            chosen = (1 - smoothing) * chosen + smoothing / classes * every
+        expected += chosen
+    loss = peak + ct.log(ct.sum(total, axis=1, keepdims=True)) - ct.sum(expected, axis=1, keepdims=True)
+    write(losses, (block, 0), ct.where(target == ignored, 0.0, loss))
 
 
-class RowLosses(torch.autograd.Function):
-    """The loss of each row. The logits are a matrix, and all else are columns."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
-        losses, log_totals = (logits.new_empty(targets.shape, dtype=torch.float32) for _ in range(2))
-        grid, tile, _ = row_tiling(logits, _STREAMED)
-        run(cross_entropy_forward, grid, logits, targets, losses, log_totals, ignored, smoothing, tile, smoothing > 0)
-        ctx.save_for_backward(logits, targets, log_totals)
-        ctx.grid, ctx.options = grid, (ignored, smoothing, tile)
-        return losses
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_losses: Tensor) -> tuple:
-        logits, targets, log_totals = ctx.saved_tensors
-        d_logits = blank(logits)
-        run(cross_entropy_backward, ctx.grid, logits, targets, log_totals, d_losses, d_logits, *ctx.options)
-        return d_logits, None, None, None
+def row_losses(logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
+    """The loss of each row. The logits are a matrix, and the targets and the result are columns."""
+    losses = logits.new_empty(targets.shape, dtype=torch.float32)
+    grid, tile, _ = row_tiling(logits, _STREAMED)
+    launch = run_derived if needs_gradient(logits) else run
+    launch(cross_entropy_rows, grid, logits, targets, losses, ignored, smoothing, tile, bool(smoothing > 0))
+    return losses
 
 
 def cross_entropy(
@@ -171,7 +152,7 @@ def cross_entropy(
         _check_weight(weight, input, logits.shape[-1], label_smoothing)
     dtype = input.dtype if autocast_dtype(input) is None else torch.float32
     targets = as_rows(target, 0)
-    losses = RowLosses.apply(as_rows(logits), targets, ignore_index, float(label_smoothing))
+    losses = row_losses(as_rows(logits), targets, ignore_index, float(label_smoothing))
     factors = None
     if weight is not None:
         counted = targets != ignore_index
