@@ -34,6 +34,8 @@ def merge_k_tiles(function: Function, context: Context) -> None:
         matmuls = [op for op in loop.body.ops if isinstance(op, ops.Mma)]
         if not matmuls or not all(isinstance(op, Contract) or op.a.dtype is float32 for op in matmuls):
             continue
+        if any(op.sides for op in matmuls):  # Those have a real depth of their own.
+            continue
         room = min(STAGE_BYTES // max(loaded_bytes(loop), 1), MOST_STEPS // sum(map(_steps, matmuls)))
         if loop.constant_range is not None:
             room = min(room, len(loop.constant_range[:room]))
