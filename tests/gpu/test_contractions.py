@@ -118,3 +118,32 @@ def test_a_minimum_of_nothing_but_nans_stays_one(place):
     run(place, least_sums, (1,), (a, b, out))
     np.testing.assert_array_equal(out, np.fmin.reduce(a[:, :, None] + b, axis=1))
     assert contracted(least_sums, (a, b, out)).count("contract") == 1
+
+
+@ct.kernel
+def sum_of_remainders(a, b, out):
+    acc = ct.zeros((32, 32), ct.int32)
+    for k in range(a.shape[1] // 8):
+        acc += ct.sum(ct.load(a, (0, k), (32, 8))[:, :, None] % ct.load(b, (k, 0), (8, 32))[None], axis=1)
+    ct.store(out, (0, 0), acc)
+
+
+def test_an_element_of_an_operand_is_no_invariant_divisor():
+    a, b, out = empty(32, 8, dtype=np.int32), empty(8, 32, dtype=np.int32), empty(32, 32, dtype=np.int32)
+    a.flat, b.flat = np.arange(256) - 100, np.arange(256) % 7 + 1
+    run("sim sm_90", sum_of_remainders, (1,), (a, b, out))
+    assert (out == (a[:, :, None] % b).sum(1)).all()
+
+
+@ct.kernel
+def repeated_row_times(row, b, out):
+    acc = ct.zeros((48, 64), ct.float32)
+    for k in range(row.shape[1] // 4):
+        acc = ct.mma(ct.broadcast_to(ct.load(row, (0, k), (1, 4)), (48, 4)), ct.load(b, (k, 0), (4, 64)), acc)
+    ct.store(out, (0, 0), acc)
+
+
+def test_a_padded_matmul_of_unpadded_loads_sums_all_of_its_depth():
+    row, b, out = normal(1, 132, dtype=f32), normal(132, 64, dtype=f32), empty(48, 64, dtype=f32)
+    run("sim sm_90", repeated_row_times, (1,), (row, b, out))
+    np.testing.assert_allclose(out, np.tile(row @ b, (48, 1)), atol=1e-4)

@@ -8,7 +8,7 @@ half of n * r is the quotient or one less, for any n up to 2**31 (after Granlund
 from typing import NamedTuple
 
 from tilewright.core.dtypes import int32, uint32
-from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.program import Program, inputs
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import before, instead_of
 from tilewright.gpu.ir.module import Module
@@ -49,8 +49,7 @@ def _divides_by_invariant(op: Elementwise, loop: For | Loop) -> bool:
     if op.function not in ("floordiv", "mod") or op.result.dtype is not int32 or op.result.shape:
         return False
     divisor = op.args[1]
-    is_inside = divisor in loop.body.args or any(divisor in inner.results for inner in loop.body.walk())
-    return not is_inside and constant_of(divisor) is None
+    return divisor in inputs(loop) and constant_of(divisor) is None
 
 
 def _invert(b: Builder, divisor: Value) -> Reciprocal:
