@@ -131,3 +131,20 @@ def test_accumulating_in_place_is_exact(kernel, blocks, place):
     expected = a.astype(f32) @ b + out
     run(place, kernel, (blocks,), (a, b, out, 128, 64))
     assert (out == expected).all()
+
+
+@ct.kernel
+def follow_the_weights(a, b, weights, residual, out):
+    row = 0
+    for i in range(weights.shape[0]):
+        acc, scales = tile_of_matmul(a, b, row, 64, 64), ct.load(weights, (i, 0), (1, 64))
+        ct.store(out, (i, 0), acc * scales + ct.load(residual, (i, 0), (64, 64)))
+        row = ct.argmax(scales) % 2
+
+
+def test_a_row_that_the_producer_needs_for_an_address_stays_out_of_the_stage():
+    a, b, old, out = whole(128, 32), whole(32, 64), whole(128, 64), empty(128, 64, dtype=f32)
+    weights = empty(2, 64, dtype=f32)
+    weights[...] = np.arange(64)
+    run("sim sm_90", follow_the_weights, (1,), (a, b, weights, old, out))
+    assert (out == a.astype(f32) @ b * weights[0] + old).all()

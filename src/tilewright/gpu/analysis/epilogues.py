@@ -33,9 +33,15 @@ def epilogue_loads(program: Program, context: Context, producer: Producer, lande
         if reason := _obstacle(program, context, producer, op):
             if is_tile:
                 context.explain(op, f"not loaded ahead of the epilogue: {reason}")
-        elif is_tile or op.result.dtype.is_float:
+        elif is_tile or (op.result.dtype.is_float and not _may_steer_producer(program, producer, op)):
             found.append(op)
     return found
+
+
+def _may_steer_producer(program: Program, producer: Producer, op: g.Load) -> bool:
+    """Whether a number or an address comes of it, for which the producer may need the tile in its own registers."""
+    later = program.downstream([op.result], stopping_at=producer.unknown)
+    return any(value.size == 1 or isinstance(value.op, g.Locate) for value in later)
 
 
 def _obstacle(program: Program, context: Context, producer: Producer, op: g.Load) -> str | None:
