@@ -61,3 +61,19 @@ def test_an_atomic_that_cannot_move_says_why(order, then, reason):
     consumer, producer = ({op.mnemonic for op in each.walk()} for each in lowered.module.partitions)
     assert {"g.atomic", "g.send"} <= consumer and "g.atomic" not in producer
     assert any(reason in decision.text for decision in lowered.kernel.decisions)
+
+
+@ct.kernel
+def meet_after_each_tile(a, b, out, counter, arrived):
+    while (tile := ct.atomic_add(counter, 0, 1, memory_order=RELAXED)) < 2:
+        acc = ct.mma(ct.load(a, (tile, 0), (64, 64)), ct.load(b, (0, 0), (64, 64)), ct.zeros((64, 64), ct.float32))
+        ct.store(out, (tile, 0), acc)
+        ct.atomic_add(arrived, 0, 1, memory_order=RELAXED)
+        while ct.atomic_add(arrived, 0, 0, memory_order=RELAXED) < 2:
+            pass
+
+
+def test_a_block_that_waits_takes_no_tile_that_it_may_be_waiting_for():
+    a, b, out, counters = normal(128, 64), normal(64, 64), empty(128, 64, dtype=np.float32), np.zeros((2, 1), np.int32)
+    run("sim sm_90", meet_after_each_tile, (2,), (a, b, out, *counters))
+    np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
