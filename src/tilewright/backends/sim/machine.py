@@ -130,6 +130,7 @@ class Warp:
         self.wgmmas = self.retired_wgmmas = 0
         self.wgmma_times: list[int] = []  # its timeline's, as it issued each
         self.wgmma_groups: list[int] = []  # the number of wgmmas at each commit
+        self.left_operands: dict[Op, tuple[int, Array]] = {}  # each wgmma's last registers of A, after its number
         self.unfenced: dict[int, Array] | None = None  # by id, values written since the last wgmma.fence
 
     def __str__(self) -> str:

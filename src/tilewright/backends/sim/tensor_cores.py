@@ -156,6 +156,14 @@ def _require_fenced(warp: Warp, value: Array | InFlight, what: str) -> None:
         raise Fault(f"missing wgmma.fence: {what} has been written since the last one")
 
 
+def _take_left_operand(warp: Warp, op: ops.Wgmma, registers: Array) -> None:
+    """An instruction reads the same registers each time it runs, so they may change only after a wait for it."""
+    number, earlier = warp.left_operands.get(op, (0, registers))
+    if number > warp.retired_wgmmas and not np.array_equal(earlier, registers):
+        raise Fault("in-flight operand: the registers of A were written while this wgmma's last run could read them")
+    warp.left_operands[op] = warp.wgmmas, registers
+
+
 def _accumulator_registers(op: ops.Wgmma) -> int:
     return op.result.size * op.result.dtype.bytes // 4
 
@@ -203,6 +211,7 @@ def wgmma(program: Program, op: ops.Wgmma) -> Step:
 
         if in_registers:
             _require_fenced(warp, a, "A")
+            _take_left_operand(warp, op, a)
             a = _exact(left.gather(np.ascontiguousarray(spread(a, 4)).view(host_dtype(op.a_dtype))), op.a_dtype)
         else:
             top = warp.index % 4 * 16

@@ -1,6 +1,6 @@
 """What flows into and out of matmuls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeGuard
 
 from tilewright.core.target import Target
@@ -27,10 +27,10 @@ def matmuls(program: Program) -> list[Matmul]:
     return [op for op in program.ops if isinstance(op, Matmul)]
 
 
-def waits_for_matmul(program: Program, op: Op, value: Value) -> bool:
+def waits_for_matmul(program: Program, op: Op, value: Value, among: Callable[[Op], bool] | None = None) -> bool:
     """Whether `value`, which `op` uses, needs the result of a matmul of the same iteration of the loop around `op`."""
     loop = program.loop_around(op)
-    results = [each.result for each in matmuls(program) if program.loop_around(each) is loop]
+    results = [each.result for each in filter(among, matmuls(program)) if program.loop_around(each) is loop]
     return value in program.downstream(results, stopping_at=loop.carried + loop.results if loop else ())
 
 
@@ -135,8 +135,14 @@ def needs_two_copies(program: Program, op: g.ToShared) -> bool:
 
 
 def may_stay_in_flight(program: Program, op: Op | None) -> bool:
-    """Whether `op` is a wgmma whose result only the next iteration of its loop needs."""
+    """Whether `op` is a wgmma whose result only the next iteration of its loop needs.
+
+    A chained left operand's registers are safe to write only because the wait for the matmul before it has retired the
+    last iteration's too. So that matmul must be a wgmma.
+    """
     if not is_wgmma(op) or not (loop := program.loop_around(op)):
+        return False
+    if is_tile(op.a) and is_chained(program, op) and not waits_for_matmul(program, op, op.a, among=is_wgmma):
         return False
     work = working_block(loop)
     is_only_yielded = program.users.get(op.result) == [work.block.ops[-1]]
