@@ -196,5 +196,8 @@ def test_a_left_operand_from_mma_sync_is_not_rewritten_under_its_wgmma(monkeypat
     assert (out == q @ k @ v).all()
 
     monkeypatch.setattr(matmuls, "waits_for_matmul", lambda *_, **__: True)
+    with pytest.raises(TileInternalError, match="a left operand is written"):
+        lower(tile_ir(shallow_then_deep, args), TARGET)
+    monkeypatch.setattr("tilewright.gpu.verify.protocol.require", lambda *_: None)
     with pytest.raises(ct.TileCheckError, match="in-flight operand"):
         run("sim sm_90", shallow_then_deep.replace_hints(occupancy=1), (1,), args)
