@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from gpu.ir_text import run_tile_pass, text_before
 from gpu.running import HOPPER, empty, normal, run
+from gpu.test_handshakes import signs
 from gpu.test_workloads import check
 
 import tilewright as ct
+from tilewright.gpu.passes.budget import Budget
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.transpose_chains import transpose_chains
 
@@ -85,3 +87,20 @@ def test_a_short_exponential_has_16_bits_over_the_whole_range(place):
     run(place, sum_exponentials, (1,), args)
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(sums, np.exp(x[:, 0].astype(f64)).astype(f32), rtol=2**-16, atol=2**-149)
+
+
+@ct.kernel
+def keys_as_values(q, k, out):
+    acc, query = ct.zeros((128, 32), ct.float32), ct.load(q, (0, 0), (128, 32))
+    for n in range(k.shape[0] // 32):
+        key, zeros = ct.load(k, (n, 0), (32, 32)), ct.zeros((128, 32), ct.float32)
+        part = ct.mma(ct.mma(query, key.transpose(), zeros).astype(k.dtype), key, zeros)
+        acc += part * part
+    ct.store(out, (0, 0), acc)
+
+
+def test_no_warpgroup_keeps_its_turn_while_it_waits_for_the_only_stage(monkeypatch):
+    monkeypatch.setattr(Budget, "_stages", lambda self, *_: dict.fromkeys(self.loop_depths, 1))
+    q, k, out = signs(128, 32), signs(64, 32), empty(128, 32, dtype=np.float32)
+    run("sim sm_90", keys_as_values, (1,), (q, k, out))
+    assert (out == sum((q @ key.T @ key).astype(np.float32) ** 2 for key in k.reshape(2, 32, 32))).all()

@@ -83,4 +83,6 @@ def _blocks(op: Op, following: list[Op]) -> bool:
 def _only_adds_up(op: Op) -> bool:
     if isinstance(op, Elementwise):
         return op.function in ("add", "mul", "fma")
-    return isinstance(op, g.Release | Yield | ops.Broadcast)
+    if isinstance(op, g.Release):  # The next iteration gets an only stage once the others have had their turn with it.
+        return op.pipeline.stages > 1
+    return isinstance(op, Yield | ops.Broadcast)
