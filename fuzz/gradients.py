@@ -220,7 +220,7 @@ class Writer:
     @contextmanager
     def iterations(self) -> Iterator[None]:
         rng, index = self.rng, self.name("k")
-        stop = rng.choice(["2", "3", "3", f"{self.indices[-1]} + 1", "i", "ct.load(ids, j, ())"])
+        stop = rng.choice(["2", "3", "3", f"{self.indices[-1]} + 1", self.indices[0], "ct.load(ids, j, ())"])
         kind = rng.choice(["for"] * 5 + ["stepped", "down", "while", "break"])
         if kind == "while":
             self.line(f"{index} = 0")
@@ -345,7 +345,7 @@ class Case:
 
 def check(case: Case, device: str = "cpu") -> bool:
     """Raises AssertionError if a gradient is wrong. Gives False if a kink or an overflow left nothing to compare."""
-    kernel, cases = case.compiled(), [case, *[Case.of(case.seed, more_rows=2)] * case.is_batched]
+    kernel, cases = case.compiled(), [case, *[Case.of(case.seed, more_rows=1)] * case.is_batched]
     if case.seed % 2:
         return any([_compare(kernel, each, device) for each in cases])
     with mock.patch.multiple(depth, _STAGE_DEPTH_BYTES=16, _MOST_LIVE=0):  # so that even these tiles are split

@@ -70,3 +70,15 @@ def test_nothing_is_derived_until_a_gradient_is_asked_for():
     assert jax.jit(total)(jnp.arange(4.0)) == 6
     with pytest.raises(ct.autograd.NotDifferentiableError, match="result of an atomic"):
         jax.grad(total)(jnp.arange(4.0))
+
+
+def test_an_output_that_is_not_used_may_have_an_infinite_slope():
+    @ct.kernel
+    def square_and_root(x, square, root):
+        ct.store(square, 0, ct.load(x, 0, 4) ** 2)
+        ct.store(root, 0, ct.sqrt(ct.load(x, 0, 4)))
+
+    def total(x):
+        return cutile_call((1,), square_and_root, (x, *(OutputPlaceholder(x.shape, x.dtype) for _ in "ab")))[0].sum()
+
+    assert jax.grad(total)(jnp.arange(4.0)).tolist() == [0, 2, 4, 6]

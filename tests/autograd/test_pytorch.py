@@ -289,6 +289,37 @@ def test_a_shared_weight_is_summed_over_a_batch_of_any_length(derived):
         assert len(derived) == count
 
 
+def test_a_branch_holds_for_all_of_a_longer_batch():
+    @ct.kernel
+    def project(x, weight, out):
+        for j in range(2):
+            product = ct.load(x, (ct.bid(0), 0), (2, 2)) @ ct.load(weight, (0, j), (2, 2))
+            if j == 0:
+                product = ct.sin(product) @ product
+            ct.store(out, (ct.bid(0), j), product)
+
+    for blocks in (3, 4):
+        x, weight, out = leaf(2 * blocks, 2), leaf(2, 4), torch.empty(2 * blocks, 4)
+        ct.autograd.launch(None, (blocks,), project, (x, weight, out))
+        first, second = (x @ weight).view(blocks, 2, 4).chunk(2, 2)
+        assert_gradients(out, torch.cat([first.sin() @ first, second], 2).flatten(0, 1), [x, weight])
+
+
+def test_a_constant_function_may_change_what_it_holds():
+    @ct.kernel
+    def mapped(x, out, function: ct.Constant):
+        ct.store(out, 0, function(ct.load(x, 0, 4)))
+
+    def power(exponent):
+        return lambda tile: tile**exponent
+
+    first, second = power(2.0), power(2.0)
+    for function, exponent in ((first, 2.0), (second, 2.0), (second, 3.0)):
+        function.__closure__[0].cell_contents = exponent
+        ct.autograd.launch(None, (1,), mapped, (x := leaf(4), out := torch.empty(4), function))
+        assert_gradients(out, x**exponent, [x])
+
+
 @pytest.mark.parametrize(
     "index",
     [lambda i, n: i % 3, lambda i, n: n - 1 - i, lambda i, n: i + 3, lambda i, n: ct.minimum(i, 2), lambda i, n: 2 * i],

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright.autograd import tuned
 from tilewright.autograd.pytorch import scripts
@@ -46,10 +47,7 @@ def launch(stream: Any, grid: Any, function: Any, args: Any, dependent: bool) ->
 
 def _record(analysis: Analysis, values: list[Any], grid: Any, function: Any, args: Any, dependent: bool) -> None:
     assert analysis.wiring is not None
-    is_scripted = analysis.script is not None and not dependent
-    for number in analysis.stored if is_scripted else ():
-        is_scripted &= values[number]._base is None
-    if is_scripted:
+    if analysis.script and not dependent and not any(map(Tensor._is_view, analysis.written(values))):
         scripts.run(analysis.script, args, *values)
     else:
         record(Call(analysis.wiring, values, analysis.written(values), grid, function, args, dependent))

@@ -18,6 +18,7 @@ from tilewright.core.location import Location
 from tilewright.runtime import arrays, devices, tracing
 from tilewright.runtime.arguments import Binding, bind
 from tilewright.runtime.buffers import Buffer
+from tilewright.runtime.callables import representative
 from tilewright.runtime.kernel import kernel
 from tilewright.runtime.parameters import Declaration
 from tilewright.runtime.pipeline import usage_for
@@ -192,8 +193,10 @@ def _sign(args: Sequence[Any], declarations: Sequence[Declaration], parts: list[
             parts.append(len(arg))
             if not _sign(arg, declared.of_items(len(arg)), parts, values):
                 return False
-        elif isinstance(arg, FunctionType | DType | torch.dtype | enum.Enum):
+        elif declared.constant and isinstance(arg, DType | torch.dtype | enum.Enum):
             parts += kind, arg
+        elif kind is FunctionType:
+            parts.append(representative(arg))
         else:
             return False
     return True

@@ -113,7 +113,7 @@ def build(work: Work, write: Write, workspace: Workspace) -> tuple[Block, tuple[
     used = set(free_in(work.body))
     emitter = Emitter(Block())
     grid, share, point = _locate(emitter, lists.space, names, work.shares, workspace)
-    swept = _swept_axis(work, lists)
+    swept = None if switches else _swept_axis(work, lists)  # A switch turns at a step, which is for one length.
     reader = ListReader(emitter, lists, point, workspace)
     cursor = Cursor(reader, {root: column for root, column in columns.items() if root in used}, switches, swept)
     sites = sites_in(work.body)
