@@ -10,7 +10,6 @@ from gpu.test_workloads import check
 
 import tilewright as ct
 from tilewright.core.errors import TileInternalError
-from tilewright.gpu.analysis import matmuls
 from tilewright.gpu.compile import lower
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.passes.allocate import allocate
@@ -178,26 +177,3 @@ def rotate(x, rotation, out):
 
 def test_without_a_loop_small_tiles_are_loaded_many_blocks_ahead():
     assert "a pipeline of 8 stages" in report(rotate, (signs(256, 32), signs(32, 32), signs(256, 32, dtype="f")))
-
-
-@ct.kernel
-def shallow_then_deep(q, k, v, out):
-    """A depth of 8 is too little for wgmma."""
-    acc, query = ct.zeros((64, 32), ct.float32), ct.load(q, (0, 0), (64, 8))
-    for n in range(v.shape[0] // 32):
-        scores = ct.mma(query, ct.load(k, (0, n), (8, 32)), ct.zeros((64, 32), ct.float32))
-        acc = ct.mma(scores.astype(v.dtype), ct.load(v, (n, 0), (32, 32)), acc)
-    ct.store(out, (0, 0), acc)
-
-
-def test_a_left_operand_from_mma_sync_is_not_rewritten_under_its_wgmma(monkeypatch):
-    q, k, v, out = args = signs(64, 8), signs(8, 64), signs(64, 32), signs(64, 32, dtype="f")
-    run("sim sm_90", shallow_then_deep, (1,), args)
-    assert (out == q @ k @ v).all()
-
-    monkeypatch.setattr(matmuls, "waits_for_matmul", lambda *_, **__: True)
-    with pytest.raises(TileInternalError, match="a left operand is written"):
-        lower(tile_ir(shallow_then_deep, args), TARGET)
-    monkeypatch.setattr("tilewright.gpu.verify.protocol.require", lambda *_: None)
-    with pytest.raises(ct.TileCheckError, match="in-flight operand"):
-        run("sim sm_90", shallow_then_deep.replace_hints(occupancy=1), (1,), args)

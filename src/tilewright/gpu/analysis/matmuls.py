@@ -1,16 +1,19 @@
 """What flows into and out of matmuls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeGuard
 
 from tilewright.core.target import Target
 from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.analysis.ranges import Rearranging
 from tilewright.gpu.analysis.working_blocks import working_block
 from tilewright.gpu.instructions import MOST_UNROLLED_FMAS, choose_tiling
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile, memory_layout_of
-from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select
-from tilewright.ir.nodes import Op, Value
+from tilewright.ir.arith import Bitcast, Cast, Elementwise, Select, constant_of
+from tilewright.ir.control import For, If, Loop
+from tilewright.ir.flow import joins
+from tilewright.ir.nodes import Op, Value, Values
 from tilewright.layout import linear
 from tilewright.layout.mma import MmaTiling, Unit
 from tilewright.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout
@@ -27,11 +30,15 @@ def matmuls(program: Program) -> list[Matmul]:
     return [op for op in program.ops if isinstance(op, Matmul)]
 
 
-def waits_for_matmul(program: Program, op: Op, value: Value, among: Callable[[Op], bool] | None = None) -> bool:
+def waits_for_matmul(program: Program, op: Op, value: Value) -> bool:
     """Whether `value`, which `op` uses, needs the result of a matmul of the same iteration of the loop around `op`."""
-    loop = program.loop_around(op)
-    results = [each.result for each in filter(among, matmuls(program)) if program.loop_around(each) is loop]
-    return value in program.downstream(results, stopping_at=loop.carried + loop.results if loop else ())
+    return value in _made_from(program, matmuls(program), program.loop_around(op))
+
+
+def _made_from(program: Program, some: Iterable[Matmul], loop: For | Loop | None) -> set[Value]:
+    """What needs the results of some matmuls, within one iteration."""
+    results = [each.result for each in some if program.loop_around(each) is loop]
+    return program.downstream(results, stopping_at=loop.carried + loop.results if loop else ())
 
 
 def is_chained(program: Program, op: Matmul) -> bool:
@@ -135,15 +142,41 @@ def needs_two_copies(program: Program, op: g.ToShared) -> bool:
 
 
 def may_stay_in_flight(program: Program, op: Op | None) -> bool:
-    """Whether `op` is a wgmma whose result only the next iteration of its loop needs.
-
-    A chained left operand's registers are safe to write only because the wait for the matmul before it has retired the
-    last iteration's too. So that matmul must be a wgmma.
-    """
+    """Whether `op` is a wgmma whose result only the next iteration of its loop needs."""
     if not is_wgmma(op) or not (loop := program.loop_around(op)):
         return False
-    if is_tile(op.a) and is_chained(program, op) and not waits_for_matmul(program, op, op.a, among=is_wgmma):
+    if is_tile(op.a) and is_chained(program, op) and not _is_written_after_a_wait(program, op.a, loop):
         return False
     work = working_block(loop)
     is_only_yielded = program.users.get(op.result) == [work.block.ops[-1]]
     return is_only_yielded and any(work.update_of(old) is op.result for old in loop.carried)
+
+
+def _is_written_after_a_wait(program: Program, operand: Value, loop: For | Loop) -> bool:
+    """Whether every register of a chained left operand is computed from a wgmma of the same iteration.
+
+    The wait for that one retires the iteration before too. Nothing else keeps those registers until it has read them.
+    """
+    behind_wait = _made_from(program, filter(is_wgmma, matmuls(program)), loop)
+    pending, seen = [operand], {operand}
+    while pending:
+        if constant_of(tile := pending.pop()) is not None:
+            continue
+        if tile not in behind_wait:
+            return False
+        fresh = set(_may_be_copy_of(tile)) - seen
+        pending += fresh
+        seen |= fresh
+    return True
+
+
+def _may_be_copy_of(tile: Value) -> Values:
+    """The tiles whose registers may serve as its own."""
+    match op := tile.op:
+        case Select():
+            return op.if_true, op.if_false
+        case If() | For() | Loop():
+            return dict(joins(op))[tile]
+        case ops.Extract(source):
+            return (source,)
+    return tuple(op.operands()) if isinstance(op, Rearranging | g.ConvertLayout | Cast | Bitcast) else ()
