@@ -22,6 +22,12 @@ def matmul(a, b, out):
     ct.store(out, (i, j), total)
 
 
+@ct.kernel
+def matmul_of_first_rows(a, b, out, rows, column):
+    total = ct.mma(ct.load(a, (0, 0), (128, 64)), ct.load(b, (0, 0), (64, 128)), ct.zeros((128, 128), ct.float32))
+    ct.store(out.slice(0, 0, rows).slice(1, 128 * column, 128 * column + 128), (0, 0), total)
+
+
 def array(dtype, ndim, **facts):
     usual = {"index_dtype": ct.int32, "stride_lower_bound_incl": 0, "alias_groups": (), "may_alias_internally": False}
     return ArrayConstraint(dtype, ndim, **usual | facts)
@@ -41,6 +47,7 @@ PRODUCT = signature(
     *(array(dtype, 2, shape_divisible_by=16, **ROWS) for dtype in (ct.float16, ct.float16, ct.float32)),
     symbol="product",
 )
+FIRST_ROWS = signature(*PRODUCT.parameters, *[ct.compilation.ScalarConstraint(ct.int32)] * 2, symbol="first_rows")
 
 
 def exported(kernel, signatures, output_format, **options):

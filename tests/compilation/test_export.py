@@ -9,7 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from compilation.kernels import PRODUCT, ROWS, array, exported, matmul, scale, scaling, signature
+from compilation.kernels import (
+    FIRST_ROWS,
+    PRODUCT,
+    ROWS,
+    array,
+    exported,
+    matmul,
+    matmul_of_first_rows,
+    scale,
+    scaling,
+    signature,
+)
 
 import tilewright as ct
 import tilewright.simt as cl
@@ -67,6 +78,12 @@ def test_ptx_has_only_the_documented_parameters_and_states_its_block(nvrtc):
     assert parameters == ["64", "32", "32", "32", "32"] * 3
     assert ".blocksareclusters" in ptx and "wgmma" in ptx and not re.search(r"\.extern \.shared", ptx)
     assert "tensormap.cp_fenceproxy" in ptx and "cp.async.bulk.tensor" in ptx
+
+
+def test_no_map_gets_an_extent_of_zero_and_no_grid_is_miscounted():
+    source = exported(matmul_of_first_rows, [FIRST_ROWS], "cuda", gpu_code="sm_90").decode()
+    assert re.search(r"is_empty = out_shape0.* \|\| rows\w* == 0", source)
+    assert "gridDim.z > 2147483647) __trap();" in source
 
 
 BACKWARDS = {"stride_lower_bound_incl": None}

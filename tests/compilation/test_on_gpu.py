@@ -9,7 +9,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from compilation.kernels import PRODUCT, ROWS, ZERO, array, exported, matmul, scale, scaling, signature
+from compilation.kernels import (
+    FIRST_ROWS,
+    PRODUCT,
+    ROWS,
+    ZERO,
+    array,
+    exported,
+    matmul,
+    matmul_of_first_rows,
+    scale,
+    scaling,
+    signature,
+)
 from compilation.launchers import library, slots
 
 import tilewright as ct
@@ -99,6 +111,16 @@ def test_each_launch_of_a_cubin_makes_maps_of_its_own_arrays(torch, dtype):
         start(function, (len(a) // 128 + 1, 5, 1), [*slots_of(a, b, out), ctypes.c_int32(16)], stream.cuda_stream)
     torch.cuda.synchronize()
     assert all(torch.equal(out.double(), a.double() @ b[16:].double() + 1) for a, b, out in launches)
+
+
+def test_a_cubin_stores_nothing_to_an_empty_slice(torch):
+    cubin = exported(matmul_of_first_rows, [FIRST_ROWS], "cubin", gpu_code=driver.device().target.name)
+    for rows, column in (5, 1), (0, 0), (0, 1):
+        a, b, out = operands(torch)
+        scalars = map(ctypes.c_int32, (rows, column))
+        launch_as_cutile_does(cubin, "first_rows", (1, 1, 1), [*slots_of(a, b, out), *scalars])
+        assert torch.equal(out[:rows, 128:256].double(), a[:rows, :64].double() @ b[:64, :128].double())
+        assert (~out.isnan()).sum() == rows * 128
 
 
 def test_a_c_launcher_with_and_without_tma(torch, tmp_path):

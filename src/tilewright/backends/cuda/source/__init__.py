@@ -83,6 +83,8 @@ def _keep_first_blocks(out: Writer, grid: Values) -> None:
     """As many blocks as are resident at once stay to run the whole grid, and the others end when they start."""
     out.values.update((arg, Uniform(arg.dtype, f"gridDim.{axis}")) for arg, axis in zip(grid, "xyz"))
     resident = f"{registers.special(out, 'nsmid')} * {max(out.kernel.min_blocks, 1)}"
+    most = ((1 << 31) - 1) // out.kernel.parts  # that 32 bits can count, as a launcher would have checked
+    out.line(f"if ((u64)gridDim.x * gridDim.y * gridDim.z > {most}) __trap();")
     out.line("const u32 place = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);")
     out.line(f"const u32 places = min({resident}, gridDim.x * gridDim.y * gridDim.z);")
     out.line("if (place >= places) return;")

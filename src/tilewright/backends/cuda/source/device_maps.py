@@ -95,7 +95,7 @@ def _draft(out: Writer, number: int, tensor_map: TensorMap, is_stored: bool) -> 
 
     draft, wide = Register("u32", "draft"), ("global_address", "global_stride")
     dtype, extents = tensor_map.dtype, [known(extent) for extent in tensor_map.extents]
-    lengths = [known(extent) for extent in tensor_map.base_extents] or extents
+    lengths = dict.fromkeys([*map(known, tensor_map.base_extents), *extents])  # a slice may be empty by itself
     address = f"is_empty ? (u64)&stand_ins[{int(is_stored)}] : {known(tensor_map.base)}"
     yield f"const bool is_empty = {' || '.join(f'{length} == 0' for length in lengths)};"
     yield f"const u32 draft = __cvta_generic_to_shared(&(drafts[{number}] = {{}}));"
