@@ -8,6 +8,7 @@ import pytest
 from frontend.snippets import define
 
 import tilewright as ct
+from tilewright.frontend.bytecode import Key, paths
 
 FACTOR = 2
 config = types.ModuleType("config")
@@ -183,6 +184,12 @@ def test_what_was_not_read_may_change(translations):
     assert result_of(program.fill) == 10
     exec("TABLE['steps'] = PLAIN.steps = SIZES[1] = MODES = 7", vars(program))
     assert (result_of(program.fill), len(translations)) == (10, 1)
+
+
+def test_every_python_s_bytecode_gives_the_same_paths():
+    code = compile("a[0] + b['key'].name + c[1:] + d[300] + (e + 1)", "<test>", "eval")
+    expected = ("a", Key(0)), ("b", Key("key"), "name"), ("c",), ("d", Key(300)), ("e",)
+    assert paths(code) == expected
 
 
 def test_each_specialisation_adds_its_own_reads():

@@ -41,9 +41,9 @@ def paths(code: CodeType) -> tuple[Path, ...]:
             continue
         if is_open and not key and kind in ("LOAD_ATTR", "LOAD_METHOD"):
             found[-1] += (argument,)
-        elif is_open and not key and kind == "LOAD_CONST":
+        elif is_open and not key and kind in ("LOAD_CONST", "LOAD_SMALL_INT") and not isinstance(argument, slice):
             key = Key(argument)
-        elif is_open and key and kind == "BINARY_SUBSCR":
+        elif is_open and key and _is_subscript(instruction):
             found[-1] += (key,)
             key = None
         else:
@@ -55,6 +55,11 @@ def paths(code: CodeType) -> tuple[Path, ...]:
         if isinstance(constant, CodeType):
             found += paths(constant)
     return tuple(dict.fromkeys(path for path in found if path[0] not in code.co_cellvars))
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    """Python 3.14 counts it among the binary operators."""
+    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
 
 
 def mentions(code: CodeType) -> set[str]:
