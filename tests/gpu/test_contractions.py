@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 from gpu.ir_text import run_tile_pass, text_before
@@ -147,3 +148,17 @@ def test_a_padded_matmul_of_unpadded_loads_sums_all_of_its_depth():
     row, b, out = normal(1, 132, dtype=f32), normal(132, 64, dtype=f32), empty(48, 64, dtype=f32)
     run("sim sm_90", repeated_row_times, (1,), (row, b, out))
     np.testing.assert_allclose(out, np.tile(row @ b, (48, 1)), atol=1e-4)
+
+
+@ct.kernel
+def distances_of_scaled_points(x, scales, out):
+    points = ct.load(x, (0, 0), (32, 32)).astype(ct.bfloat16) * ct.load(scales, (0, 0), (32, 1)).astype(ct.bfloat16)
+    points = points.astype(ct.float32)
+    ct.store(out, (0, 0), ct.sum(ct.abs(points[:, None] - points[None]), axis=2))
+
+
+def test_no_block_scaled_instruction_stands_in_for_a_contraction():
+    x, scales = normal(32, 32, dtype=ml_dtypes.float8_e4m3fn), np.full((32, 1), 2, ml_dtypes.float8_e8m0fnu)
+    out, points = empty(32, 32, dtype=f32), 2 * x.astype(f32)
+    run("sim sm_120", distances_of_scaled_points, (1,), (x, scales, out))
+    assert (out == abs(points[:, None] - points).sum(2)).all()

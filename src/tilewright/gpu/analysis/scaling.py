@@ -22,6 +22,7 @@ from tilewright.ir.types import Shape
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases
 from tilewright.tile import ops
+from tilewright.tile.contraction import Contract
 
 DEPTH_AXES = {"a": -1, "b": -2}
 
@@ -43,7 +44,9 @@ class ScaledOperand(NamedTuple):
 
 def scaled_operands(op: ops.Mma) -> dict[str, ScaledOperand] | str | None:
     """The operands by name, or why no instruction takes them. None if they are not made of narrow floats at all."""
-    if op.a.dtype is not bfloat16 or not (_has_narrow_factor(op.a) and _has_narrow_factor(op.b)):
+    if isinstance(op, Contract) or op.a.dtype is not bfloat16:
+        return None
+    if not (_has_narrow_factor(op.a) and _has_narrow_factor(op.b)):
         return None
     operands = {}
     for name, axis in DEPTH_AXES.items():
