@@ -20,7 +20,7 @@ MEANINGS = {
     Activity.EXCHANGE: "trading elements through shared memory, and waiting for the slowest warp there",
     Activity.LOAD: "waiting for a load of their own, which nothing fetches ahead",
     Activity.STORE: "storing",
-    Activity.ATOMIC: "in atomics. Reduce within the block first, or update whole tiles at once",
+    Activity.ATOMIC: "in atomics. Reduce within the block first, so as to make fewer",
     Activity.COPY: "issuing asynchronous loads",
     Activity.FULL_STAGE: "waiting for the producer's tiles. Larger tiles do more work for each byte",
     Activity.EMPTY_STAGE: "waiting for the consumers to free a stage",
