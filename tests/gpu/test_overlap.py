@@ -152,6 +152,10 @@ def test_a_matmul_from_zero_stays_in_flight_and_ptxas_lets_it(how):
     assert not nvrtc.compile(source.emit(lower(tile_ir(chain_in_float8, args), TARGET).kernel), TARGET).diagnostics
 
 
+def test_the_weights_are_shuffled_before_the_values_are_waited_for():
+    assert scheduled(chain_in_float8, chain_arguments()).has_in_order("e4m3…cast\ng.convert_layout\ng.wait\ng.wgmma %")
+
+
 def test_a_sum_within_its_iteration_takes_no_second_turn():
     kernel = chain_in_float8.replace_hints(occupancy=2)
     result = run_pass(pingpong, text_before(pingpong, kernel, chain_arguments()))

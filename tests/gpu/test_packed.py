@@ -142,8 +142,9 @@ def packed_matmul(a, packed, zeros, out, how: How):
     acc, eight, half = ct.zeros((16, 128), ct.float32), ct.arange(8, dtype=ct.int32), a.dtype
     for k in range(a.shape[1] // 64):
         left = ct.load(a, (0, k), (16, 64))
-        if how == "gptq":
-            codes = nibbles(ct.load(packed, (k, 0), (8, 128)), eight).permute((0, 2, 1)).reshape((64, 128))
+        if how in ("gptq", "reversed"):
+            order = eight if how == "gptq" else 7 - eight
+            codes = nibbles(ct.load(packed, (k, 0), (8, 128)), order).permute((0, 2, 1)).reshape((64, 128))
             right = (codes - nibbles(ct.load(zeros, (k, 0), (1, 16)), eight).reshape((1, 128))).astype(half)
         elif how == "awq":
             codes = nibbles(ct.load(packed, (k, 0), (64, 16)), eight // 2 + eight % 2 * 4)
@@ -168,6 +169,7 @@ def packed_matmul(a, packed, zeros, out, how: How):
 
 PACKED = {
     "gptq": lambda: random_bits(24, 128, dtype=np.int32),
+    "reversed": lambda: random_bits(24, 128, dtype=np.int32),
     "awq": lambda: random_bits(192, 16, dtype=np.int32),
     "fp4": lambda: random_bits(128, 96, dtype=np.uint8),
     "halves": lambda: random_bits(96, 128, dtype=np.uint8),

@@ -56,6 +56,7 @@ class Pairs:
 
         start = place(op.start)
         self.apart, *others = [place(each) for each in linear.compose(op.bits, layout.registers)] or [0]
+        self.multiplies = op.encoding.is_integer and not any(each % WORD for each in others)
         own = e.image(e.thread, tuple(each % unit for each in linear.compose(op.bits, layout.threads)))
         if layout.blocks:
             own = e.add(own, e.image(e.rank, tuple(each % unit for each in linear.compose(op.bits, layout.blocks))))
@@ -74,6 +75,8 @@ class Pairs:
         e = self.e
         if self.apart == HALF and not self.start & HALF:
             return e.apply("shr", self.words[0], e.apply("and", self.offsets[0], HALF - 1 if shifted else BYTE))
+        if shifted and 0 < self.apart < BYTE and self.multiplies:
+            return e.apply("shr", self._byte_twice(), self.within_bytes()[0])
         if shifted and self.apart % BYTE:
             return self._gather([e.apply("shr", *each) for each in zip(self.words, self.within_bytes())], HALF)
         gathered = self._gather(self.words, HALF)
@@ -81,6 +84,18 @@ class Pairs:
 
     def in_low_half(self) -> Value:
         return self._gather(self.words, BYTE)
+
+    def _byte_twice(self) -> Value:
+        """The byte that has both fields, and a copy whose second field lies 16 bits above the first.
+
+        A multiplication makes the copy. It runs in another unit than the permutations and masks, which set the pace.
+        A shift is cheaper where several pairs of one word share it, and float4 keeps the other unit busy itself.
+        """
+        e, zero = self.e, self.e.constant(0, uint32)
+        selector = e.add(e.apply("shr", self.offsets[0], linear.log2(BYTE)), 0x4440)
+        byte = e.value(t.PermuteBytes(self.words[0], zero, selector), uint32, self.words[0].shape)
+        distance = HALF + self.apart if self.start & self.apart else HALF - self.apart
+        return e.apply("mul", byte, 1 + (1 << distance))
 
     def _gather(self, words: list[Value], distance: int) -> Value:
         """The first field's byte lowest, and the second's `distance` bits above it. A selector has a nibble a byte."""

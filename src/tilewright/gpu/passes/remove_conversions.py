@@ -14,12 +14,13 @@ from tilewright.gpu.analysis.layouts import operand_layout
 from tilewright.gpu.analysis.program import Program, origin
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
-from tilewright.gpu.ir.types import is_tile, laid_out, layout_of
+from tilewright.gpu.ir.types import Distributed, is_tile, laid_out, layout_of
 from tilewright.gpu.options import Context
 from tilewright.ir.arith import Elementwise, constant_of
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.passes import remove_dead
 from tilewright.ir.types import Type
+from tilewright.layout.conversion import traded_bits
 from tilewright.layout.registers import Layout
 
 DIVISIONS = "div", "rem", "floordiv", "mod", "cdiv"
@@ -31,6 +32,21 @@ def remove_conversions(module: Module, context: Context) -> None:
     for partition in module.partitions:
         Placer(Program(module, partition), partition.thread_bits).visit(partition.body)
     remove_dead(module.body)
+    _trade_early(Program(module))
+
+
+def _trade_early(program: Program) -> None:
+    """The shuffles that make an 8-bit operand follow its arithmetic at once, and not a wait for the other operand.
+
+    ptxas moves nothing across a wait's loop, but it interleaves them with the exponentials of attention.
+    """
+    for op in program.all(g.ConvertLayout):
+        old, new, block = op.source.type, op.result.type, program.blocks[op]
+        if not (isinstance(old, Distributed) and isinstance(new, Distributed) and op.source.op in block.ops):
+            continue
+        if old.dtype.bytes == 1 and traded_bits(old.layout, new.layout):
+            block.ops.remove(op)
+            block.ops.insert(block.ops.index(op.source.op) + 1, op)
 
 
 def _is_small_quotient(op: Op, thread_bits: int) -> bool:
