@@ -1,6 +1,7 @@
 """The passes that say who does what and where each tile lies, each alone on the text that the ones before it leave."""
 
 import re
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -27,6 +28,8 @@ from tilewright.gpu.passes.schedule_blocks import schedule_blocks
 from tilewright.gpu.passes.select_mma import select_mma
 from tilewright.gpu.passes.select_stores import select_stores
 from tilewright.gpu.passes.widen_atomics import widen_atomics
+from tilewright.layout import linear
+from tilewright.layout.shared import SharedLayout, cycles
 
 f32, f64 = np.float32, np.float64
 
@@ -147,6 +150,16 @@ def test_budget(workload, stages, occupancy, registers):
 def test_budget_says_what_it_gives_up_and_blames_nobody():
     report = alone(budget, attention(True, 128, 64, 128)).report
     assert "a second block fits" in report and "switched off" not in report
+
+
+def test_float64_takes_two_k_tiles_at_a_time_and_loads_its_fragments_without_bank_conflicts():
+    module = alone(select_mma, matmul(128, 128, dtype=f64)).module
+    deep, rest = (op for op in module.body.walk() if op.mnemonic == "g.mma")
+    assert (deep.a.shape[-1], rest.a.shape[-1]) == (32, 16)
+    for name, tile in (("a", deep.a), ("b", deep.b)):
+        layout = deep.tiling.layout(name, whole=False)
+        for inner, outer in permutations(linear.axis_bits(tile.shape)):
+            assert cycles(layout, SharedLayout.panels(inner, outer, 8), matrices=True) == 3 * layout.count
 
 
 def test_select_stores():

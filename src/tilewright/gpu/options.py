@@ -32,7 +32,7 @@ OPTIMISATIONS = {
     "split_k_tile": Optimisation(
         "a matmul loop over deep tiles, in more iterations over shallow ones", alias="thinning"
     ),
-    "merged_k_tiles": Optimisation("a matmul loop by ordinary arithmetic, in fewer iterations over deeper tiles"),
+    "merged_k_tiles": Optimisation("a matmul loop over shallow tiles, in fewer iterations over deeper ones"),
     "sentinels": Optimisation("an index that is replaced to put it outside the array, as a mask"),
     "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
     "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),

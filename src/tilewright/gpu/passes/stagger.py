@@ -13,7 +13,7 @@ tile need not be halved.
 
 from tilewright.core.target import WARPGROUP_THREADS
 from tilewright.gpu.analysis.hazards import has_barrier
-from tilewright.gpu.analysis.matmuls import Matmul, matmuls
+from tilewright.gpu.analysis.matmuls import Matmul
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.ir import ops as g
@@ -38,7 +38,7 @@ def stagger(module: Module, context: Context) -> None:
     program = Program(module, module.partitions[0])
     if program.has(g.TakeTurn):
         return
-    for loop in dict.fromkeys(program.parents.get(op) for op in matmuls(program)):
+    for loop in dict.fromkeys(program.parents.get(op) for op in program.all(g.Wgmma)):
         if not isinstance(loop, For) or not _ends_a_tile(module, program, loop):
             continue
         if reason := _obstacle(program, loop):

@@ -1,4 +1,4 @@
-"""Merges the shallow K tiles of a matmul by ordinary arithmetic, so that a stage's barriers are spread over more work.
+"""Merges the shallow K tiles of a matmul in float64 or by ordinary arithmetic, to spread its barriers over more work.
 
     for k in range(n):                          for k in range(n // 4):
         mma(tiles of depth 4)      becomes          mma(tiles of depth 16)
@@ -8,12 +8,13 @@
 A matmul that is written as a broadcast has to be shallow, or its tile of M x K x N would be huge.
 """
 
-from tilewright.core.dtypes import float32
+from tilewright.core.dtypes import float32, float64
+from tilewright.core.target import Feature
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.instructions import MOST_UNROLLED_FMAS
 from tilewright.gpu.ir.editing import before
 from tilewright.gpu.options import Context
-from tilewright.gpu.tiling.split_k_tile import depth_axes, loaded_bytes
+from tilewright.gpu.tiling.split_k_tile import STAGES_OF_ROOM, depth_axes, loaded_bytes
 from tilewright.ir.arith import Elementwise, Select, constant_of
 from tilewright.ir.control import For
 from tilewright.ir.nodes import Block, Value
@@ -27,16 +28,17 @@ STAGE_BYTES = 16 * 1024
 """On an H100, float32 in tiles of 128 x 128 gets 48 TFLOP/s with such stages, and 37 with a quarter of them."""
 MOST_STEPS = 256 * MOST_UNROLLED_FMAS
 """Of arithmetic in an iteration, for two warpgroups."""
+FLOAT64_DEPTH = 32
+"""The tensor cores idle while an iteration loads its first fragments. On an H100, tiles of 128 x 128 get 63 TFLOP/s
+at this depth, and 61 at half of it."""
 
 
 def merge_k_tiles(function: Function, context: Context) -> None:
     for loop in Program(function).all(For):
         matmuls = [op for op in loop.body.ops if isinstance(op, ops.Mma)]
-        if not matmuls or not all(isinstance(op, Contract) or op.a.dtype is float32 for op in matmuls):
+        if not matmuls or any(op.sides for op in matmuls):  # Those have a real depth of their own.
             continue
-        if any(op.sides for op in matmuls):  # Those have a real depth of their own.
-            continue
-        room = min(STAGE_BYTES // max(loaded_bytes(loop), 1), MOST_STEPS // sum(map(_steps, matmuls)))
+        room = _room(context, loop, matmuls)
         if loop.constant_range is not None:
             room = min(room, len(loop.constant_range[:room]))
         if room < 2:
@@ -46,6 +48,17 @@ def merge_k_tiles(function: Function, context: Context) -> None:
         if isinstance(axes, dict) and _only_steps_along(program, loop, axes) and context.allows("merged_k_tiles", loop):
             _merge(program.blocks[loop], loop, axes, 1 << log2(room))
             context.explain(loop, f"it takes {1 << log2(room)} of its K tiles at a time")
+
+
+def _room(context: Context, loop: For, matmuls: list[ops.Mma]) -> int:
+    """How many of the loop's K tiles are worth taking at a time."""
+    size = max(loaded_bytes(loop), 1)
+    if all(isinstance(op, Contract) or op.a.dtype is float32 for op in matmuls):
+        return min(STAGE_BYTES // size, MOST_STEPS // sum(map(_steps, matmuls)))
+    if context.target.has(Feature.WIDE_FP64_MMA) and all(op.a.dtype is float64 for op in matmuls):
+        deepest = max(op.a.shape[-1] for op in matmuls)
+        return min(int(context.shared_bytes / STAGES_OF_ROOM) // size, FLOAT64_DEPTH // deepest)
+    return 1
 
 
 def _steps(op: ops.Mma) -> int:
