@@ -72,7 +72,13 @@ def test_a_residual_and_its_bias_come_in_one_stage():
     kernel, _, args, *_ = residual(128, 256)
     result = lowered(kernel, args)
     assert [(each.for_epilogue, each.stages > 1) for each in result.module.pipelines] == [(False, True), (True, False)]
+    assert result.text.count("evict_first") == 1
     assert result.count("g.load") == 0 and result.has_in_order("g.wait %pipe.1\ng.tma_store")
+
+
+def test_ptxas_takes_the_hint_that_a_residual_is_read_once():
+    kernel, _, args, *_ = residual(64, 64, rows=64)
+    assert "L2::evict_first" in ct.explain(kernel, args, gpu_code="sm_90").ptx
 
 
 def test_accumulating_in_place_loads_and_stores_by_tma_without_fences():

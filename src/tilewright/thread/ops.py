@@ -300,6 +300,7 @@ class TensorLoad(Op):
     shared: Value
     barrier: Value
     multicast: int = 0
+    evict_first: bool = False  # a hint that L2 need not keep the box
 
 
 @operation("t.tensor_store", Effect.READ | Effect.WRITE)

@@ -57,7 +57,7 @@ def tma_load(e: Emitter, op: g.TmaLoad) -> None:
     def issue(boxes: list[int], multicast: int = 0) -> None:
         for at in boxes:
             address = e.add(tile.address, tile.layout.distance(at))
-            e.emit(t.TensorLoad(number, _coordinates(e, op, corner, at), address, barrier, multicast))
+            e.emit(t.TensorLoad(number, _coordinates(e, op, corner, at), address, barrier, multicast, op.evict_first))
 
     def issue_own_half() -> None:
         odd, even = (partial(issue, starts[first::2], BOTH_BLOCKS) for first in (1, 0))

@@ -469,6 +469,7 @@ class TmaLoad(Access):
     slot: Value
     box: Box
     multicast: Value | None = None
+    evict_first: bool = False  # a hint that L2 need not keep the tile
 
 
 @operation("g.async_copy", Effect.READ | Effect.OTHER)

@@ -308,6 +308,9 @@ def _tensor_load(out: Writer, op: ops.TensorLoad) -> None:
     if op.multicast:
         mask = Register("u16", f"u16({op.multicast:#b})")
         out.line(asm(f"{opcode}.multicast::cluster [$0], [$1, $2], [$3], $4", *operands, mask))
+    elif op.evict_first:
+        policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        out.line(asm(f"{policy} {opcode}.L2::cache_hint [$0], [$1, $2], [$3], policy", *operands))
     else:
         out.line(asm(f"{opcode} [$0], [$1, $2], [$3]", *operands))
 
