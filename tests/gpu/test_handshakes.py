@@ -188,10 +188,17 @@ def test_blocks_that_wait_for_each_other_stay_resident_as_hinted(occupancy, is_p
     assert (module.config.occupancy, bool(module.pipelines)) == (occupancy, is_pipelined)
 
 
+def test_a_producer_crowds_out_no_block_that_others_may_wait_for_unless_a_hint_allows_it():
+    a, out, partials = signs(128, 128), empty(128, 128, dtype=np.float16), empty(192, 64, dtype=np.float32)
+    args = a, a.copy(), out, partials, np.zeros(3, np.int32), 64, 64, 32
+    assert not lower(tile_ir(spellings.stream_k, args), TARGET).module.pipelines
+    assert lower(tile_ir(spellings.stream_k.replace_hints(occupancy=1), args), TARGET).module.pipelines
+
+
 @pytest.mark.parametrize("place", HOPPER)
 def test_stream_k(place):
     """Of four tiles, three blocks take one each, and share the iterations of the last."""
     a, b, out, flags = signs(128, 160), signs(160, 128), empty(128, 128, dtype=np.float16), np.zeros(3, np.int32)
     args = a, b, out, empty(192, 64, dtype=np.float32), flags, 64, 64, 32
-    run(place, spellings.stream_k, (3,), args)
+    run(place, spellings.stream_k.replace_hints(occupancy=1), (3,), args)
     assert (out == a @ b).all() and not flags.any()

@@ -60,7 +60,7 @@ def persistent(how: str) -> Row:
 def stream_k(how: str) -> Row:
     """On an H100's 132 multiprocessors, the larger tiles make two waves and a fifth."""
     (a, b, out), blocks = _operands(2304, 4096, 8192), multiprocessors()
-    trials, flags = [Trial((blocks,), shape) for shape in SHAPES], integers(0, 1, blocks)
+    trials, flags = [Trial((blocks,), shape, {"occupancy": 1}) for shape in SHAPES], integers(0, 1, blocks)
     if how == "plain":
         return _matmul("persistent", (a, b, out, flags), spelled(how, trials), a, b, out)
     partials = random(blocks * SHAPES[0][0], SHAPES[0][1], dtype=F32)

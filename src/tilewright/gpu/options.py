@@ -112,7 +112,7 @@ class Options:
         if self.needs_all_rows and name == "three_warpgroups":
             return "a tile that follows the accumulator's layout needs rows that only a fourth would hold"
         if self.needs_residency and name == "pipeline":
-            return "blocks may wait for each other, and with a producer fewer than `occupancy` would be resident"
+            return "blocks may wait for each other, and fewer would be resident; an `occupancy` hint can ask for fewer"
         if self.refused and name in ("wgmma", "pipeline"):
             return "ptxas refused the code that had it"
         return None

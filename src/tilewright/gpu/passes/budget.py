@@ -30,7 +30,9 @@ from tilewright.gpu.ir.attributes import Box
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
+from tilewright.ir.arith import constant_of
 from tilewright.layout.shared import WORD, aligned
+from tilewright.tile import ops
 
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
@@ -202,16 +204,27 @@ class Budget:
 
     def _blocks_without_producer(self) -> int:
         """As many of the hinted blocks as there are threads and registers for. Small blocks of a cluster want all."""
+        wanted = self._affordable_blocks() if self.config.has_small_cluster_blocks else 0
+        return min(self.module.hints.occupancy or wanted, self._affordable_blocks())
+
+    def _affordable_blocks(self) -> int:
         threads = self.config.threads
-        affordable = min(REGISTER_FILE // (threads * self.config.registers), MOST_THREADS // threads)
-        wanted = affordable if self.config.has_small_cluster_blocks else 0
-        return min(self.module.hints.occupancy or wanted, affordable)
+        return min(REGISTER_FILE // (threads * self.config.registers), MOST_THREADS // threads)
 
     def _promised_blocks(self) -> int:
-        """Blocks that wait for each other must all be resident, and their grid may be sized by the `occupancy` hint."""
-        loops = filter(None, map(self.program.loop_around, self.program.polls))
-        spins = any(not any(isinstance(op, g.Mma) for op in loop.walk()) for loop in loops)  # unlike a work queue
-        return max(self._blocks_without_producer(), 1) if spins else 1
+        """Blocks that wait for each other's flags must all be resident, so a producer must not crowd any out.
+
+        Their grid may be sized by the `occupancy` hint, or without one, by what fits without a producer.
+        """
+        if all(map(self._needs_no_residency, self.program.polls)):
+            return 1
+        return max(self._blocks_without_producer() if self.module.hints.occupancy else self._affordable_blocks(), 1)
+
+    def _needs_no_residency(self, poll: ops.Access) -> bool:
+        """A lock's holder is running, and a work queue's loop multiplies instead of waiting."""
+        loop = self.program.loop_around(poll)
+        is_queue = loop is not None and any(isinstance(op, g.Mma) for op in loop.walk())
+        return is_queue or (not self.module.hints.occupancy and _takes_lock(poll))
 
     # ---- Shared memory
 
@@ -317,3 +330,10 @@ def _streaming_stages(pipelines: list[g.Pipeline], room: int) -> int:
 
 def _granted(registers: int) -> int:
     return registers // REGISTER_GRANULE * REGISTER_GRANULE
+
+
+def _takes_lock(poll: ops.Access) -> bool:
+    """Whether it swaps a zero for something else."""
+    if not isinstance(poll, g.Atomic) or poll.expected is None:
+        return False
+    return constant_of(poll.expected) == 0 and constant_of(poll.update) not in (0, None)
