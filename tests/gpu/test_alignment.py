@@ -7,7 +7,7 @@ import pytest
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
 from gpu.running import HOPPER, empty, run
-from gpu.test_workloads import check
+from gpu.test_workloads import check, kernels
 
 import tilewright as ct
 from tilewright.gpu.analysis.program import Program
@@ -162,3 +162,10 @@ def test_a_gather_whose_offsets_would_wrap_outside_the_array(place):
     x, out = numbered(3, 4, 8, dtype=np.int32), empty(8, dtype=np.int32)
     run(place, pick, (1,), (x, np.array([0, 2, 1 << 27, 1, -(1 << 27), 3, -1, 2], np.int32), out))
     assert out.tolist() == [x[0, 0, 0], x[2, 1, 1], -1, x[1, 3, 3], -1, -1, -1, x[2, 3, 7]]
+
+
+def test_a_wide_matmul_of_odd_rows_leaves_room_for_l1_and_gives_each_warp_whole_rows():
+    args = empty(128, 128), empty(128, 301), empty(128, 301), 128, 256, 64
+    program = lowered(lambda: (kernels.matmul, None, args))
+    (pipeline,), (store,) = program.all(g.Pipeline), program.all(g.Store)
+    assert pipeline.stages == 3 and min(store.at.type.layout.warps) >= 256

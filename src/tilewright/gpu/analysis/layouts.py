@@ -137,6 +137,10 @@ class Layouts:
         narrow = Layout.blocked(order + linear.without(footprint.order, order), _widest(op), self.thread_bits)
         if self.block_bits:
             return choices[0]
+        if isinstance(op, g.Store) and _has_long_odd_rows(op):
+            # Warps take whole rows. A thread's elements of one row then share an address, which saves its registers.
+            last = footprint.order[len(footprint.order) - (self.thread_bits - LANE_BITS) :]
+            return self.launched(Layout.blocked(footprint.order, 0, self.thread_bits, warps_first=last))
         if footprint.coalesced(narrow) >= SHORTEST_RUN:
             choices.append(self.launched(narrow))
         return min(choices, key=lambda choice: shared.between(held, choice, footprint.element, stmatrix)[0])
@@ -152,6 +156,12 @@ class Layouts:
             and not any(linear.compose(linear.project(large.shape, small.shape), rows))
             for large, small in pairs
         )
+
+
+def _has_long_odd_rows(op: g.Store) -> bool:
+    """Whether it stores single elements, to several rows that are each longer than a warp."""
+    footprint = op.where.footprint
+    return footprint.vector == 0 and LANE_BITS < footprint.run < len(footprint.order) and not odd_bits(op.where)
 
 
 def _strength(access: g.Access) -> int:

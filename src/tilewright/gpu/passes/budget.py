@@ -26,7 +26,7 @@ from tilewright.gpu.estimate.costs import Costs
 from tilewright.gpu.estimate.overlap import stage_interval
 from tilewright.gpu.estimate.resources import Resource
 from tilewright.gpu.ir import ops as g
-from tilewright.gpu.ir.attributes import Box
+from tilewright.gpu.ir.attributes import Box, Route
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
@@ -37,6 +37,7 @@ from tilewright.tile import ops
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
 MOST_STAGES = 8
+LEAST_L1_BYTES = 28 * 1024  # beside full shared memory. Threads that load more gain 3% from L1, over a fourth stage.
 TMA_STORE_GAIN = 1.1  # over ordinary stores, at most, for the same matmul
 
 # Blocks with a pipeline, on one multiprocessor.
@@ -269,7 +270,8 @@ class Budget:
         if self.config.schedule is Schedule.PERSISTENT:  # the next block's tiles arrive while this one's are in use
             lengthen(outside_loops, 2 if innermost else _streaming_stages(outside_loops, room))
         hints = [pipeline.latency or 0 for pipeline in innermost]
-        lengthen(innermost, max([HINTED_STAGES, *hints]) if all(hints) else MOST_STAGES)
+        if not any(Route.THREADS in each.routes and each.stage_bytes > LEAST_L1_BYTES for each in innermost):
+            lengthen(innermost, max([HINTED_STAGES, *hints]) if all(hints) else MOST_STAGES)
         return stages if fits(stages) else None
 
     def _copied_out(self) -> set[g.Pipeline]:
