@@ -171,6 +171,7 @@ CASES = {
     "split_loads": partial(packed.packed_case, "halves"),
     "packed_arithmetic": partial(packed.packed_case, "gptq"),
     "packed_conversions": narrow_weights,
+    "early_loads": partial(packed.packed_case, "fp4"),
     "packed_reads": narrow_weights,
     "late_operands": overlap.prepared_case,
     "late_sums": overlap.chain_case,

@@ -137,7 +137,7 @@ def nibbles(words, order):
 
 
 @ct.kernel
-def packed_matmul(a, packed, zeros, out, how: How):
+def packed_matmul(a, packed, zeros, scales, out, how: How):
     """The weights are 64 x 128 in each iteration."""
     acc, eight, half = ct.zeros((16, 128), ct.float32), ct.arange(8, dtype=ct.int32), a.dtype
     for k in range(a.shape[1] // 64):
@@ -154,6 +154,7 @@ def packed_matmul(a, packed, zeros, out, how: How):
         elif how == "fp4":
             flat = ct.load(packed, (0, k), (128, 32)).reshape((-1,))
             right = ct.unpack_from_bytes(flat, ct.float4_e2m1fn).reshape((128, 64)).astype(half).transpose()
+            right *= ct.load(scales, (0, k), (128, 1)).transpose()
         elif how == "bytes":
             right = ct.load(packed, (k, 0), (64, 128)).astype(half)
         elif how == "bitcast":
@@ -181,7 +182,8 @@ PACKED = {
 
 def packed_arguments(name):
     how = "bytes" if name in ("int8", "fp8") else name
-    return whole_numbers(16, 192), PACKED[name](), random_bits(6, 16, dtype=np.int32), empty(16, 128, dtype=f32), how
+    zeros, scales = random_bits(6, 16, dtype=np.int32), whole_numbers(128, 3)
+    return whole_numbers(16, 192), PACKED[name](), zeros, scales, empty(16, 128, dtype=f32), how
 
 
 def packed_case(name):
@@ -210,7 +212,8 @@ def test_mma_sync_takes_a_packed_right_operand_from_registers(place, name):
 @pytest.mark.parametrize("name", PACKED)
 def test_a_packed_operand_goes_from_its_stage_to_wgmma_in_whole_words(name):
     ops = list(operations(packed_matmul, packed_arguments(name), For)[0].walk())
-    assert not any(isinstance(op, g.Load | g.ToShared | g.Barrier | g.Mma | g.Extract) for op in ops)
+    assert not any(isinstance(op, g.ToShared | g.Barrier | g.Mma | g.Extract) for op in ops)
+    assert all(op.result in ops[-1].operands() for op in ops if isinstance(op, g.Load))  # only for the next iteration
     weights = [op.result for op in ops if isinstance(op, g.SharedLoad) and op.result.size > 32]
     assert all(words.dtype in (ct.uint16, ct.uint32) for words in weights)
     assert all(is_tile(op.a) == (name != "bitcast") for op in ops if isinstance(op, g.Wgmma))

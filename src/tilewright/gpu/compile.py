@@ -22,6 +22,7 @@ from tilewright.gpu.passes.from_tile_ir import from_tile_ir
 from tilewright.gpu.passes.group_blocks import group_blocks
 from tilewright.gpu.passes.hoist_reciprocals import hoist_reciprocals
 from tilewright.gpu.passes.insert_barriers import insert_barriers
+from tilewright.gpu.passes.load_early import load_early
 from tilewright.gpu.passes.multicast_loads import multicast_loads
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pingpong import pingpong
@@ -113,6 +114,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     hoist_reciprocals,
     schedule_blocks,
     partition_warps,
+    load_early,
     multicast_loads,
     # Where each tile lies
     read_in_place,
