@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import run_pass, run_tile_pass, text_before, tile_ir
-from gpu.running import HOPPER, bf16, empty, run
+from gpu.running import HOPPER, bf16, empty, normal, run
 
 import tilewright as ct
 from tilewright.core.target import Target
@@ -251,3 +251,20 @@ def test_a_batch_axis_keeps_wgmma(place, doubles):
     args = whole_numbers(4, 64, 64), whole_numbers(4, 64, 16), (out := empty(4, 64, 16, dtype=f32)), doubles
     assert [op.tiling.unit for op in operations(batched, args, g.Mma | g.Wgmma)] == [Unit.WGMMA]
     assert_same_bits(place, batched, args, out)
+
+
+@ct.kernel
+def expert_or_none(codes, scales, x, out, expert, steps):
+    acc = ct.zeros((64, 64), ct.float32)
+    for k in range(steps):
+        own = scales.slice(0, 64 * expert, 64 * expert + 64)
+        weights = ct.load(codes, (expert, k), (64, 64)).astype(x.dtype) * ct.load(own, (0, k), (64, 1))
+        acc = ct.mma(weights, ct.load(x, (k, 0), (64, 64)), acc)
+    ct.store(out, (0, 0), acc)
+
+
+def test_a_loop_that_never_runs_loads_nothing_from_a_slice():
+    """Only the whole array's bounds are sure to be those of real memory."""
+    codes, out = empty(64, 128, dtype=np.int8), normal(64, 64, dtype=np.float32)
+    run("sim sm_90", expert_or_none, (1,), (codes, normal(64, 2), normal(128, 64), out, -1, 0))
+    assert not out.any()

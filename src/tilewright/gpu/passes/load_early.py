@@ -45,6 +45,8 @@ def _is_worth_it(program: Program, module: Module, op: g.Load) -> bool:
     """Whether the load is small, may be made at any time, and is part of an operand."""
     if op.order is not MemoryOrder.WEAK or not (isinstance(op.where, g.TileAt) and op.where.checked):
         return False
+    if program.whole_array(op.array) is None:  # A slice that the loop never reads need not lie in memory.
+        return False
     if op.result.size * op.result.dtype.bytes > MOST_BYTES * module.config.threads or op.where.sides:
         return False
     later = program.downstream([op.result])
