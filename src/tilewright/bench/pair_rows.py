@@ -181,6 +181,18 @@ def attention(how: str) -> Row:
     )
 
 
+def latent_attention(how: str) -> Row:
+    batch, heads, length = size(132, 1), size(128, 64), size(4096, 128)
+    q, cache, out, scale = random(batch, heads, 576), random(batch, length, 576), random(batch, heads, 512), 576**-0.5
+
+    def expected() -> Tensor:
+        return (q.float() @ cache.float().mT * scale).softmax(2) @ cache[..., :512].float()
+
+    trials = [Trial((heads // 64, batch), (how, 64, tn), extended=True) for tn in (64, 32)]
+    work = flops(2 * batch * heads * length * (576 + 512))
+    return workload("spellings.latent_attention", (q, cache, out, scale), trials, out, expected, work)
+
+
 def key_gradients(how: str) -> Row:
     heads, length, d = size(32, 1), size(4096, 256), 128
     q, k, v, dout = (random(heads, length, d) for _ in range(4))
@@ -252,6 +264,7 @@ ROWS: dict[str, Callable[[], Row]] = {
     "attention_textbook": _pair(attention, "textbook", "plain"),
     "attention_second_axis": _pair(attention, "causal_on_second_axis", "causal"),
     "attention_derived_keys": _pair(key_gradients, "derived", "by_hand"),
+    "attention_latent_576": _pair(latent_attention, "whole", "split"),
     "small_mma": _pair(mix_and_gate, "mma", "plain"),
     "index_by_bits": _pair(flat_copy, "bits", "division"),
     "stride_1000": _pair(double_rows, 1000, 1024),

@@ -297,6 +297,26 @@ def causal_attention(q, k, v, out, scale: float, AXIS: Int, D: Int, TM: Int, TN:
 
 
 @ct.kernel
+def latent_attention(q, cache, out, scale: float, HOW: How, TM: Int, TN: Int):
+    """DeepSeek's decoding: all heads share keys of 576 features, whose first 512 are also the values."""
+    m, batch = ct.bid(0), ct.bid(1)
+
+    def parts(x, tile, rows):
+        if HOW == "whole":
+            return (rows_of(x, batch, tile, rows, 576),)
+        return rows_of(x, batch, tile, rows, 512), ct.load(x, (batch, tile, 8), (1, rows, 64)).reshape((rows, 64))
+
+    queries = parts(q, m, TM)
+    peak, total, acc = no_keys_yet(TM, 512)
+    for n in range(cache.shape[1] // TN):
+        keys, score = parts(cache, n, TN), ct.zeros((TM, TN), F32)
+        for query, key in ct.static_iter(zip(queries, keys)):
+            score = ct.mma(query, key.transpose(), score)
+        peak, total, acc = absorb(peak, total, acc, score, keys[0][:, :512], scale * LOG2_E)
+    store_rows(out, batch, m, acc * (1.0 / total))
+
+
+@ct.kernel
 def key_gradients(q, k, v, dout, lse, delta, readers, dk, dv, scale: float, HOW: How, D: Int, TM: Int, TN: Int):
     """With "derived", as differentiation gives it: queries count the rows, and come from a list of `readers`."""
     n, head = ct.bid(0), ct.bid(1)
