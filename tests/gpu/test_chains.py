@@ -1,4 +1,4 @@
-"""Two matmuls with arithmetic between them: their transposition, and their exponentials."""
+"""Two matmuls with arithmetic between them: their transposition, their exponentials, and operands that they share."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from gpu.test_workloads import check
 
 import tilewright as ct
 from tilewright.gpu.passes.budget import Budget
+from tilewright.gpu.tiling.cut_depths import cut_depths
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.transpose_chains import transpose_chains
 
@@ -104,3 +105,29 @@ def test_no_warpgroup_keeps_its_turn_while_it_waits_for_the_only_stage(monkeypat
     q, k, out = signs(128, 32), signs(64, 32), empty(128, 32, dtype=np.float32)
     run("sim sm_90", keys_as_values, (1,), (q, k, out))
     assert (out == sum((q @ key.T @ key).astype(np.float32) ** 2 for key in k.reshape(2, 32, 32))).all()
+
+
+@ct.kernel
+def keys_hold_the_values(q, cache, out, FEATURES: ct.Constant[int], START: ct.Constant[int]):
+    query, acc = ct.load(q, (0, 0), (64, FEATURES)), ct.zeros((64, 64), ct.float32)
+    for n in range(cache.shape[2] // 48):
+        key = ct.load(cache, (0, 0, n), (1, FEATURES, 48), padding_mode=ct.PaddingMode.ZERO).reshape((FEATURES, 48))
+        weight = ct.tanh(ct.mma(query, key, ct.zeros((64, 48), ct.float32)) / 16)
+        acc = ct.mma(weight.astype(q.dtype), key.T[:, START : START + 64], acc)
+    ct.store(out, (0, 0), acc)
+
+
+def latent(features, start):
+    """The cache is a few features short, so the last part is padded."""
+    q, cache, out = normal(64, features), normal(1, features - 8, 96), empty(64, 64, dtype=f32)
+    keys = np.pad(cache[0].astype(f64), ((0, 8), (0, 0)))
+    expected = np.tanh(q.astype(f64) @ keys / 16) @ keys.T[:, start : start + 64]
+    return keys_hold_the_values, (1,), (q, cache, out, features, start), out, expected, 5e-3
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize(("features", "start", "matmuls"), [(80, 0, 3), (128, 64, 3), (160, 64, 4)])
+def test_values_that_are_part_of_the_keys_are_loaded_once(features, start, matmuls, place):
+    result = run_tile_pass(cut_depths, text_before(cut_depths, keys_hold_the_values, latent(features, start)[2]))
+    assert (result.count("mma"), result.count("load"), result.count("extract")) == (matmuls, 2 * matmuls - 2, 0)
+    check(place, lambda: latent(features, start))

@@ -47,6 +47,7 @@ from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.align_gathers import align_gathers
 from tilewright.gpu.tiling.contractions import find_contractions
 from tilewright.gpu.tiling.count_loops import count_loops
+from tilewright.gpu.tiling.cut_depths import cut_depths
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.inductions import shrink_inductions
@@ -74,6 +75,7 @@ from tilewright.tile.text import format_function
 from tilewright.tile.verifier import verify as verify_tile_ir
 
 TILE_PASSES: list[Callable[[Function, Context], None]] = [
+    cut_depths,
     count_loops,
     find_contractions,
     split_loads,
