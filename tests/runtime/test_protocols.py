@@ -14,6 +14,10 @@ from tilewright.runtime import arrays, dlpack
 from tilewright.runtime.arguments import bind
 from tilewright.runtime.buffers import HOST, Device
 
+needs_versioned_capsules = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy stands in for the producer, and 2.0 lacks DLPack 1"
+)
+
 
 class Exported:
     """An array that claims to be on `device`, and notes what it is asked."""
@@ -76,12 +80,14 @@ def test_dlpack_holds_the_array_for_as_long_as_it_is_described(wrap):
         (14, 0x50, Device("xpu", 1), {}),
     ],
 )
+@needs_versioned_capsules
 def test_dlpack_is_told_the_stream_and_never_to_copy(device_type, stream, device, asked):
     exported = Exported(np.zeros(4), (device_type, 1))
     assert arrays.describe(exported, stream).device == device
     assert exported.asked == {"max_version": (1, 1), "copy": False, **asked}
 
 
+@needs_versioned_capsules
 def test_dlpack_keeps_the_read_only_flag_and_a_copy_counts_as_read_only():
     array = np.zeros(4)
     assert arrays.describe(Altered(array, lambda managed: setattr(managed, "flags", 2))).read_only
@@ -89,6 +95,7 @@ def test_dlpack_keeps_the_read_only_flag_and_a_copy_counts_as_read_only():
     assert arrays.describe(Exported(array)).read_only
 
 
+@needs_versioned_capsules
 def test_dlpack_offsets_and_missing_strides():
     def change(managed):
         managed.tensor.data -= 256
@@ -107,6 +114,7 @@ def test_dlpack_offsets_and_missing_strides():
         (Exported(np.zeros(4), (8, 0)), "device type 8"),
     ],
 )
+@needs_versioned_capsules
 def test_dlpack_refusals(exported, text):
     with pytest.raises(TypeError, match=text):
         arrays.describe(exported)
