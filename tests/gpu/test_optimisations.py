@@ -174,7 +174,6 @@ CASES = {
     "early_loads": partial(packed.packed_case, "fp4"),
     "packed_reads": narrow_weights,
     "late_operands": overlap.prepared_case,
-    "late_sums": overlap.chain_case,
     "transposed_chains": chains.keys_as_rows,
     "short_exponentials": chains.keys_as_rows,
     "deferred_reductions": column_sums,

@@ -1,17 +1,14 @@
-"""Wgmmas that stay in flight although threads prepare their operands, or add up their results."""
+"""Wgmmas that overlap the work of threads, which prepare their operands or add up their results."""
 
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu.ir_text import HOPPER as TARGET
-from gpu.ir_text import run_pass, text_before, tile_ir
+from gpu.ir_text import run_pass, text_before
 from gpu.running import HOPPER, empty
 from gpu.test_packed import assert_same_bits, whole_numbers
 
 import tilewright as ct
-from tilewright.backends.cuda import nvrtc, source
 from tilewright.core.errors import TileInternalError
-from tilewright.gpu.compile import lower
 from tilewright.gpu.ir.text import parse_module
 from tilewright.gpu.passes.pingpong import pingpong
 from tilewright.gpu.passes.schedule_waits import schedule_waits
@@ -102,54 +99,23 @@ def test_stages_are_released_before_a_narrow_matmul_is_issued(place):
     assert_same_bits(place, with_a_narrow_matmul, args, out)
 
 
-# ---- Sums
+# ---- Chains in float8
 
 
 @ct.kernel
-def chain_in_float8(q, k, v, out, steps, how: How):
-    query, acc = ct.load(q, (0, 0), (128, 32)), ct.full((128, 32), -0.0, ct.float32)
+def chain_in_float8(q, k, v, out, steps):
+    query, acc = ct.load(q, (0, 0), (128, 32)), ct.zeros((128, 32), ct.float32)
     for n in range(steps):
         scores = ct.mma(query, ct.load(k, (n, 0), (32, 32)).transpose(), ct.zeros((128, 32), ct.float32))
         weights, decay = (scores % 4).astype(v.dtype), ct.max(scores, 1, keepdims=True) % 3 - 1
         values = ct.load(v, (0, n), (32, 32)).transpose()
-        if how == "decay":
-            acc = ct.mma(weights, values, acc * decay)
-        else:
-            acc += ct.mma(weights, values, ct.zeros((128, 32), ct.float32)) * (n + 2)
+        acc = ct.mma(weights, values, acc * decay)
     ct.store(out, (0, 0), acc + 1)
 
 
-def chain_arguments(how="decay", steps=3):
+def chain_arguments():
     q, k, v = (whole_numbers(*shape, dtype=fp8) for shape in ((128, 32), (96, 32), (32, 96)))
-    return q, k, v, empty(128, 32, dtype=f32), steps, how
-
-
-def chain_case():
-    q, k, v, out, *_ = args = chain_arguments("scale")
-    weights = (q.astype(f32) @ k.astype(f32).T) % 4 * np.repeat([2, 3, 4], 32)
-    return chain_in_float8, (1,), args, out, weights @ v.astype(f32).T + 1, 0
-
-
-@pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.parametrize("place", HOPPER)
-def test_a_late_sum_gives_the_same_bits(place, steps):
-    args = chain_arguments(steps=steps)
-    assert_same_bits(place, chain_in_float8, args, args[3])
-
-
-@pytest.mark.parametrize("how", ["decay", "scale"])
-def test_a_matmul_from_zero_stays_in_flight_and_ptxas_lets_it(how):
-    args = chain_arguments(how)
-    assert scheduled(chain_in_float8, args).has_in_order("""
-        g.wgmma %…none
-        g.wgmma_wait 0
-        map add
-        g.wgmma %…overwrites=true
-        yield
-        g.wgmma_wait 0
-        map add
-    """)
-    assert not nvrtc.compile(source.emit(lower(tile_ir(chain_in_float8, args), TARGET).kernel), TARGET).diagnostics
+    return q, k, v, empty(128, 32, dtype=f32), 3
 
 
 def test_the_weights_are_shuffled_before_the_values_are_waited_for():
@@ -157,6 +123,11 @@ def test_the_weights_are_shuffled_before_the_values_are_waited_for():
 
 
 def test_a_sum_within_its_iteration_takes_no_second_turn():
-    kernel = chain_in_float8.replace_hints(occupancy=2)
-    result = run_pass(pingpong, text_before(pingpong, kernel, chain_arguments()))
+    result = run_pass(pingpong, text_before(pingpong, chain_in_float8, chain_arguments()))
     assert result.count("g.take_turn") == 3  # before the loop, in it, and at the kernel's end
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_chain_in_float8_gives_the_interpreters_sums(place):
+    args = chain_arguments()
+    assert_same_bits(place, chain_in_float8, args, args[3])

@@ -52,7 +52,6 @@ from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
 from tilewright.gpu.tiling.inductions import shrink_inductions
 from tilewright.gpu.tiling.late_reductions import postpone_reductions
-from tilewright.gpu.tiling.late_sums import postpone_sums
 from tilewright.gpu.tiling.legalise import legalise_matmuls
 from tilewright.gpu.tiling.merge_k_tiles import merge_k_tiles
 from tilewright.gpu.tiling.narrow_arithmetic import narrow_arithmetic
@@ -97,7 +96,6 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
     mask_sentinels,
     align_gathers,
     postpone_reductions,
-    postpone_sums,
     order_matmuls,
 ]
 

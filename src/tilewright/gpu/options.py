@@ -65,7 +65,6 @@ OPTIMISATIONS = {
     "own_stages": Optimisation("with `in_flight`, a pipeline for each operand of an iteration", alias="own_rings"),
     "reused_buffers": Optimisation("shared memory for computed operands, reused along a chain", Feature.WGMMA),
     "late_reductions": Optimisation("a row's sum finished while the next matmul runs", Feature.WGMMA, "late_folds"),
-    "late_sums": Optimisation("a matmul's result added to its sum in the next iteration", Feature.WGMMA),
     "late_operands": Optimisation("a left operand prepared while the wgmma on the one before runs", Feature.WGMMA),
     "matmul_order": Optimisation("a loop's matmuls, reordered to overlap the arithmetic between them", Feature.WGMMA),
     "pingpong": Optimisation("warpgroups taking turns at the tensor cores", Feature.WGMMA),

@@ -39,7 +39,7 @@ def wgmma(e: Emitter, op: g.Wgmma) -> list[Value]:
 
     transposed = _is_transposed(tiling, "a", op.a), _is_transposed(tiling, "b", op.b)
     for step in tiling.real_steps:
-        accumulate = e.constant(step > 0 or (op.acc is not None and not op.overwrites), bool_)
+        accumulate = e.constant(step > 0 or op.acc is not None, bool_)
         for i, (repeat, acc) in enumerate(zip(repeats, sums)):
             a, b = (_start(tiling, name, step, repeat) for name in "ab")
             instruction = t.Wgmma(lefts[a], rights[b], acc, accumulate, op.a.dtype, op.b.dtype, *transposed)

@@ -515,16 +515,12 @@ class Contract(Mma, contraction.Contract):
 
 @operation("g.wgmma", Effect.OTHER)
 class Wgmma(Op):
-    """Starts a group of wgmmas, and gives the accumulator InFlight. Without an `acc`, it starts from zero.
-
-    If it `overwrites`, it starts from zero too, but in the registers of `acc`.
-    """
+    """Starts a group of wgmmas, and gives the accumulator InFlight. Without an `acc`, it starts from zero."""
 
     a: Value
     b: Value
     acc: Value | None
     tiling: MmaTiling
-    overwrites: bool = False
 
 
 @operation("g.wgmma_wait", Effect.OTHER)

@@ -239,7 +239,6 @@ class Scheduler(Builder):
                 arriving[old] = Value(_in_flight(new.op), name=old.name)
                 self.users[old] = [user for user in self.users.get(old, ()) if user not in rest]
         deferred, held = self.nested(work.block)._overlap_body(arriving)
-        _reuse_registers(work, arriving)
         _hand_on_through_branches(work, arriving, held)
         loop.body.args = (*(arriving.get(arg, arg) for arg in loop.body.args), *held)
         if isinstance(loop, Loop):
@@ -290,18 +289,6 @@ class Scheduler(Builder):
         with after(self.block, previous.retired_by) as b:
             b.block.ops += [_released_instead(*pair) for pair in zip(deferred, held)]
         return deferred, held
-
-
-def _reuse_registers(work: WorkingBlock, arriving: dict[Value, Value]) -> None:
-    """A wgmma that starts from zero overwrites its result of the iteration before, once that has been waited for.
-
-    With registers of its own, the loop would copy them while they are in flight, and ptxas would serialise it.
-    """
-    order = work.block.ops
-    for old in arriving:
-        new = work.update_of(old)
-        if new and isinstance(op := new.op, g.Wgmma) and op.acc is None and old.op in order[: order.index(op)]:
-            op.acc, op.overwrites = old, True
 
 
 def _hand_on_through_branches(work: WorkingBlock, arriving: dict[Value, Value], held: Values) -> None:

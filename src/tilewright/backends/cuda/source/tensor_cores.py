@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.backends.cuda.source.memory import registers_of
 from tilewright.backends.cuda.source.syntax import Register, asm, c_type, per_word, ptx_type
-from tilewright.backends.cuda.source.vectors import Array, Uniform, Vector
+from tilewright.backends.cuda.source.vectors import Array, Vector
 from tilewright.backends.cuda.source.writer import Writer
 from tilewright.core.dtypes import DType, float8_e4m3fn, float8_e8m0fnu, float32, uint64
 from tilewright.ir.arith import constant_of
@@ -61,8 +61,8 @@ def _scaled_mma(out: Writer, op: ops.ScaledMma) -> Vector:
 @rules(ops.Wgmma)
 def _wgmma(out: Writer, op: ops.Wgmma) -> Vector:
     dtype, size = op.result.dtype, op.result.size
-    is_fresh = constant_of(op.accumulate) is False and isinstance(out[op.acc], Uniform)
-    acc = out.declare(dtype, size) if is_fresh else out.take(op.acc, size)
+    overwrites = constant_of(op.accumulate) is False
+    acc = out.declare(dtype, size) if overwrites else out.take(op.acc, size)
     assert isinstance(acc, Array)
     a = [out.scalar(op.a)] if op.a.dtype is uint64 else [out[op.a].element(index) for index in range(4)]
     arguments = f"{acc.name}{'.word' * acc.packed}", *a, out.scalar(op.b), out.scalar(op.accumulate)
