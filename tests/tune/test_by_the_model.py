@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import traceback
 
 import numpy as np
 import pytest
@@ -113,6 +114,39 @@ def test_a_key_replaces_the_sizes_but_not_the_dtypes(searched, tmp_path):
         tuned.launch(None, args)
         counts.append(len(searched))
     assert counts == [1, 1, 2, 3]
+
+
+def test_a_key_that_differs_from_itself_is_asked_for_once(tmp_path):
+    keys = iter([float("nan")])
+    tuned = ct.tune.autotune([{"TILE": 8}], grid=by_tiles, key=lambda: next(keys), directory=tmp_path)(double)
+    assert tuned.best(None, arrays(8)) == {"TILE": 8}
+
+
+class Tensor:
+    """Hashed by identity, as PyTorch's are."""
+
+    def __dlpack__(self): ...
+
+
+@pytest.mark.parametrize(("value", "name"), [([1], "list"), (np.ones(1), "ndarray"), ((1, Tensor()), "Tensor")])
+def test_a_key_must_be_plain_values(value, name):
+    tuned = ct.tune.autotune([{"TILE": 8}], grid=by_tiles, key=lambda: value)(double)
+    with pytest.raises(TypeError, match=f"`key` must give numbers, strings or tuples of them, not {name}"):
+        tuned.launch(None, arrays(8))
+
+
+@pytest.mark.parametrize("measure", [None, 0, 2])
+@pytest.mark.parametrize("method", ["launch", "best"])
+def test_a_fault_in_every_configuration_shows_the_kernels_line_and_none_of_ours(measure, method, tmp_path):
+    @ct.kernel
+    def faulty(x, out, TILE: ct.Constant[int]):
+        ct.store(out, 0, ct.load(x, 0, TILE) + ct.load(x, 0, 2 * TILE))
+
+    tuned = ct.tune.autotune(ct.tune.space(TILE=[2, 4, 8]), grid=by_tiles, measure=measure, directory=tmp_path)(faulty)
+    with pytest.raises((ValueError, ct.TileTypeError), match=r"in faulty\n +ct.store\(out") as caught:
+        getattr(tuned, method)(None, arrays(8))
+    assert measure == 0 or "none of the 3 configurations" in str(caught.value)
+    assert {frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)} == {__file__}
 
 
 def blocks_of(blocks, occupancy):

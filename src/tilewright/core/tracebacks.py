@@ -14,7 +14,7 @@ T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def hide_our_frames(error: TileError) -> None:
+def hide_our_frames(error: Exception) -> None:
     """Leaves the user's frames, in the error and in its causes. A fault of the compiler keeps them all.
 
     A bare `raise` after this does not add the current frame again.

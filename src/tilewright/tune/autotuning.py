@@ -1,6 +1,5 @@
 """`autotune`: a kernel that searches once for each class of arguments, and remembers the winner on disk."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -31,7 +30,7 @@ from tilewright.runtime.launch import launch, record
 from tilewright.runtime.naming import Arguments, in_order
 from tilewright.runtime.tracing import Call, token_for
 from tilewright.tune.ranking import ranked
-from tilewright.tune.search import NothingWorks, exhaustive_search
+from tilewright.tune.search import Failure, NothingWorks, exhaustive_search
 from tilewright.tune.store import Question, Store, class_of, code_of, spelled
 
 Config = Mapping[str, Any]
@@ -180,7 +179,7 @@ class Autotuned:
             call = self._best_call(stream, args)
         except NoMemoryError:
             record(None, self, args, dependent)
-        except TileError as error:
+        except (TileError, NothingWorks) as error:
             hide_our_frames(error)
             raise
         else:
@@ -189,7 +188,11 @@ class Autotuned:
     def best(self, stream: Any, args: Arguments, /) -> Config:
         """The configuration that `launch` would use. With `measure=0`, the arguments may be meta tensors."""
         args = with_examples(args) if self._policy.measure == 0 else args
-        return self.configs[self._winner(stream, self._in_order(args))]
+        try:
+            return self.configs[self._winner(stream, self._in_order(args))]
+        except (TileError, NothingWorks) as error:
+            hide_our_frames(error)
+            raise
 
     def __repr__(self) -> str:
         return f"<autotuned kernel {self.kernel.__name__}>"
@@ -250,19 +253,22 @@ class Autotuned:
         """The classes of the arguments and then the user's key, if any; and the settings that choose a back end."""
         handle, own = devices.given_stream(stream), self._policy.key
         classes = tuple(class_of(*pair, handle, own is None) for pair in zip(args, self._given.values()))
-        classes += (own(dict(zip(self._given, args))),) if own else ()
+        classes += (_checked_key(own(dict(zip(self._given, args)))),) if own else ()
         return classes, override.get() or os.environ.get("TILEWRIGHT_BACKEND"), os.environ.get("TILEWRIGHT_ARCH")
 
     def _winner(self, stream: Any, args: Sequence[Any]) -> int:
         """A winner serves its class, except for arguments that prune it. Those have a search of their own."""
         key = self._key(stream, args)
-        if key in self._winners and self._is_pruned(self._winners[key], args):
-            key += (self._remaining(args),)
+        winner = self._winner_for(key, stream, args)
+        if self._is_pruned(winner, args):
+            return self._winner_for((*key, self._remaining(args)), stream, args)
+        return winner
+
+    def _winner_for(self, key: tuple, stream: Any, args: Sequence[Any]) -> int:
         if key not in self._winners:
             with self._tuning:
                 if key not in self._winners:
                     self._winners[key] = self._recall_or_search(stream, args, key[0])
-            return self._winner(stream, args)  # another thread's arguments may have made it
         return self._winners[key]
 
     def _known_winner(self, args: Arguments) -> int | None:
@@ -329,11 +335,23 @@ class Autotuned:
             if ranking[0].error:
                 raise ranking[0].error
             return order[0], ranking[0].microseconds
-        while len(order) > measure:
-            with contextlib.suppress(NothingWorks):
-                return self._timed(stream, args, order[:measure])
-            order = order[measure:]
-        return self._timed(stream, args, order)
+        failures: list[Failure] = []
+        for start in range(0, len(order), measure):
+            try:
+                return self._timed(stream, args, order[start : start + measure])
+            except NothingWorks as error:
+                failures += error.failures
+        raise NothingWorks.after(failures)
+
+
+def _checked_key(value: Any) -> Hashable:
+    """A tensor is hashed by its identity, so as a key it would be new at every launch."""
+    if isinstance(value, tuple):
+        for item in value:
+            _checked_key(item)
+    elif hasattr(type(value), "__dlpack__") or not isinstance(value, Hashable):
+        raise TypeError(f"`key` must give numbers, strings or tuples of them, not {type(value).__name__}")
+    return value
 
 
 def _recalled(store: Store | None, questions: Sequence[Question], numbers: Sequence[int]) -> int | None:

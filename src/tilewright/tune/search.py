@@ -25,6 +25,7 @@ from tilewright.tune.results import Measurement, TuningResult, describe_failures
 from tilewright.tune.rig import Action, Rig, rig_for
 
 T = TypeVar("T")
+Failure = tuple[Any, type[BaseException], str]  # a configuration, the class of its error, and the message
 
 _MOST_THREADS = 16
 _BATCH, _MOST_SAMPLES, _MOST_MICROSECONDS = 5, 50, 200_000
@@ -34,6 +35,18 @@ _HOPELESS = 3  # a first sample this many times the best so far ends it too
 
 class NothingWorks(ValueError):
     """Every configuration of a search has failed."""
+
+    failures: Sequence[Failure] = ()
+
+    @classmethod
+    def after(cls, failures: Sequence[Failure]) -> "NothingWorks":
+        """Lists the first reasons. The very first is given whole, since it has the kernel's line."""
+        first, *others = describe_failures(failures, 5)
+        _, _, message = failures[0]
+        lines = [f"none of the {len(failures)} configurations works:", first, *message.splitlines()[1:], *others]
+        error = cls("\n".join(lines))
+        error.failures = failures
+        return error
 
 
 def exhaustive_search(
@@ -90,8 +103,7 @@ def exhaustive_search(
         successes = search.measure(flush_l2)
     failures = [(each.config, *each.failure) for each in candidates if each.failure]
     if not successes:
-        listing = "\n".join(describe_failures(failures, 5))
-        raise NothingWorks(f"none of the {len(candidates)} configurations works:\n{listing}")
+        raise NothingWorks.after(failures)
     result = TuningResult(best=min(successes, key=lambda m: m.mean_us), successes=successes, failures=failures)
     if not quiet:
         print(result.summary())
