@@ -171,4 +171,4 @@ def test_slices_with_other_boxes(place, tile, blocks):
     run(place, kernel, (3, 2), args)
     assert distance(out, expected) < 1e-5
     report = decisions(kernel, args)
-    assert "cp.async" not in report and ("share tiles by multicast" in report) == (blocks == 2)
+    assert "cp.async" not in report and "share tiles by multicast" in report  # odd boxes are paired without a hint

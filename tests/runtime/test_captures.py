@@ -251,6 +251,7 @@ for number in (1, 2, 3):
 
 
 def test_autoreload_takes_effect(tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     (tmp_path / "library.py").write_text(LIBRARY.format(1))
     (tmp_path / "next1").write_text(LIBRARY.format(2))  # IPython patches the functions

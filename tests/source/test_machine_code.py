@@ -3,10 +3,13 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
+import numpy as np
 import pytest
 from source import sweeps
 from source.loops import GLOBAL, SHARED, Draft, pipelined_product
 
+import tilewright as ct
 from tilewright.backends.cuda import nvrtc, source
 from tilewright.core import dtypes
 from tilewright.core.dtypes import bfloat16, bool_, float16, float32, float64, int32, uint32, uint64
@@ -195,3 +198,18 @@ def test_nvrtc_says_what_is_wrong():
         nvrtc.compile("__global__ void f() { missing(); }", Target(80))
     with pytest.raises(TileUnsupportedFeatureError, match="sm_999"):
         nvrtc.compile("", Target(999))
+
+
+@ct.kernel
+def zeros_times_float8(b, out):
+    zeros = ct.zeros((16, 64), ct.float32)
+    ct.store(out, (0, 0), ct.mma(zeros.astype(b.dtype), ct.load(b, (0, 0), (64, 8)), ct.zeros((16, 8), ct.float32)))
+
+
+def test_ptxas_sees_no_constant_in_a_float8_factor_that_it_converts():
+    """It would convert 0x20 in place of the upper half of a word of zeros."""
+    args = np.zeros((64, 8), ml_dtypes.float8_e4m3fn), np.zeros((16, 8), np.float32)
+    if not (sass := ct.explain(zeros_times_float8, args, gpu_code="sm_90").sass):
+        pytest.skip("needs a disassembler")
+    sources = re.findall(r"UNPACK_B R\d+, ([^ .]+)", sass)
+    assert sources and all(re.fullmatch(r"U?R\d+", source) for source in sources)

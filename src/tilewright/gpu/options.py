@@ -93,6 +93,8 @@ class Options:
     """False where the arrays of a list differ in their strides, and for an exported launcher, which cannot tell."""
     spilled: bool = False
     """Whether ptxas ran out of registers for the first attempt, whatever the estimates said."""
+    most_blocks: int | None = None
+    """On a multiprocessor, if ptxas ran out of registers with more."""
     refused: bool = False
     """Whether ptxas refused the first attempt altogether."""
     needs_all_rows: bool = False

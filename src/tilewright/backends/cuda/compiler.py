@@ -52,7 +52,7 @@ class Stages:
 
 
 def compile_stages(function: Function, target: Target, options: Options | None = None) -> Stages:
-    """Only ptxas knows for sure whether the registers suffice, so a kernel near the limit may take two tries."""
+    """Only ptxas knows for sure whether the registers suffice, so a kernel near the limit may take more tries."""
     options = options or Options(settings.current().disabled)
     return _settled(function, options, lower(function, target, options))
 
@@ -81,7 +81,12 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
         warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
         return stages
 
-    if first.is_near_register_limit and spilled(tried[0]) > BEARABLE_SPILL:
+    config = first.module.config
+    is_crowded = config.pipelined and config.occupancy > 1 and not first.module.hints.occupancy
+    if first.is_near_register_limit and is_crowded and spilled(tried[0]) > BEARABLE_SPILL:
+        roomier = lower(function, target, replace(options, most_blocks=config.occupancy - 1))
+        tried.append(compile_lowered(roomier, options))
+    if first.is_near_register_limit and spilled(tried[-1]) > BEARABLE_SPILL:
         smaller = lower(function, target, replace(options, spilled=True))
         if smaller.module.config != first.module.config:
             tried.append(compile_lowered(smaller, options))

@@ -194,6 +194,7 @@ class Budget:
 
         is_lone = config.threads == WARPGROUP_THREADS and hinted != 1  # a grid that is sized for one block gets no more
         wanted = LONE_WARPGROUP_BLOCKS if is_lone else min(hinted or 1, MOST_HINTED_BLOCKS)
+        wanted = min(wanted, self.context.options.most_blocks or wanted)
         wanted = max(wanted, min(self.promised_blocks, MOST_THREADS // (config.threads + WARPGROUP_THREADS)))
         reserved = self.module.target.architecture.reserved_bytes
         for blocks in range(wanted, self.promised_blocks - 1, -1):

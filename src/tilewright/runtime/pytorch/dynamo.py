@@ -16,7 +16,6 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
 from tilewright.core import dtypes
-from tilewright.core.signature import is_named_tuple
 from tilewright.lang.annotations import ByTarget
 from tilewright.runtime import tracing
 from tilewright.runtime.buffers import dtype_named
@@ -35,7 +34,7 @@ def traced_launch(grid: Sequence[int] | None, function: Any, args: Any, dependen
 
 
 def _spell(value: Any) -> Any:
-    if isinstance(value, tuple) and is_named_tuple(type(value)):
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # PyTorch 2.11 cannot ask that of the class
         return "named", _token_of(type(value)), *[_spell(item) for item in value]
     if isinstance(value, (tuple, list)):
         return ("list" if isinstance(value, list) else "tuple", *[_spell(item) for item in value])

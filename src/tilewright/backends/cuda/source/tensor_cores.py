@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from tilewright.backends.cuda.source.memory import registers_of
+from tilewright.backends.cuda.source.registers import special
 from tilewright.backends.cuda.source.syntax import Register, asm, c_type, per_word, ptx_type
 from tilewright.backends.cuda.source.vectors import Array, Vector
 from tilewright.backends.cuda.source.writer import Writer
@@ -15,6 +16,7 @@ from tilewright.thread import ops
 
 rules = Rules(__name__)
 
+_NATIVE_FLOAT8 = (89, 120, 121)  # the capabilities whose mma.sync multiplies it
 _SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}  # by the scales of a row
 _SCALE_TYPES = {float8_e8m0fnu: "ue8m0", float8_e4m3fn: "ue4m3"}
 
@@ -40,9 +42,21 @@ def _mma(out: Writer, op: ops.Mma) -> Vector:
     result = out.declare(acc, op.result.size)
     opcode = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{_types(acc, op.a.dtype, op.b.dtype, acc)}"
     a, b = _factor(out[op.a], m * k // 32), _factor(out[op.b], k * n // 32)
+    if op.a.dtype.is_float and op.a.dtype.bytes == 1 and out.target.capability not in _NATIVE_FLOAT8:
+        a, b = _hidden_from_ptxas(out, a), _hidden_from_ptxas(out, b)
     operands = _fragment(result, result.size, "="), a, b, _fragment(out[op.acc], result.size)
     out.line(asm(f"{opcode} $0, $1, $2, $3", *operands))
     return result
+
+
+def _hidden_from_ptxas(out: Writer, registers: list[Register]) -> list[Register]:
+    """The same words, by way of a zero that is not known until the kernel runs.
+
+    Where mma.sync has no float8, ptxas converts the factors to float16. If it knows a word, version 13.0 converts
+    the wrong number in place of the upper half: for a word of zeros, 0x20.
+    """
+    zero = f"({special(out, 'nsmid')} >> 31)"
+    return [Register("u32", f"({register.text}) ^ {zero}") for register in registers]
 
 
 @rules(ops.ScaledMma)
