@@ -206,6 +206,14 @@ def zeros_times_float8(b, out):
     ct.store(out, (0, 0), ct.mma(zeros.astype(b.dtype), ct.load(b, (0, 0), (64, 8)), ct.zeros((16, 8), ct.float32)))
 
 
+@pytest.mark.gpu
+def test_zeros_times_float8_are_zeros():
+    torch = pytest.importorskip("torch")
+    b, out = torch.ones(64, 8, device="cuda").to(torch.float8_e4m3fn), torch.ones(16, 8, device="cuda")
+    ct.launch(None, (1,), zeros_times_float8, (b, out))
+    assert not out.any()
+
+
 def test_ptxas_sees_no_constant_in_a_float8_factor_that_it_converts():
     """It would convert 0x20 in place of the upper half of a word of zeros."""
     args = np.zeros((64, 8), ml_dtypes.float8_e4m3fn), np.zeros((16, 8), np.float32)

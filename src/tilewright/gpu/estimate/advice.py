@@ -163,7 +163,7 @@ def _arithmetic(timing: Timing) -> Iterator[Finding]:
     for op in timing.spent:
         share = _share(timing, op, Resource.ARITHMETIC, Resource.SPECIAL)
         if is_division(op):
-            text = "integers are divided by a number that is not known in advance. Make it a `ct.Constant`"
+            text = "integers are divided by a number that is unknown in advance. If you can, make it a `ct.Constant`"
             yield share, op.loc, text
         elif isinstance(op, Elementwise) and op.result.dtype is float64 and timing.card.float64_lanes < WARP_THREADS:
             yield share, op.loc, f"the {timing.card.name} is slow at float64. Use float32 if it will do"

@@ -57,8 +57,8 @@ def cut_depths(function: Function, context: Context) -> None:
 
 
 def _loaded_axis(tile: Value, axis: int | None) -> Axis | None:
-    while axis is not None and isinstance(tile.op, Reindexing):
-        tile, axis = tile.op.source, _source_axis(tile.op, axis)
+    while axis is not None and isinstance(op := tile.op, Reindexing):
+        tile, axis = op.source, _source_axis(op, axis)
     if axis is None or not isinstance(load := tile.op, ops.Load):
         return None
     is_plain = load.order is MemoryOrder.WEAK and constant_of(load.index[axis]) == 0
