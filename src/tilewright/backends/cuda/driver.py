@@ -1,9 +1,10 @@
 """Devices, contexts and streams of the CUDA driver, which is loaded on first use."""
 
+import ctypes
 import functools
 import importlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -125,11 +126,21 @@ def device_of(address: int) -> int | None:
     """The number of the device that an address belongs to, or None if the driver does not know it."""
     try:
         attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return int(call("cuPointerGetAttribute", attribute, address))
+        call("cuPointerGetAttribute", attribute, address)
     except DriverError as error:
         if error.code != "CUDA_ERROR_INVALID_VALUE":
             raise
         return None
+    ordinal = ctypes.c_int()
+    _pointer_attribute()(ctypes.byref(ordinal), int(attribute), address)
+    return ordinal.value
+
+
+@functools.cache
+def _pointer_attribute() -> Callable[..., int]:
+    """The driver's own function, since cuda-bindings 13.3 gives 0 for every device's number."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
+    return prototype(int(call("cuGetProcAddress", b"cuPointerGetAttribute", 12000, 0)))
 
 
 @functools.cache
