@@ -6,7 +6,7 @@ The first race, deadlock, out-of-range access or use of an undefined value raise
 import argparse
 import os
 
-from tilewright.cli.run import run_program
+from tilewright.cli.run import add_program_arguments, run_program
 
 _OPTIONAL = {
     "inf": "also report the first overflow to infinity, if anything computed from it is stored",
@@ -18,8 +18,7 @@ _OPTIONAL = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _OPTIONAL.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
-    parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
-    parser.add_argument("program", metavar="PROGRAM ARGUMENT", nargs=argparse.REMAINDER, help="what to run")
+    add_program_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from tilewright.cli import UsageError
-from tilewright.cli.run import run_program
+from tilewright.cli.run import add_program_arguments, run_program
 from tilewright.profiler import profile
 
 
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: both, as PROGRAM's name + .profile.html and .profile.json)",
     )
     parser.add_argument("--backend", choices=("cuda", "sim"), help="sets TILEWRIGHT_BACKEND")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
-    parser.add_argument("program", metavar="PROGRAM ARGUMENT", nargs=argparse.REMAINDER, help="what to run")
+    add_program_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -20,6 +20,11 @@ from tilewright.runtime.choice import BACKENDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, help="sets TILEWRIGHT_BACKEND")
+    add_program_arguments(parser)
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    """What `run_program` takes. All that follows the program's name belongs to the program."""
     parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as for python -m")
     parser.add_argument("program", metavar="PROGRAM ARGUMENT", nargs=argparse.REMAINDER, help="what to run")
 

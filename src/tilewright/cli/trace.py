@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 from tilewright.cli import UsageError
-from tilewright.cli.run import run_program
+from tilewright.cli.run import add_program_arguments, run_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, help="the page (default: PROGRAM's name + .trace.html)")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
-    parser.add_argument("program", metavar="PROGRAM ARGUMENT", nargs=argparse.REMAINDER, help="what to run")
+    add_program_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
