@@ -1,15 +1,22 @@
 """Making elements, and turning them into other types."""
 
+import math
+
 import numpy as np
 
-from tilewright.core.dtypes import DType, bool_, float16, float32, float64, tfloat32
+from tilewright.core.dtypes import DType, bool_, float8_e5m2, float16, float32, float64, tfloat32
 from tilewright.core.modes import RoundingMode
 from tilewright.ir.numerics.exact import step, to_odd, two_sum
 from tilewright.ir.numerics.formats import Array, bits_of, host_dtype, round_to, to_integral, widened
 
 
 def constant(value: bool | int | float, dtype: DType) -> Array:
-    """A number as a 0-D array. A float is rounded to nearest and an integer wraps."""
+    """A number as a 0-D array. A float is rounded to nearest and an integer wraps.
+
+    Of the types whose casts saturate, float8_e5m2 alone has infinities. As constants, they stay what they are.
+    """
+    if dtype is float8_e5m2 and math.isinf(value):
+        return np.array(value, host_dtype(dtype))
     if dtype.is_float:
         return cast(np.array(float(value)), float64, dtype)
     return np.array(bool(value) if dtype is bool_ else dtype.wrap(int(value)), host_dtype(dtype))
