@@ -132,6 +132,15 @@ def test_merging_respects_scopes_effects_and_signs():
     )
 
 
+def test_reads_of_constant_memory_are_merged():
+    def merge_reads(block):
+        merge_common(block, constant_reads=block.ops[:2])
+
+    first, last = "%l: i32 = t.load shared %x", "%n: i32 = t.load shared %x"
+    before = f"{first}; %m: i32 = t.load shared %x; {last}; yield [%m, %n]"
+    check(merge_reads, "%x: i32", before, f"{first}; {last}; yield [%l, %n]")
+
+
 def test_hoisting_goes_as_far_as_the_operands_allow():
     stays = "%l: i32 = t.load shared %a; if %c { %g: i32 = map not [%x] } else { }"
     outer, inner = "for %x %x %x [] (%i: i32) {", "for %x %x %x [] (%j: i32) {"

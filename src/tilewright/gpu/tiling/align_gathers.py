@@ -10,7 +10,6 @@ The taps of a convolution or a stencil then share the same few wide loads. The a
 nothing outside the array is read.
 """
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 from tilewright.core.dtypes import int32
@@ -40,25 +39,29 @@ def align_gathers(function: Function, context: Context) -> None:
     if not gathers or major_matmuls(program) or program.synchronises or overflows(program):
         return
     unshifted = {op: found for op in gathers if (found := _without_shift(program, op))}
-    facts, aligned = Facts(function), []
+    facts, has_cut = Facts(function), False
     for op, (twin, axis, shift) in unshifted.items():
         footprint = footprint_of(replace(twin, mask=None).define(op.result.type), facts)
         if _can_be_cut(twin, axis, footprint, facts) and context.allows("aligned_gathers", op):
             with instead_of(program.blocks[op], op) as b:
                 tile = _cut_from_aligned(b, twin, axis, shift, footprint.order[: footprint.vector], facts)
-                aligned += [each for each in b.block.ops if isinstance(each, ops.Gather)]
                 b.block.ops.append(in_place_of(op, ops.Reshape(tile)))
             context.explain(op, f"its shift by {shift} is made in registers, from aligned loads")
-    if aligned:
-        merge_common(function.body)
-        _merge_gathers(Program(function))
+            has_cut = True
+    if has_cut:
+        program = Program(function)
+        merge_common(function.body, {op for op in program.all(ops.Gather) if _reads_constants(program, op)})
     remove_dead(function.body)
+
+
+def _reads_constants(program: Program, op: ops.Gather) -> bool:
+    return op.order is MemoryOrder.WEAK and program.aliasing.is_read_only(op)
 
 
 def _is_candidate(program: Program, op: ops.Gather) -> bool:
     """Whether more of the array may be read than the gather asks for, and wide loads would suit what is stored."""
     is_raw_memory = any(constant_of(extent) == 0 for extent in op.array.extents)
-    if is_raw_memory or op.order is not MemoryOrder.WEAK or not program.aliasing.is_read_only(op):
+    if is_raw_memory or not _reads_constants(program, op):
         return False
     footprint = footprint_of(op, program.facts)
     if footprint.element << footprint.run < CHUNK:
@@ -142,15 +145,3 @@ def _cut_from_aligned(b: Builder, op: ops.Gather, axis: int, shift: int, vector:
 
     shifted = b.value(ops.Reshape(window(shift, length)), tile.dtype, tile.shape)
     return b.select(late_mask, shifted, op.fill) if late_mask else shifted
-
-
-def _merge_gathers(program: Program) -> None:
-    """Of the equal gathers that a block makes from memory that does not change, keeps the first."""
-    first: dict[Hashable, Value] = {}
-    replaced: dict[Value, Value] = {}
-    for op in program.ops:
-        op.substitute(replaced)
-        if isinstance(op, ops.Gather) and op.order is MemoryOrder.WEAK and program.aliasing.is_read_only(op):
-            key = program.blocks[op], op.checked, *op.operands()
-            if first.setdefault(key, op.result) is not op.result:
-                replaced[op.result] = first[key]

@@ -1,13 +1,16 @@
 """Computing each value once."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 from tilewright.ir.arith import FUNCTIONS, Constant, Elementwise
 from tilewright.ir.nodes import Block, Effect, Op, Value, Values
 
 
-def merge_common(block: Block) -> None:
-    """Replaces each effect-free operation without regions by an equal one that dominates it."""
+def merge_common(block: Block, constant_reads: Container[Op] = ()) -> None:
+    """Replaces each effect-free operation without regions by an equal one that dominates it.
+
+    The `constant_reads` are of memory that does not change, and so count as free of effects.
+    """
     known: dict[Hashable, Values] = {}
     replaced: dict[Value, Value] = {}
 
@@ -18,7 +21,7 @@ def merge_common(block: Block) -> None:
             if op.region_fields:
                 for region in op.regions():
                     visit(region)
-            elif op.results and op.effect is Effect.NONE:
+            elif op.results and (op.effect is Effect.NONE or op in constant_reads):
                 earlier = known.setdefault(_identity(op), op.results)
                 if earlier is not op.results:
                     replaced.update(zip(op.results, earlier))
