@@ -63,6 +63,13 @@ def feeds_matmul(program: Program, tile: Value) -> bool:
     return False
 
 
+def is_part_of_operand(program: Program, tile: Value) -> bool:
+    """Whether a left or right operand depends on `tile`, as on its scales or zero points, and no address does."""
+    later = program.downstream([tile])
+    is_index = any(each.result in later for each in program.all(g.TileAt, g.ElementsAt))
+    return not is_index and any(each.a in later or each.b in later for each in program.all(ops.Mma))
+
+
 def major_matmuls(program: Program) -> list[Matmul]:
     """Those whose tiles are among the kernel's largest, so that the tensor cores' needs come first."""
     largest = largest_tile(program)

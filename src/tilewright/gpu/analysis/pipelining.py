@@ -10,7 +10,7 @@ from tilewright.gpu.analysis import tma
 from tilewright.gpu.analysis.epilogues import epilogue_loads
 from tilewright.gpu.analysis.handshakes import Handshakes, Producer
 from tilewright.gpu.analysis.held_operands import held_operands
-from tilewright.gpu.analysis.matmuls import feeds_matmul, layout_in_memory
+from tilewright.gpu.analysis.matmuls import feeds_matmul, is_part_of_operand, layout_in_memory
 from tilewright.gpu.analysis.program import Program, origin, releases
 from tilewright.gpu.analysis.work_queues import early_atomics
 from tilewright.gpu.config import FED_STAGES
@@ -261,7 +261,7 @@ def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
     points are.
     """
     loop = program.loop_around(op)
-    if loop is None or op.fill is not None or not (op.result.dtype.is_float or _only_shifts_operand(program, op)):
+    if loop is None or op.fill is not None or not (op.result.dtype.is_float or is_part_of_operand(program, op.result)):
         return False
     if not any(program.loop_around(each) is loop for each in program.all(ops.Mma)) or _is_operand(program, op):
         return False
@@ -270,12 +270,6 @@ def _is_side_input(program: Program, context: Context, op: g.Load) -> bool:
     if tma.is_row(op):
         return op.result.size * op.result.dtype.bytes >= SMALLEST_ROW
     return _is_large(op) and tma.obstacle(program, context, op) is None
-
-
-def _only_shifts_operand(program: Program, op: g.Load) -> bool:
-    later = program.downstream([op.result])
-    is_index = any(each.result in later for each in program.all(g.TileAt, g.ElementsAt))
-    return not is_index and any(each.a in later or each.b in later for each in program.all(ops.Mma))
 
 
 def is_side_tile(program: Program, context: Context, op: g.Load) -> bool:

@@ -208,9 +208,13 @@ class Program:
 
 def inputs(op: Op) -> set[Value]:
     """An operation's operands, and what its regions use from outside."""
-    results = {result for inner in op.walk() for result in inner.results}
+    return {operand for inner in op.walk() for operand in inner.operands()} - defined_in(op)
+
+
+def defined_in(op: Op) -> set[Value]:
+    """An operation's results, and the values of its regions."""
     arguments = {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
-    return {operand for inner in op.walk() for operand in inner.operands()} - results - arguments
+    return arguments | {result for inner in op.walk() for result in inner.results}
 
 
 def acquires(op: Op) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from tilewright.core.target import REGISTER_FILE
 from tilewright.gpu.analysis.matmuls import major_matmuls
-from tilewright.gpu.analysis.program import Program, is_load, origin
+from tilewright.gpu.analysis.program import Program, defined_in, is_load, origin
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
 from tilewright.ir.control import For, If, Loop
@@ -51,7 +51,7 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
         live, peak = set(live_after), 0
         for op in reversed(block.ops):
             live -= set(op.results)
-            inside, is_passed = _defined_in(op), around_matmuls and _is_step_of_chain(op)
+            inside, is_passed = defined_in(op), around_matmuls and _is_step_of_chain(op)
             if isinstance(op, For | Loop):
                 invariant = set().union(*map(held, op.body.ops)) - inside
                 peak = max(peak, peak_in(op.body, live | invariant))
@@ -90,11 +90,6 @@ def _is_step_of_chain(op: Op) -> bool:
     if isinstance(op, If):
         return all(_is_step_of_chain(inner) for region in op.regions() for inner in region.ops[:-1])
     return isinstance(op, Elementwise | Cast | Select | Constant | ops.Broadcast | ops.Iota | ops.Reshape)
-
-
-def _defined_in(op: Op) -> set[Value]:
-    arguments = {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
-    return arguments | {result for inner in op.walk() for result in inner.results}
 
 
 def _is_only_multiplied(program: Program, tile: Value) -> bool:

@@ -6,11 +6,10 @@ accesses. The memory model allows that if it is relaxed, if they are to other me
 """
 
 from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis.polls import is_waited_on
 from tilewright.gpu.analysis.program import Program, acquires, releases
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.options import Context
-from tilewright.ir.flow import deciders
-from tilewright.tile import ops
 
 
 def early_atomics(program: Program, context: Context, loads: list[g.Load]) -> list[g.Atomic]:
@@ -33,12 +32,6 @@ def _obstacle(program: Program, op: g.Atomic, moved: list[g.Atomic]) -> str | No
         return "the kernel acquires or releases"
     if any(program.aliasing.may_overlap(op, other) for other in program.all(g.Access) if other not in moved):
         return "the kernel has other accesses to the same memory"
-    if any(_is_waited_on(program, other) for other in program.polls if other not in moved):
+    if any(is_waited_on(program, other) for other in program.polls if other not in moved):
         return "the block may wait for others, and must not take work that they could do meanwhile"
     return None
-
-
-def _is_waited_on(program: Program, poll: ops.Access) -> bool:
-    """Whether what it reads decides when a loop around it ends."""
-    ends = (value for loop in program.loops_around(poll) for value in deciders(loop))
-    return not program.downstream(poll.results).isdisjoint(ends)

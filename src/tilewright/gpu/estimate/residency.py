@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core.location import Location
 from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, REGISTER_GRANULE, WARP_THREADS, Target
-from tilewright.gpu.analysis.program import Program, Reindexing
+from tilewright.gpu.analysis.program import Program, Reindexing, defined_in
 from tilewright.gpu.estimate.cards import SCHEDULERS
 from tilewright.gpu.estimate.costs import Arithmetic
 from tilewright.gpu.ir import ops as g
@@ -85,8 +85,7 @@ def _pressure(module: Module, defers_loads: bool) -> Pressure:
             if not (is_structure or isinstance(op, Arithmetic)) and (now := sum(map(words, live))) >= most:
                 most, where, tiles = now, op, set(live)
             live -= set(op.results)
-            inside = {value for inner in op.walk() for value in inner.results}
-            inside |= {arg for inner in op.walk() for region in inner.regions() for arg in region.args}
+            inside = defined_in(op)
             if is_structure:
                 repeated = set().union(*map(held, op.regions()[0].ops)) - inside if not isinstance(op, If) else set()
                 for region in op.regions():

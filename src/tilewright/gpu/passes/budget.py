@@ -17,6 +17,7 @@ from tilewright.core.target import (
 )
 from tilewright.gpu.analysis import matmuls, operand_buffers
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES
+from tilewright.gpu.analysis.polls import needs_residency
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.scratch import Scratch, pack
 from tilewright.gpu.analysis.stores import store_choices
@@ -30,9 +31,7 @@ from tilewright.gpu.ir.attributes import Box, Route
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.types import is_tile
 from tilewright.gpu.options import Context
-from tilewright.ir.arith import constant_of
 from tilewright.layout.shared import WORD, aligned
-from tilewright.tile import ops
 
 # Stages, as measured on an H100 for a 128 x 256 x 64 matmul.
 HINTED_STAGES = 4  # the least to which a `latency` hint limits them
@@ -218,15 +217,9 @@ class Budget:
 
         Their grid may be sized by the `occupancy` hint, or without one, by what fits without a producer.
         """
-        if all(map(self._needs_no_residency, self.program.polls)):
+        if not needs_residency(self.program):
             return 1
         return max(self._blocks_without_producer() if self.module.hints.occupancy else self._affordable_blocks(), 1)
-
-    def _needs_no_residency(self, poll: ops.Access) -> bool:
-        """A lock's holder is running, and a work queue's loop multiplies instead of waiting."""
-        loop = self.program.loop_around(poll)
-        is_queue = loop is not None and any(isinstance(op, g.Mma) for op in loop.walk())
-        return is_queue or (not self.module.hints.occupancy and _takes_lock(poll))
 
     # ---- Shared memory
 
@@ -333,10 +326,3 @@ def _streaming_stages(pipelines: list[g.Pipeline], room: int) -> int:
 
 def _granted(registers: int) -> int:
     return registers // REGISTER_GRANULE * REGISTER_GRANULE
-
-
-def _takes_lock(poll: ops.Access) -> bool:
-    """Whether it swaps a zero for something else."""
-    if not isinstance(poll, g.Atomic) or poll.expected is None:
-        return False
-    return constant_of(poll.expected) == 0 and constant_of(poll.update) not in (0, None)

@@ -12,6 +12,7 @@ The first load is made even if the loop never runs, and the last lies beyond its
 """
 
 from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis.matmuls import is_part_of_operand
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import before, instead_of
@@ -49,10 +50,7 @@ def _is_worth_it(program: Program, module: Module, op: g.Load) -> bool:
         return False
     if op.result.size * op.result.dtype.bytes > MOST_BYTES * module.config.threads or op.where.sides:
         return False
-    later = program.downstream([op.result])
-    is_index = any(each.result in later for each in program.all(g.TileAt, g.ElementsAt))
-    is_used = any(each.a in later or each.b in later for each in program.all(g.Mma))
-    return is_used and not is_index and program.aliasing.is_read_only(op)
+    return is_part_of_operand(program, op.result) and program.aliasing.is_read_only(op)
 
 
 def _steps(loop: For, load: g.Load) -> list[Op] | None:
