@@ -77,6 +77,58 @@ def test_the_hardware_deals_out_blocks_whose_own_data_says_whether_they_work(own
     assert alone(choose_schedule, skipping, args).module.config.schedule is schedule
 
 
+def ranged(bounds):
+    """Each block multiplies the K tiles in the ranges that `bounds(i, j, count, given)` lists."""
+
+    @ct.kernel
+    def kernel(a, b, out, given: int):
+        i, j, acc = ct.bid(0), ct.bid(1), ct.zeros((64, 16), ct.float32)
+        spans = bounds(i, j, a.shape[1] // 16, given)
+        for span in ct.static_iter(spans):
+            for k in range(*span):
+                acc = ct.mma(ct.load(a, (i, k), (64, 16)), ct.load(b, (k, j), (16, 16)), acc)
+        ct.store(out, (i, j), acc)
+
+    return kernel
+
+
+RISING, FALLING = (Schedule.LONGEST_FIRST, 0, True), (Schedule.LONGEST_FIRST, 0, False)
+EVEN, UNKNOWN = (Schedule.PERSISTENT, 0, True), (Schedule.HARDWARE, 0, True)
+LENGTHS = {
+    "a start that rises": (lambda i, j, n, w: ((i * 64 // 128, n),), FALLING),
+    "a start that falls": (lambda i, j, n, w: ((n - 1 - i, n),), RISING),
+    "an end that falls": (lambda i, j, n, w: ((0, n - j),), (Schedule.LONGEST_FIRST, 1, False)),
+    "the diagonal first": (lambda i, j, n, w: ((i, i + 1), (i + 1, n)), FALLING),
+    "equal shares": (lambda i, j, n, w: ((j * w, (j + 1) * w),), EVEN),
+    "a short window": (lambda i, j, n, w: ((max(i - 2, 0), min(i + 1, n)),), EVEN),
+    "a long window": (lambda i, j, n, w: ((max(i - 30, 0), i + 1),), RISING),
+    "a window of any length": (lambda i, j, n, w: ((i, min(i + w, n)),), FALLING),
+    "a triangle of known size": (lambda i, j, n, w: ((0, min(i + 1, 4)),), RISING),
+    "a stride": (lambda i, j, n, w: ((i, n, 132),), UNKNOWN),
+    "a remainder": (lambda i, j, n, w: ((0, i % 3),), UNKNOWN),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_the_schedule_follows_the_number_of_iterations(name):
+    bounds, expected = LENGTHS[name]
+    args = empty(64, 16), empty(16, 16), empty(64, 16, dtype=f32), 2
+    config = alone(choose_schedule, ranged(bounds), args).module.config
+    assert (config.schedule, config.uneven_axis, config.longest_last) == expected
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("name", ["an end that falls", "the diagonal first", "a short window"])
+def test_each_block_runs_its_own_range(name, place):
+    bounds, (a, b, out) = LENGTHS[name][0], (normal(256, 64), normal(64, 48), empty(256, 48, dtype=f32))
+    out[...] = np.nan
+    run(place, ranged(bounds), (4, 3), (a, b, out, 2))
+    for i, j in np.ndindex(4, 3):
+        is_summed = np.isin(np.arange(64) // 16, [k for span in bounds(i, j, 4, 2) for k in range(*span)])
+        rows, columns = slice(64 * i, 64 * i + 64), slice(16 * j, 16 * j + 16)
+        assert np.allclose(out[rows, columns], (a[rows].astype(f32) * is_summed) @ b[:, columns].astype(f32), atol=1e-4)
+
+
 @pytest.mark.parametrize(("columns", "paired"), [(96, True), (144, True), (192, False), (32, False)])
 def test_blocks_are_paired_where_the_rows_of_tiles_straddle_lines(columns, paired):
     args = empty(128, 64), empty(64, 576), empty(128, 576), 128, columns, 64

@@ -34,6 +34,8 @@ class Config:
 
     warps: int = 4
     """That compute."""
+    has_hinted_warps: bool = False
+    """Whether `num_worker_warps` has overruled the compiler's choice for a kernel with matmuls."""
     registers: int = 0
     """An estimate of what each of their threads needs."""
     wgmma: bool = False
@@ -50,8 +52,10 @@ class Config:
     """The most that one round of a conversion may take."""
 
     schedule: Schedule = Schedule.HARDWARE
-    growing_axis: int = 0
-    """Of the grid, along which blocks get longer."""
+    uneven_axis: int = 0
+    """Of the grid, along which blocks get longer or shorter."""
+    longest_last: bool = True
+    """Whether they get longer, so that the longest has the highest index."""
     parts: int = 1
     """Each of the grid's blocks runs as this many, which are independent of each other."""
     paired: bool = False

@@ -95,6 +95,8 @@ class Options:
     """Whether ptxas ran out of registers for the first attempt, whatever the estimates said."""
     most_blocks: int | None = None
     """On a multiprocessor, if ptxas ran out of registers with more."""
+    hinted_warps_spilled: bool = False
+    """Whether ptxas ran out of registers with the warps that `num_worker_warps` asked for."""
     refused: bool = False
     """Whether ptxas refused the first attempt altogether."""
     needs_all_rows: bool = False

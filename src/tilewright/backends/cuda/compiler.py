@@ -82,6 +82,8 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
         return stages
 
     config = first.module.config
+    if first.is_near_register_limit and config.has_hinted_warps and spilled(tried[0]) > BEARABLE_SPILL:
+        return compile_stages(function, target, replace(options, hinted_warps_spilled=True))
     is_crowded = config.pipelined and config.occupancy > 1 and not first.module.hints.occupancy
     if first.is_near_register_limit and is_crowded and spilled(tried[0]) > BEARABLE_SPILL:
         roomier = lower(function, target, replace(options, most_blocks=config.occupancy - 1))

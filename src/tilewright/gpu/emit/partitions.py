@@ -65,7 +65,7 @@ def _run_partition(e: Emitter, op: g.Partition) -> None:
 @rules(g.ForEachBlock)
 def for_each_block(e: Emitter, op: g.ForEachBlock) -> None:
     if op.schedule is Schedule.LONGEST_FIRST:
-        hardware, e.block_id = e.block_id, _longest_first_along(e, e.config.growing_axis)
+        hardware, e.block_id = e.block_id, _longest_first_along(e, e.config.uneven_axis)
         e.run(op.body)
         e.block_id = hardware
     else:
@@ -126,13 +126,14 @@ def _longest_first_along(e: Emitter, axis: int) -> Values:
 
 
 def _longest_first(e: Emitter, position: Values, grid: Values) -> Values:
-    """Within each group of neighbouring rows of the grid, goes down x from the highest, across the rows first."""
+    """Within each group of neighbouring rows of the grid, goes along x from the longest end, across the rows first."""
     row, rows = e.add(position[1], e.apply("mul", position[2], grid[1])), e.apply("mul", grid[1], grid[2])
     first_row = e.apply("and", row, -NEIGHBOURS)
     within_group = e.add(position[0], e.apply("mul", e.apply("sub", row, first_row), grid[0]))
     rank, offset = _divide(e, within_group, e.apply("min", e.apply("sub", rows, first_row), NEIGHBOURS))
     z, y = _divide(e, e.add(first_row, offset), grid[1])
-    return e.apply("sub", e.apply("sub", grid[0], 1), rank), y, z
+    x = e.apply("sub", e.apply("sub", grid[0], 1), rank) if e.config.longest_last else rank
+    return x, y, z
 
 
 @rules(ops.BlockId)

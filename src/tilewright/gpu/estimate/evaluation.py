@@ -359,12 +359,12 @@ def _block_ids(config: Config, grid: tuple[int, int, int], numbers: Array) -> li
     """Of the blocks that start in these places."""
     if config.schedule is not Schedule.LONGEST_FIRST:
         return list(np.unravel_index(numbers, grid, order="F"))
-    axis = config.growing_axis
+    axis = config.uneven_axis
     others = [side for each, side in enumerate(grid) if each != axis]
     group, within = np.divmod(numbers, grid[axis] * NEIGHBOURS)
     rank, offset = np.divmod(within, np.minimum(others[0] * others[1] - group * NEIGHBOURS, NEIGHBOURS))
     ids = list(np.unravel_index(group * NEIGHBOURS + offset, others, order="F"))
-    ids.insert(axis, grid[axis] - 1 - rank)
+    ids.insert(axis, grid[axis] - 1 - rank if config.longest_last else rank)
     return ids
 
 

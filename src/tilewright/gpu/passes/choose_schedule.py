@@ -5,15 +5,16 @@ from dataclasses import replace
 from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.analysis import matmuls, pipelining
 from tilewright.gpu.analysis.contiguity import LINE, SECTOR
+from tilewright.gpu.analysis.lengths import Lengths
 from tilewright.gpu.analysis.program import Program, origin
-from tilewright.gpu.config import Schedule
+from tilewright.gpu.config import Config, Schedule
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
-from tilewright.ir.arith import Cast, Elementwise, constant_of
+from tilewright.ir.arith import constant_of
 from tilewright.ir.control import For, If, Loop
 from tilewright.ir.flow import deciders
-from tilewright.ir.nodes import Op, Value
+from tilewright.ir.nodes import Op
 from tilewright.layout.mma import Unit
 from tilewright.tile import ops
 
@@ -36,8 +37,8 @@ def choose_schedule(module: Module, context: Context) -> None:
     elif config.tile_blocks > 1:
         schedule, pairs = Schedule.PERSISTENT, False
     elif loads:
-        axis = _growing_axis(program, [op for op in uneven if not isinstance(op, If)])
-        schedule, config = _schedule(program, context, uneven, axis), replace(config, growing_axis=axis or 0)
+        config = _scheduled(program, context, config, uneven)
+        schedule = config.schedule
         pairs = (module.hints.num_ctas or 1) > 1 or any(_splits_sectors(op) or _straddles_lines(op) for op in loads)
     else:
         return
@@ -57,25 +58,26 @@ def choose_schedule(module: Module, context: Context) -> None:
     module.config = replace(config, schedule=schedule, paired=pairs)
 
 
-def _schedule(program: Program, context: Context, uneven: list[If | For | Loop], growing_axis: int | None) -> Schedule:
+def _scheduled(program: Program, context: Context, config: Config, uneven: list[If | For | Loop]) -> Config:
     """Blocks of equal length are dealt out in advance. The hardware deals out others as multiprocessors come free."""
     for op in program.polls:
         context.explain(op, "not persistent: a block may be waiting here for one that would have to run after it")
-        return Schedule.HARDWARE
-    uneven_loops = [op for op in uneven if not isinstance(op, If)]
+        return config
+    loops = [op for op in uneven if not isinstance(op, If)]
+    lengths = Lengths(program, loops)
     own_data = program.downstream(op.result for op in program.all(g.Load) if op.at in program.varying)
-    if uneven_loops:
-        if growing_axis is None:
-            context.explain(uneven_loops[0], "not persistent: its length differs between blocks, and not along an axis")
-        elif context.allows("longest_first", uneven_loops[0]):
-            context.explain(uneven_loops[0], "blocks with more iterations start first")
-            return Schedule.LONGEST_FIRST
-    elif skipping := [op for op in uneven if not own_data.isdisjoint(deciders(op))]:
+    if loops and not lengths.are_even:
+        if (trend := lengths.trend) is None:
+            context.explain(loops[0], "not persistent: its length differs between blocks, and not along an axis")
+        elif context.allows("longest_first", loops[0]):
+            context.explain(loops[0], "blocks with more iterations start first")
+            return replace(config, schedule=Schedule.LONGEST_FIRST, uneven_axis=trend.axis, longest_last=trend.rises)
+    elif skipping := [op for op in uneven if isinstance(op, If) and op.condition in own_data]:
         context.explain(skipping[0], "not persistent: the data says which blocks have work, anywhere in the grid")
     elif context.allows("persistence", None):
         context.explain(None, "persistent: resident blocks run the grid's blocks in turn")
-        return Schedule.PERSISTENT
-    return Schedule.HARDWARE
+        return replace(config, schedule=Schedule.PERSISTENT)
+    return config
 
 
 def _only_wgmma_reads(module: Module, program: Program, groups: list[pipelining.StageGroup]) -> bool:
@@ -106,30 +108,6 @@ def _pairing_obstacle(program: Program, schedule: Schedule, is_uneven: bool) -> 
     if not all(map(program.aliasing.is_read_only, program.all(g.Load))):
         return "the kernel reads memory that it may also write"
     return None
-
-
-def _growing_axis(program: Program, loops: list[For | Loop]) -> int | None:
-    """The axis of the grid along which all these loops get longer."""
-    axes = (axis for axis in range(3) if all(isinstance(op, For) and _grows(program, op.stop, axis) for op in loops))
-    return next(axes, None)
-
-
-def _grows(program: Program, value: Value, axis: int) -> bool:
-    """Whether `value` looks as if it rises with a block's index. A wrong guess costs only time."""
-    pending, seen = [value], set()
-    while pending:
-        if (value := pending.pop()) in seen:
-            continue
-        seen.add(value)
-        match value.op:
-            case ops.BlockId(found) if found == axis:
-                return True
-            case Cast(source) | Elementwise("sub" | "cdiv" | "floordiv" | "div" | "shl" | "shr", (source, _)):
-                pending.append(source)
-            case Elementwise("add" | "min" | "max" | "mul" as function, args):
-                flips = function == "mul" and any((constant_of(arg) or 0) < 0 for arg in args)
-                pending += [arg for arg in args if arg in program.varying and not flips]
-    return False
 
 
 def _splits_sectors(op: g.Access) -> bool:

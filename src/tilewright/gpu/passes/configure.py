@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilewright.core.errors import TileUnsupportedFeatureError
 from tilewright.core.modes import MemoryOrder
 from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
-from tilewright.gpu.analysis import matmuls, operand_buffers, pipelining, registers, scratch
+from tilewright.gpu.analysis import matmuls, operand_buffers, pipelining, registers, scratch, worker_warps
 from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, Plan, StageGroup
@@ -51,17 +51,23 @@ def configure(module: Module, context: Context) -> None:
     context.plan, groups = plan, plan.groups
     needed = 0
     for config in _candidates(program, context, groups, replace(module.config, side_tiles=side_tiles)):
-        least, optional = _shared_bytes(program, context, config, plan)
-        room, needed = context.shared_bytes - least, least + _smallest_scratch(config)
+        needed = _least_bytes(program, context, config, plan)
         if needed <= context.shared_bytes:
-            share = context.shared_bytes // PIPELINED_SCRATCH_SHARE if config.pipelined else room
-            scratch_bytes = min(LARGEST_SCRATCH, 1 << log2(min(room // _scratches(config), share)))
-            stages_left = room >= optional + scratch_bytes * _scratches(config)
-            module.config = replace(config, scratch_bytes=scratch_bytes, stages_left_operands=stages_left)
+            module.config = _with_scratch(program, context, _with_hinted_warps(program, context, config, plan), plan)
             _explain(program, context, module.config, groups)
             return
     message = f"the kernel needs {needed} bytes of shared memory; {context.target.name} has {context.shared_bytes}"
     raise TileUnsupportedFeatureError(message, module.loc)
+
+
+def _with_scratch(program: Program, context: Context, config: Config, plan: Plan) -> Config:
+    """Gives conversions their share of the room that is left."""
+    least, optional = _shared_bytes(program, context, config, plan)
+    room = context.shared_bytes - least
+    share = context.shared_bytes // PIPELINED_SCRATCH_SHARE if config.pipelined else room
+    scratch_bytes = min(LARGEST_SCRATCH, 1 << log2(min(room // _scratches(config), share)))
+    stages_left = room >= optional + scratch_bytes * _scratches(config)
+    return replace(config, scratch_bytes=scratch_bytes, stages_left_operands=stages_left)
 
 
 def _may_pipeline(program: Program, context: Context) -> bool:
@@ -151,6 +157,22 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
     return replace(config, warps=threads // WARP_THREADS, registers=needed, wgmma=wgmma)
 
 
+def _with_hinted_warps(program: Program, context: Context, config: Config, plan: Plan) -> Config:
+    """For a kernel with matmuls. The hint changes only the warps: it never costs wgmma or a pipeline."""
+    warps = program.function.hints.num_worker_warps
+    if warps is None or warps == config.warps or not matmuls.major_matmuls(program):
+        return config
+    live = registers.peak_words(program)
+    needed = config.registers - live // config.threads + live // (warps * WARP_THREADS)
+    hinted = replace(config, warps=warps, registers=needed, has_hinted_warps=True)
+    reason = worker_warps.obstacle(program, context, config, hinted)
+    if not reason and _least_bytes(program, context, hinted, plan) > context.shared_bytes:
+        reason = "so many warps would need more shared memory than there is"
+    if reason:
+        context.explain(program.function, f"the hint num_worker_warps={warps} is not followed: {reason}")
+    return config if reason else hinted
+
+
 def _is_indivisible(major: list[matmuls.Matmul]) -> bool:
     """Whether the widest result has an odd number of panels, which two warpgroups could only both compute."""
     widest = max(major, key=lambda op: op.result.size)
@@ -227,6 +249,10 @@ def _shared_bytes(program: Program, context: Context, config: Config, plan: Plan
     fixed_scratch = max((scratch.fixed_bytes(op) for kind in fixed for op in kind), default=0)
     required, optional = _staged_bytes(program, context, config, groups)
     return aligned(stages, CHUNK) + small_scratch + aligned(fixed_scratch) + required, optional
+
+
+def _least_bytes(program: Program, context: Context, config: Config, plan: Plan) -> int:
+    return _shared_bytes(program, context, config, plan)[0] + _smallest_scratch(config)
 
 
 def _staged_bytes(program: Program, context: Context, config: Config, groups: list[StageGroup]) -> tuple[int, int]:

@@ -14,9 +14,9 @@ def report_hints(module: Module, context: Context) -> None:
     def not_followed(name: str, reason: str) -> None:
         context.explain(module, f"the hint {name}={getattr(hints, name)} is not followed: {reason}")
 
-    if hints.num_worker_warps not in (None, config.warps):
-        if major_matmuls(program) or program.has(g.PerBlock):
-            not_followed("num_worker_warps", f"its matmuls or per-thread code call for {config.warps} warps")
+    if hints.num_worker_warps not in (None, config.warps) and not major_matmuls(program):  # else `configure` says why
+        if program.has(g.PerBlock):
+            not_followed("num_worker_warps", f"its per-thread code calls for {config.warps} warps")
         else:
             not_followed("num_worker_warps", "so few warps could not hold its tiles, or keep memory busy")
     if hints.occupancy and config.occupancy < hints.occupancy:
