@@ -1,7 +1,8 @@
 """Strip-mining: running a block whose tiles overflow the registers as two halves, as often as it takes.
 
 A class of axes that nothing combines along, and that every write has, can be halved in every tile at once. The halves
-then run one after the other in a loop, or side by side as blocks of their own.
+then run one after the other in a loop, or side by side as blocks of their own. In a kernel with atomics, the loop
+holds only the work on the large tiles, so that its counters, locks and flags are still met once.
 """
 
 from tilewright.core.dtypes import int32
@@ -13,12 +14,15 @@ from tilewright.gpu.analysis.matmuls import largest_tile, major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import overflows, peak_words, resident_blocks
 from tilewright.gpu.analysis.scaling import tiles_scaled_away
+from tilewright.gpu.ir.editing import before
 from tilewright.gpu.options import Context
+from tilewright.gpu.tiling.enclose import enclose_largest_tiles
 from tilewright.gpu.tiling.fit_sides import fit_results
+from tilewright.gpu.tiling.index_tiles import separate_ranges
 from tilewright.gpu.tiling.parts import can_cut, take_part
 from tilewright.ir.builder import Builder
-from tilewright.ir.control import For, Loop, Yield
-from tilewright.ir.nodes import Block, Effect, Value
+from tilewright.ir.control import For, If, Loop, Yield
+from tilewright.ir.nodes import Block, Effect, Op, Value
 from tilewright.ir.types import Type
 from tilewright.layout import linear
 from tilewright.tile import ops
@@ -31,6 +35,9 @@ PART = "<part>"
 MOST_KEPT = 7 / 8
 """Of the registers, by a halving that is worth it. An odd side cannot be halved, and may leave only small ones."""
 
+Repeatable = Loop | ops.AwaitGrid | ops.Assert | ops.Access
+"""Of the operations that are never dropped or moved, those of which each half may have its own."""
+
 
 def split_blocks(function: Function, context: Context) -> None:
     """A matmul kernel that strides over its work has a grid `num_ctas` times smaller, so each block gets that many."""
@@ -40,8 +47,10 @@ def split_blocks(function: Function, context: Context) -> None:
     if not (context.allows("strip_mining", function) and context.allows("persistence", function)):
         return
     for bit in range(linear.log2(wanted)):
-        axes = _axes_to_halve(Program(function), context, parts=1)
-        if axes is None:
+        program = Program(function)
+        axes = "it has atomics or ordered accesses" if _is_ordered(program) else _axes_to_halve(program, function.body)
+        if isinstance(axes, str):
+            context.explain(function, f"not strip-mined: {axes}")
             break
         half = Value(Type(int32), name="half")
         take_part(function.body, axes, half)
@@ -57,9 +66,10 @@ def strip_mine(function: Function, context: Context) -> None:
         if not context.allows("strip_mining", function):
             break
         twin = function.clone()
-        if (axes := _axes_to_halve(Program(twin), context, parts)) is None:
+        separate_ranges(twin)
+        if reason := _halve_largest_tiles(twin) if _is_ordered(program) else _halve_all(twin, parts):
+            context.explain(function, f"not strip-mined{' further' if parts > 1 else ''}: {reason}")
             break
-        _run_in_halves(twin, axes)
         fit_results(twin, context)
         if not _is_lighter(Program(twin), program):
             context.explain(function, "not strip-mined: the tiles that fill the registers cannot be halved")
@@ -70,7 +80,15 @@ def strip_mine(function: Function, context: Context) -> None:
         context.explain(None, f"each block runs in {parts} parts, since its tiles would not fit in registers")
 
 
-def _run_in_halves(function: Function, axes: dict[Value, int]) -> None:
+def _is_ordered(program: Program) -> bool:
+    return any(op.order is not MemoryOrder.WEAK for op in program.all(ops.Access))
+
+
+def _halve_all(function: Function, parts: int) -> str | None:
+    """Runs the whole function twice, or says why not. Its outermost loops already make that many `parts`."""
+    axes = _axes_to_halve(Program(function), function.body, depth=linear.log2(parts))
+    if isinstance(axes, str):
+        return axes
     inner, half = function.body, Value(Type(int32), name="half")
     take_part(inner, axes, half)
     function.body, inner.args = Block(inner.args), (half,)
@@ -78,6 +96,21 @@ def _run_in_halves(function: Function, axes: dict[Value, int]) -> None:
     b.loc = function.loc
     b.emit(For(b.constant(0, int32), b.constant(2, int32), b.constant(1, int32), (), inner))
     b.emit(Yield())
+    return None
+
+
+def _halve_largest_tiles(function: Function) -> str | None:
+    """Runs twice only the work on the largest tiles, or says why not."""
+    loops = enclose_largest_tiles(function)
+    for loop in loops:
+        program = Program(function)
+        axes = _axes_to_halve(program, loop.body, depth=program.loop_depth(loop) + 1)
+        if isinstance(axes, str):
+            return axes
+        take_part(loop.body, axes, loop.index)
+        with before(program.blocks[loop], loop) as b:
+            loop.stop = b.constant(2, int32)
+    return None if loops else "it has atomics or ordered accesses, and the work on its tiles leaves a number for later"
 
 
 def _is_lighter(halved: Program, whole: Program) -> bool:
@@ -86,19 +119,21 @@ def _is_lighter(halved: Program, whole: Program) -> bool:
     return weight(halved) < weight(whole) * (MOST_KEPT if whole.corners.has_sides else 1)
 
 
-def _axes_to_halve(program: Program, context: Context, parts: int) -> dict[Value, int] | None:
-    """The best class of axes. The function's outermost loops may come from earlier halvings into that many `parts`."""
-    accesses = program.all(ops.Access)
+def _axes_to_halve(program: Program, body: Block, depth: int = 0) -> dict[Value, int] | str:
+    """The best class of axes in `body`, or why there is none. The `depth` outermost loops repeat no part's work."""
+    work = list(body.walk())
+    accesses = [op for op in work if isinstance(op, ops.Access)]
     stores = [op for op in accesses if writes(op)]
     # The second half's accesses will follow all of the first's.
-    clashes = [(op, to) for op in accesses for to in stores if to is not op and program.aliasing.may_overlap(op, to)]
-    repeated = [op for op in stores if program.loop_depth(op) > linear.log2(parts)]
+    overlaps = [(op, to) for op in accesses for to in stores if to is not op and program.aliasing.may_overlap(op, to)]
+    clashes = [pair for pair in overlaps if not _are_alternatives(program, *pair, depth)]
+    repeated = [op for op in stores if program.loop_depth(op) > depth]
 
     def is_usable(axes: set[Axis]) -> bool:
         tiles = dict(axes)
         if WHOLE in axes or len(tiles) < len(axes) or any(tile_of(op) not in tiles for op in stores):
             return False
-        if not can_cut(program.ops, tiles):
+        if not can_cut(work, tiles):
             return False
         if any(tiles.get(tile_of(op)) != tiles[tile_of(store)] for op, store in clashes):
             return False
@@ -110,18 +145,25 @@ def _axes_to_halve(program: Program, context: Context, parts: int) -> dict[Value
         is_matmul = any(isinstance(tile.op, ops.Mma) for tile, _ in axes)
         return size, side if is_matmul else side * from_end**2, -from_end
 
-    if any(op.order is not MemoryOrder.WEAK for op in accesses):
-        reason = "it has atomics or ordered accesses"
-    elif any(Effect.OTHER in op.effect and not isinstance(op, Loop | ops.AwaitGrid | ops.Assert) for op in program.ops):
-        reason = "it prints or synchronises, which must happen once"
-    elif not all(_are_tiled_alike(program, *clash) for clash in clashes):
-        reason = "two of its accesses may overlap in ways that halves would reorder"
-    elif usable := [axes for axes in classes(tie for op in program.ops for tie in ties(op)) if is_usable(axes)]:
+    if any(op.order.releases and tile_of(op).size > 1 for op in stores):
+        return "the first half would be released before the second has loaded. `RELAXED` atomics can run in halves"
+    if not all(op.order is MemoryOrder.WEAK or (op.order is MemoryOrder.RELAXED and writes(op)) for op in accesses):
+        return "it has ordered accesses amid the work on its tiles"
+    if any(Effect.OTHER in op.effect and not isinstance(op, Repeatable) for op in work):
+        return "it prints or synchronises, which must happen once"
+    if not all(_are_tiled_alike(program, *clash) for clash in clashes):
+        return "two of its accesses may overlap in ways that halves would reorder"
+    if usable := [axes for axes in classes(tie for op in work for tie in ties(op)) if is_usable(axes)]:
         return dict(max(usable, key=merit))
-    else:
-        reason = "it has no axis that every store has and that nothing combines along"
-    context.explain(program.function, f"not strip-mined{' further' if parts > 1 else ''}: {reason}")
-    return None
+    return "it has no axis that every store has and that nothing combines along"
+
+
+def _are_alternatives(program: Program, one: Op, other: Op, depth: int) -> bool:
+    """Whether they lie in the two branches of an `if` that each half meets once, and so decides alike."""
+    shared = next((outer for outer in program.enclosing(one) if outer in program.enclosing(other)), None)
+    if not isinstance(shared, If) or program.loop_depth(shared) > depth:
+        return False
+    return (one in shared.then.walk()) != (other in shared.then.walk())
 
 
 def _are_tiled_alike(program: Program, one: ops.Access, other: ops.Access) -> bool:
