@@ -7,7 +7,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,17 +19,24 @@ from tilewright.backends import interp
 from tilewright.backends.cuda import driver, memory
 from tilewright.core import dtypes
 from tilewright.core.errors import TileCheckWarning
+from tilewright.gpu.analysis.axes import WHOLE, classes, ties_across_strips
+from tilewright.gpu.analysis.strips import NoStrips
+from tilewright.gpu.tiling.cross_reductions import in_strips
 from tilewright.ir import numerics
 from tilewright.runtime.choice import BACKENDS
 from tilewright.runtime.launch import prepare
-from tilewright.tile.passes import PASSES
+from tilewright.tile.function import Function
+from tilewright.tile.passes import PASSES, optimize
 from tilewright.tile.verifier import verify
 
-SUBJECTS = ["passes", "nvrtc", *(name for name in BACKENDS if name != "interp")]
-"""Back ends; the interpreter after each pass; and compiling for a GPU, with nothing to compare."""
+SUBJECTS = ["passes", "strips", "nvrtc", *(name for name in BACKENDS if name != "interp")]
+"""Back ends; the interpreter after each pass, or on strips; and compiling for a GPU, with nothing to compare."""
+STRIPS = 4
 INVALID = "the interpreter refuses it"
 MOST_INTERPRETED = 32
 """A case with more blocks is first compared with the `cpu` back end, and only on a failure with the interpreter."""
+
+Rewritten = Callable[[Function], Iterator[tuple[str, Function]]]
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,9 @@ class Case:
 
     def results(self, subject: str, runs: int = 1) -> Iterator[tuple[str, Buffers]]:
         if subject == "passes":
-            yield from self._after_each_pass()
+            yield from self._interpreted(_after_each_pass)
+        elif subject == "strips":
+            yield from self._interpreted(_in_strips)
         elif subject == "nvrtc":
             with _on_host(allocate(self.arrays)) as view:
                 ct.explain(self.kernel, self.bound(view))
@@ -83,13 +92,11 @@ class Case:
         else:
             yield subject, self.run(subject)
 
-    def _after_each_pass(self) -> Iterator[tuple[str, Buffers]]:
+    def _interpreted(self, rewritten: Rewritten) -> Iterator[tuple[str, Buffers]]:
         fresh, buffers = allocate(self.arrays), allocate(self.arrays)
         with ct.backend("interp"), _on_host(buffers) as view:
             launches = [prepare(None, self.grid, self.kernel, self.bound(view, n)) for n in range(self.launches)]
-        function = launches[0].compiled.ir.clone()
-        for name, run_pass in PASSES:
-            run_pass(function.body)
+        for name, function in rewritten(launches[0].compiled.ir.clone()):
             verify(function)
             for buffer, contents in fresh.items():
                 buffers[buffer][:] = contents
@@ -116,6 +123,23 @@ class Case:
                     at, where = GUARD + array.offset + int(np.dot(index, array.strides)), f"element {index}"
                 return f"{wrong.sum()} differ in {array.buffer}: {where} is {ours[at]}, not {theirs[at]}"
         return None
+
+
+def _after_each_pass(function: Function) -> Iterator[tuple[str, Function]]:
+    for name, run_pass in PASSES:
+        run_pass(function.body)
+        yield name, function
+
+
+def _in_strips(function: Function) -> Iterator[tuple[str, Function]]:
+    """Cut along each class of axes in turn, however short. The compiler does so only to tiles that are slow to run."""
+    function = optimize(function)
+    places = {value: place for place, op in enumerate(function.body.walk()) for value in op.results}
+    tied = classes(tie for op in function.body.walk() for tie in ties_across_strips(op))
+    for axes in (axes for axes in tied if WHOLE not in axes):
+        tile, axis = min(axes, key=lambda each: (places.get(each[0], math.inf), each[1]))
+        with suppress(NoStrips):
+            yield "strips", in_strips(function, tile, axis, STRIPS)
 
 
 def _arrays_of(arg: Any) -> list[Array]:

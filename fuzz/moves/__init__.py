@@ -1,6 +1,6 @@
 """The ways in which a generated kernel goes on."""
 
-from fuzz.moves import arithmetic, control, epilogues, indexing, memory, products, shapes
+from fuzz.moves import arithmetic, control, epilogues, indexing, long_rows, memory, products, shapes
 from fuzz.moves.messages import pass_messages
 from fuzz.program import Program
 from fuzz.writer import Writer
@@ -35,6 +35,8 @@ def generate(seed: int, full: bool = False, messages: bool = False) -> Program:
         w.largest = w.choice([1 << 15, 1 << 16, 1 << 17])
         w.define(w.mostly(w.fresh(shape := w.shape(w.largest), w.dtype()), shapes.counted(shape)))
         w.go_on(w.randint(1, 3))
+    elif w.chance(0.02) and not full:
+        long_rows.centre_long_row(w)
     else:
         w.go_on(w.randint(2, 12))
     w.store_unused()

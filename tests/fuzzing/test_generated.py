@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 SEEDS = {
     ("check", ""): range(20),
     ("passes", ""): range(20, 50),
+    ("strips", ""): range(126, 134),
     ("cpu", ""): range(50, 70),
     ("sim", "sm_90"): range(70, 100),
     ("sim", "sm_80"): range(100, 112),

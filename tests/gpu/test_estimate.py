@@ -224,6 +224,7 @@ def test_the_lines_that_spill(monkeypatch):
     if not disassembly.disassembler():
         pytest.skip("nvdisasm is not installed")
     monkeypatch.setattr(nvrtc, "version", WITH_NVRTC)
+    monkeypatch.setenv("TILEWRIGHT_DISABLE", "strip_loops")
 
     @ct.kernel
     def crowded(x, out):

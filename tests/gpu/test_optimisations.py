@@ -154,6 +154,7 @@ CASES = {
     "contractions": contractions.min_plus,
     "strip_mining": partial(matmul, 256, 256, k=16),
     "cluster_tiles": partial(softmax, 65000, 1, 65536, rows=1),
+    "strip_loops": partial(softmax, 100, 1, 1 << 19, rows=1),
     "counted_loops": loop_spellings.counting,
     "unrolling": partial(centred_rows, 3000),
     "split_k_tile": deep_matmul,
@@ -197,6 +198,7 @@ CASES = {
 }
 NOT_IN_THE_WORKLOADS = [
     "cluster_tiles",
+    "strip_loops",
     "split_k_tile",
     "pipelined_rows",
     "pipelined_tiles",

@@ -47,6 +47,7 @@ from tilewright.gpu.passes.widen_atomics import widen_atomics
 from tilewright.gpu.tiling.align_gathers import align_gathers
 from tilewright.gpu.tiling.contractions import find_contractions
 from tilewright.gpu.tiling.count_loops import count_loops
+from tilewright.gpu.tiling.cross_reductions import cross_reductions
 from tilewright.gpu.tiling.cut_depths import cut_depths
 from tilewright.gpu.tiling.exponentials import shorten_exponentials
 from tilewright.gpu.tiling.fit_sides import fit_depths, fit_results
@@ -91,6 +92,7 @@ TILE_PASSES: list[Callable[[Function, Context], None]] = [
     split_blocks,
     unroll,
     strip_mine,
+    cross_reductions,
     split_k_tiles,
     merge_k_tiles,
     mask_sentinels,

@@ -27,6 +27,7 @@ OPTIMISATIONS = {
     "contractions": Optimisation("a reduction of a function of two broadcast tiles, blocked as a matmul is"),
     "strip_mining": Optimisation("a block whose tiles overflow the registers, run in parts", alias="halving"),
     "cluster_tiles": Optimisation("tiles that overflow the registers, spread over a cluster", Feature.CLUSTERS),
+    "strip_loops": Optimisation("tiles that would still spill, taken in strips by a loop for each level of reductions"),
     "counted_loops": Optimisation("a `while` loop that only counts, as a `for`"),
     "unrolling": Optimisation("short loops over small tiles, written out"),
     "split_k_tile": Optimisation(

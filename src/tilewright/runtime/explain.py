@@ -26,11 +26,15 @@ if TYPE_CHECKING:
     from tilewright.gpu.estimate.launch import Launch
     from tilewright.gpu.estimate.report import Contents, Estimate
 
+LARGEST_CALL_FRAME = 256
+"""Bytes of stack that calls may need: a print passes 32 numbers. More holds tiles, which ptxas counts as no spills."""
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """A kernel at each stage of compilation, and the resources that it needs. It prints as a report.
 
+    `spill_bytes` counts what ptxas spills, or the tiles that lie in local memory from the start, if those are more.
     Without NVRTC, `ptx` is empty, and `registers` and `spill_bytes` are estimates.
     """
 
@@ -171,6 +175,8 @@ def explain_binding(function: Kernel, binding: Binding, target: Target, launch: 
     registers, spill_bytes = compiled.registers, compiled.spill_bytes
     if held and not compiled.ptx:
         registers, spill_bytes = held.launch_registers, held.spill_bytes
+    elif held and compiled.stack_bytes > LARGEST_CALL_FRAME:
+        spill_bytes = max(spill_bytes, compiled.stack_bytes)
     traits = {
         f"in clusters of {lowered.cluster}": lowered.cluster > 1,
         "persistent": lowered.persistent,

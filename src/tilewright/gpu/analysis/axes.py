@@ -68,6 +68,26 @@ def ties(op: Op) -> Iterator[Tie]:
             yield from ((axis, WHOLE) for axis in _axes(*op.operands(), *op.results))
 
 
+def ties_across_strips(op: Op) -> Iterator[Tie]:
+    """The same for loops over strips, which carry reductions, scans and lookups from one strip to the next."""
+    match op:
+        case ops.Reduce(sources) | ops.Scan(sources):
+            yield from _in_step(sources[0], *sources, *op.results)
+        case ops.Extract(source):
+            for tile, i in _axes(op.result):
+                yield (tile, i), (source, i) if tile.shape[i] == source.shape[i] else WHOLE
+        case ops.Take(source, indices, axis):
+            yield from _in_step(op.result, indices)
+            yield from (tie for tie in _in_step(op.result, source) if tie[0][1] != axis)
+        case ops.Cat(first, second, axis):
+            for tile, i in _axes(first, second, op.result):
+                yield (tile, i), WHOLE if i == axis else (op.result, i)
+        case ops.Mma():
+            yield from ((axis, WHOLE) for axis in _axes(*op.operands(), op.result))
+        case _:
+            yield from ties(op)
+
+
 def _axes(*tiles: Value) -> list[Axis]:
     real = (tile for tile in tiles if not isinstance(tile.type, Handle))
     return [(tile, axis) for tile in real for axis, side in enumerate(tile.shape) if side > 1]

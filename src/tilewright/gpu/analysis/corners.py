@@ -54,7 +54,7 @@ class Corners:
         """The tile that this one is, but for a constant in its padding. They share their registers."""
         match tile.op:
             case Select(mask, kept, filler) if self.has_sides and constant_of(filler) is not None:
-                return kept if _true_within(mask) != mask.shape else tile
+                return kept if true_within(mask) != mask.shape else tile
         return tile
 
     def _add(self, tile: Value, sides: Shape) -> bool:
@@ -95,7 +95,7 @@ def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:
     """What of its operands an operation needs for this corner of a result."""
     match op:
         case Select(condition, if_true, if_false):
-            return [(condition, sides), (if_true, tuple(map(min, sides, _true_within(condition)))), (if_false, sides)]
+            return [(condition, sides), (if_true, tuple(map(min, sides, true_within(condition)))), (if_false, sides)]
         case ops.Reshape(source):
             return [(source, _reshaped(sides, result.shape, source.shape))]
         case ops.Permute(source, axes):
@@ -107,18 +107,18 @@ def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:
     return [(tile, sides if tile.shape == result.shape else tile.shape) for tile in op.operands()]
 
 
-def _true_within(mask: Value) -> Shape:
+def true_within(mask: Value) -> Shape:
     """A corner outside which the mask is false."""
     match mask.op:
         case Elementwise("lt", (index, bound)) if isinstance(index.op, ops.Iota) and (side := constant_of(bound)):
             return (min(max(int(side), 1), mask.size),) if mask.size <= index.dtype.limits[1] else mask.shape
         case ops.Reshape(source):
-            return _reshaped(_true_within(source), source.shape, mask.shape)
+            return _reshaped(true_within(source), source.shape, mask.shape)
         case ops.Broadcast(source) if source.shape:
-            triples = zip(_true_within(source), source.shape, mask.shape)
+            triples = zip(true_within(source), source.shape, mask.shape)
             return tuple(side if own > 1 else whole for side, own, whole in triples)
         case g.ConvertLayout(source):
-            return _true_within(source)
+            return true_within(source)
     return mask.shape
 
 

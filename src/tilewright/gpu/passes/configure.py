@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.errors import TileUnsupportedFeatureError
-from tilewright.core.modes import MemoryOrder
-from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, REGISTER_FILE, WARP_THREADS, WARPGROUP_THREADS
+from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.analysis import matmuls, operand_buffers, pipelining, registers, scratch, worker_warps
+from tilewright.gpu.analysis.clusters import cluster_obstacle
 from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, Plan, StageGroup
@@ -218,14 +218,7 @@ def _tile_blocks(program: Program, context: Context, live: int) -> int:
     """Over how many blocks to spread tiles that would spill from one."""
     if live <= registers.MOST_TILE_WORDS:
         return 1
-    reason = context.obstacle("cluster_tiles")
-    if live > MOST_CLUSTER_BLOCKS * REGISTER_FILE:
-        reason = "they would overflow those of a whole cluster too"
-    if any(op.order is not MemoryOrder.WEAK for op in program.all(g.Access)):
-        reason = "it has atomics or ordered accesses"
-    if whole_block := program.all(ops.Mma, ops.Extract, ops.Print, ops.GridBarrier, foreign.PerBlock):
-        reason = f"`{whole_block[0].mnemonic.removeprefix('g.')}` needs its tiles in one block"
-    if reason:
+    if reason := cluster_obstacle(program, context, live):
         context.explain(
             program.function, f"its tiles overflow the registers, and are not spread over a cluster: {reason}"
         )

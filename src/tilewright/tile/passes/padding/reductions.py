@@ -24,7 +24,7 @@ _INTEGER_IDENTITIES = {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0}
 
 def leave_out(builder: Builder, op: Reduce | Scan, is_real: Value) -> None:
     """Makes `op` combine only the elements of its sources at which `is_real` holds."""
-    identity = _exact_identity(op.body)
+    identity = exact_identity(op.body)
     if identity is None:
         _carry_flag(op, is_real)
     else:
@@ -37,7 +37,7 @@ def real_source(op: Reduce) -> tuple[Value, int]:
     (source,) = op.sources
     match source.op:
         case Select(mask, kept, filler) if side := _side_below(mask, op.axis):
-            identity = _exact_identity(op.body)
+            identity = exact_identity(op.body)
             if identity is not None and repr(constant_of(filler)) == repr(identity):  # as -0.0 and NaN need
                 return kept, side
     return source, source.shape[op.axis]
@@ -55,7 +55,7 @@ def _side_below(mask: Value, axis: int) -> int | None:
     return None
 
 
-def _exact_identity(body: Block) -> Number | None:
+def exact_identity(body: Block) -> Number | None:
     """If the body is one well-known function, the number that leaves every bit of its other operand alone."""
     only = body.ops[0]
     if not (isinstance(only, Elementwise) and body.yielded == only.results and set(only.args) == set(body.args)):

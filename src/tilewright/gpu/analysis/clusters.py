@@ -1,0 +1,18 @@
+"""Whether tiles that overflow one block's registers can be spread over a cluster. It serves both IRs."""
+
+from tilewright.core.modes import MemoryOrder
+from tilewright.core.target import MOST_CLUSTER_BLOCKS, REGISTER_FILE
+from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.options import Context
+from tilewright.tile import foreign, ops
+
+
+def cluster_obstacle(program: Program, context: Context, live: int) -> str | None:
+    """Why not, if that many words of tiles are `live`."""
+    if whole_block := program.all(ops.Mma, ops.Extract, ops.Print, ops.GridBarrier, foreign.PerBlock):
+        return f"`{whole_block[0].mnemonic.removeprefix('g.')}` needs its tiles in one block"
+    if any(op.order is not MemoryOrder.WEAK for op in program.all(ops.Access)):
+        return "it has atomics or ordered accesses"
+    if live > MOST_CLUSTER_BLOCKS * REGISTER_FILE:
+        return "they would overflow those of a whole cluster too"
+    return context.obstacle("cluster_tiles")
