@@ -1,6 +1,7 @@
 """From the tile IR to machine code, which needs no GPU."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.backends.cuda import nvrtc, source
@@ -81,18 +82,23 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
         warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
         return stages
 
-    config = first.module.config
-    if first.is_near_register_limit and config.has_hinted_warps and spilled(tried[0]) > BEARABLE_SPILL:
-        return compile_stages(function, target, replace(options, hinted_warps_spilled=True))
-    is_crowded = config.pipelined and config.occupancy > 1 and not first.module.hints.occupancy
-    if first.is_near_register_limit and is_crowded and spilled(tried[0]) > BEARABLE_SPILL:
-        roomier = lower(function, target, replace(options, most_blocks=config.occupancy - 1))
-        tried.append(compile_lowered(roomier, options))
-    if first.is_near_register_limit and spilled(tried[-1]) > BEARABLE_SPILL:
-        smaller = lower(function, target, replace(options, spilled=True))
-        if smaller.module.config != first.module.config:
-            tried.append(compile_lowered(smaller, options))
+    for retry in _retries(first, options):
+        if spilled(tried[-1]) <= BEARABLE_SPILL:
+            break
+        lowered = lower(function, target, retry)
+        if lowered.module.config != first.module.config:
+            tried.append(compile_lowered(lowered, options))
     return min(tried, key=spilled)
+
+
+def _retries(first: Lowered, options: Options) -> Iterator[Options]:
+    """What to try in turn while a kernel spills: fewer blocks on a multiprocessor, and then smaller tiles."""
+    if not first.is_near_register_limit:
+        return
+    config = first.module.config
+    if config.pipelined and config.occupancy > 1 and not first.module.hints.occupancy:
+        yield replace(options, most_blocks=config.occupancy - 1)
+    yield replace(options, spilled=True)
 
 
 def compile_lowered(lowered: Lowered, options: Options) -> Stages:

@@ -12,6 +12,7 @@ from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import instead_of
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.options import Context
+from tilewright.gpu.tiling.transpose_chains import transposed
 from tilewright.ir.arith import Bitcast
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Value
@@ -55,7 +56,7 @@ def _shaped(b: Builder, factor: Factor) -> Value:
     if not factor.is_transposed:
         return _reshaped(b, factor.tile, factor.shape)
     *batch, rows, columns = factor.shape
-    return _transposed(b, _reshaped(b, factor.tile, (*batch, columns, rows)))
+    return transposed(b, _reshaped(b, factor.tile, (*batch, columns, rows)))
 
 
 def _repeated(b: Builder, tile: Value, shape: Shape) -> Value:
@@ -70,7 +71,7 @@ def _repeated(b: Builder, tile: Value, shape: Shape) -> Value:
 def _in_pairs(b: Builder, tile: Value, axis: int) -> Value:
     """Bytes, each of which holds two neighbours along `axis`: the last, or the one before it."""
     if axis < len(tile.shape) - 1:
-        return _transposed(b, _in_pairs(b, _transposed(b, tile), axis + 1))
+        return transposed(b, _in_pairs(b, transposed(b, tile), axis + 1))
     flat = _reshaped(b, tile, (tile.size,))
     packed = b.bitcast(flat.op.source if isinstance(flat.op, Bitcast) else flat, uint8)
     return _reshaped(b, packed, with_side(tile.shape, axis, tile.shape[axis] // 2))
@@ -80,12 +81,3 @@ def _reshaped(b: Builder, tile: Value, shape: Shape) -> Value:
     while tile.shape != shape and isinstance(tile.op, ops.Reshape):
         tile = tile.op.source
     return tile if tile.shape == shape else b.value(ops.Reshape(tile), tile.dtype, shape)
-
-
-def _transposed(b: Builder, tile: Value) -> Value:
-    """With the last two axes swapped."""
-    *batch, rows, columns = range(len(tile.shape))
-    axes = (*batch, columns, rows)
-    if isinstance(tile.op, ops.Permute) and tile.op.axes == axes:
-        return tile.op.source
-    return b.value(ops.Permute(tile, axes), tile.dtype, tuple(tile.shape[axis] for axis in axes))

@@ -12,7 +12,7 @@ from tilewright.gpu.analysis.matmuls import feeds_matmul
 from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.options import Context
-from tilewright.gpu.tiling.split_loads import SHORTEST_SIDE
+from tilewright.gpu.tiling.split_loads import SHORTEST_SIDE, load_of_part
 from tilewright.ir.arith import constant_of
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Value
@@ -110,8 +110,11 @@ def _cut(program: Program, op: ops.Mma, cuts: list[ops.Extract], parts: list[tup
         axis = _loaded_axis(tile, side)
         assert axis is not None
         if (axis, start) not in loads:
-            with after(program.blocks[axis.load], axis.load) as beside:
-                loads[axis, start] = _load_of_part(beside, axis, start, length)
+            load = axis.load
+            shape = with_side(load.result.shape, axis.number, length)
+            numbers = with_side((0,) * len(shape), axis.number, start // length)
+            with after(program.blocks[load], load) as beside:
+                loads[axis, start] = beside.value(load_of_part(beside, load, numbers, shape), tile.dtype, shape)
         return _reindexed_alike(b, tile, loads[axis, start], side, length)
 
     with before(program.blocks[op], op) as b:
@@ -126,14 +129,6 @@ def _cut(program: Program, op: ops.Mma, cuts: list[ops.Extract], parts: list[tup
             replaced[cut.result] = part_of(b, cut.source, _cut_side(cut), *_range_of(cut))
     for user in program.body.walk():
         user.substitute(replaced)
-
-
-def _load_of_part(b: Builder, axis: Axis, start: int, length: int) -> Value:
-    load, number = axis.load, axis.number
-    index = (*load.index[:number], b.constant(start // length, load.index[number].dtype), *load.index[number + 1 :])
-    shape, steps, sides = (with_side(each, number, length) for each in (load.result.shape, load.steps, load.accessed))
-    part = replace(load, index=index, steps=steps, sides=None if sides == shape else sides)
-    return b.value(part, load.result.dtype, shape)
 
 
 def _reindexed_alike(b: Builder, tile: Value, part: Value, side: int, length: int) -> Value:

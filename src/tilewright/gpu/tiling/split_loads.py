@@ -3,6 +3,7 @@
 Tensor cores read a loaded tile straight from shared memory, but a part of one would go through registers.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.core.dtypes import int32
@@ -15,7 +16,7 @@ from tilewright.gpu.options import Context
 from tilewright.gpu.tiling.parts import index_of_part
 from tilewright.ir.arith import constant_of
 from tilewright.ir.builder import Builder
-from tilewright.ir.nodes import Op
+from tilewright.ir.types import Shape
 from tilewright.layout.linear import log2
 from tilewright.layout.shared import CHUNK
 from tilewright.tile import ops
@@ -38,7 +39,8 @@ def split_loads(function: Function, context: Context) -> None:
             with before(block, load) as b:
                 for part in parts:
                     program.blocks[part].ops.remove(part)
-                    b.block.ops.append(in_place_of(part, _load_of_part(b, load, part)))
+                    numbers = [int(constant_of(number) or 0) for number in part.index]
+                    b.block.ops.append(in_place_of(part, load_of_part(b, load, numbers, part.result.shape)))
             block.ops.remove(load)
             context.explain(load, "each operand that is cut from it is loaded by itself")
 
@@ -49,10 +51,17 @@ def _is_an_operand(program: Program, op: ops.Extract) -> bool:
     return is_wide and None not in map(constant_of, op.index) and feeds_matmul(program, op.result)
 
 
-def _load_of_part(b: Builder, load: ops.Load, part: ops.Extract) -> Op:
-    index = []
-    for whole, number, side, length in zip(load.index, part.index, part.result.shape, load.result.shape):
-        for bit in reversed(range(log2(length // side))):
-            whole = index_of_part(b, whole, b.constant(int(constant_of(number) or 0) >> bit & 1, int32))
-        index.append(whole)
-    return replace(load, index=tuple(index), steps=part.result.shape)
+def load_of_part(b: Builder, load: ops.Load, numbers: Sequence[int], shape: Shape) -> ops.Load:
+    """Of the part that `extract` would give. Each axis that is cut must start at 0, or else be as long as its step."""
+    index, steps = list(load.index), list(load.steps)
+    for axis, (number, side, length) in enumerate(zip(numbers, shape, load.result.shape)):
+        if side == length:
+            continue
+        steps[axis] = side
+        if constant_of(index[axis]) == 0:
+            index[axis] = b.constant(number % (length // side), index[axis].dtype)
+        else:
+            for bit in reversed(range(log2(length // side))):
+                index[axis] = index_of_part(b, index[axis], b.constant(number >> bit & 1, int32))
+    sides = tuple(map(min, load.accessed, shape))
+    return replace(load, index=tuple(index), steps=tuple(steps), sides=None if sides == shape else sides)

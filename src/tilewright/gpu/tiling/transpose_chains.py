@@ -123,7 +123,12 @@ def transpose_tiles(program: Program, tiles: set[Value]) -> None:
 
 
 def transposed(b: Builder, tile: Value) -> Value:
-    return b.value(ops.Permute(tile, (1, 0)), tile.dtype, tile.shape[::-1])
+    """With the last two axes swapped."""
+    *batch, rows, columns = range(len(tile.shape))
+    axes = (*batch, columns, rows)
+    if isinstance(tile.op, ops.Permute) and tile.op.axes == axes:
+        return tile.op.source
+    return b.value(ops.Permute(tile, axes), tile.dtype, tuple(tile.shape[axis] for axis in axes))
 
 
 def transposed_matmul(b: Builder, op: ops.Mma) -> ops.Mma:
