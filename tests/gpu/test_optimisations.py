@@ -154,7 +154,7 @@ CASES = {
     "contractions": contractions.min_plus,
     "strip_mining": partial(matmul, 256, 256, k=16),
     "cluster_tiles": partial(softmax, 65000, 1, 65536, rows=1),
-    "strip_loops": partial(softmax, 100, 1, 1 << 19, rows=1),
+    "strip_loops": partial(softmax, 100, 1, 65536, rows=1),
     "counted_loops": loop_spellings.counting,
     "unrolling": partial(centred_rows, 3000),
     "split_k_tile": deep_matmul,
@@ -213,7 +213,7 @@ NOT_IN_THE_WORKLOADS = [
 ]
 ON_HOPPER = [name for name, each in OPTIMISATIONS.items() if TARGET.has(each.needs)]
 """test_block_scaling.py has the other."""
-ONLY_WITHOUT = {"own_stages": {"in_flight"}}
+ONLY_WITHOUT = {"own_stages": {"in_flight"}, "strip_loops": {"cluster_tiles"}}
 """What must be off too for an optimisation to make a difference."""
 
 

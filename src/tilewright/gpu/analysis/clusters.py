@@ -3,12 +3,23 @@
 from tilewright.core.modes import MemoryOrder
 from tilewright.core.target import MOST_CLUSTER_BLOCKS, REGISTER_FILE
 from tilewright.gpu.analysis.program import Program
+from tilewright.gpu.analysis.registers import MOST_TILE_WORDS
 from tilewright.gpu.options import Context
 from tilewright.tile import foreign, ops
 
 
-def cluster_obstacle(program: Program, context: Context, live: int) -> str | None:
-    """Why not, if that many words of tiles are `live`."""
+def cluster_blocks(program: Program, context: Context, live: int) -> int:
+    """Over how many blocks to spread `live` words of tiles."""
+    if live <= MOST_TILE_WORDS:
+        return 1
+    if reason := _obstacle(program, context, live):
+        text = f"its tiles overflow the registers, and are not spread over a cluster: {reason}"
+        context.explain(program.function, text)
+        return 1
+    return MOST_CLUSTER_BLOCKS
+
+
+def _obstacle(program: Program, context: Context, live: int) -> str | None:
     if whole_block := program.all(ops.Mma, ops.Extract, ops.Print, ops.GridBarrier, foreign.PerBlock):
         return f"`{whole_block[0].mnemonic.removeprefix('g.')}` needs its tiles in one block"
     if any(op.order is not MemoryOrder.WEAK for op in program.all(ops.Access)):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.errors import TileUnsupportedFeatureError
-from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_THREADS, WARP_THREADS, WARPGROUP_THREADS
+from tilewright.core.target import MOST_THREADS, WARP_THREADS, WARPGROUP_THREADS
 from tilewright.gpu.analysis import matmuls, operand_buffers, pipelining, registers, scratch, worker_warps
-from tilewright.gpu.analysis.clusters import cluster_obstacle
+from tilewright.gpu.analysis.clusters import cluster_blocks
 from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.handshakes import MESSAGE_BYTES
 from tilewright.gpu.analysis.pipelining import BARRIER_BYTES, Plan, StageGroup
@@ -143,7 +143,7 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
                 context.explain(major[0], "no wgmma: the tiles spill, which would serialise it")
         threads = warpgroups * WARPGROUP_THREADS
     else:
-        config = replace(config, tile_blocks=_tile_blocks(program, context, live))
+        config = replace(config, tile_blocks=cluster_blocks(program, context, live))
         live //= config.tile_blocks
         threads = _memory_bound_threads(program, live, matmuls.largest_tile(program) // config.tile_blocks)
         if config.tile_blocks > 1 and _suits_small_blocks(program, live):
@@ -212,18 +212,6 @@ def _suits_small_blocks(program: Program, live: int) -> bool:
     """
     fits = live <= WARPGROUP_THREADS * CLUSTER_LIVE_WORDS and not program.has(ops.Scan, ops.Take)
     return fits and not program.function.hints.num_worker_warps
-
-
-def _tile_blocks(program: Program, context: Context, live: int) -> int:
-    """Over how many blocks to spread tiles that would spill from one."""
-    if live <= registers.MOST_TILE_WORDS:
-        return 1
-    if reason := cluster_obstacle(program, context, live):
-        context.explain(
-            program.function, f"its tiles overflow the registers, and are not spread over a cluster: {reason}"
-        )
-        return 1
-    return MOST_CLUSTER_BLOCKS
 
 
 # ---- Shared memory

@@ -12,9 +12,8 @@ from collections import Counter
 from dataclasses import replace
 
 from tilewright.core.modes import RoundingMode
-from tilewright.core.target import MOST_CLUSTER_BLOCKS
 from tilewright.gpu.analysis.axes import WHOLE, classes, ties_across_strips
-from tilewright.gpu.analysis.clusters import cluster_obstacle
+from tilewright.gpu.analysis.clusters import cluster_blocks
 from tilewright.gpu.analysis.matmuls import major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import MOST_TILE_WORDS, overflows, peak_words
@@ -61,8 +60,7 @@ def cross_reductions(function: Function, context: Context) -> None:
 
 def _spills(program: Program, context: Context) -> bool:
     live = peak_words(program)
-    blocks = 1 if cluster_obstacle(program, context, live) else MOST_CLUSTER_BLOCKS
-    return live > blocks * MOST_TILE_WORDS
+    return live > cluster_blocks(program, context, live) * MOST_TILE_WORDS
 
 
 def _largest_held(program: Program) -> Value:

@@ -70,8 +70,9 @@ class StripLoop(Rewriter):
         crossing = (op for op in self.work if isinstance(op, ops.Reduce | ops.Scan) and self.strips.crosses(op))
         if len(pairs) > 1 or any(isinstance(op, ops.Scan) or not commutes(op) for op in crossing):
             raise NoStrips("no order of the strips is known to keep its stores behind the loads that they may overlap")
-        source, destination = map(self._address, pairs[0])
-        return self.select(self.outer.apply("lt", source, destination), from_the_end, self.iteration)
+        ((load, store),) = pairs
+        is_beyond = self.outer.apply("lt", self._address(load), self._address(store))
+        return self.select(is_beyond, from_the_end, self.iteration)
 
     def _address(self, op: Tiled) -> Value:
         """Of a tile's first element."""
@@ -153,7 +154,8 @@ class StripLoop(Rewriter):
         if not self._crosses(op):
             return None
         found, is_here = self._carry(op.result.type, 0), self._lies_here(op.indices, op.source.shape[op.axis])
-        self.updated[found] = self.select(is_here, *self.emit(replace(op), found.type), found)
+        (taken,) = self.emit(replace(op), found.type)
+        self.updated[found] = self.select(is_here, taken, found)
         return found
 
     def _lies_here(self, index: Value, per_strip: int) -> Value:
