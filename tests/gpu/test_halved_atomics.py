@@ -118,3 +118,33 @@ def test_the_halves_are_reduced_by_tma_and_do_not_spill():
     pytest.importorskip("cuda.bindings.nvrtc")
     report = ct.explain(split_k, split_arguments("tile"), gpu_code="sm_90")
     assert report.spill_bytes == 0 and "m64n256k16" in report.ptx and "cp.reduce.async.bulk.tensor" in report.ptx
+
+
+@ct.kernel
+def padded_sum(a, b, out):
+    acc = ct.mma(ct.load(a, (0, 0), (384, 16)), ct.load(b, (0, 0), (16, 320)), ct.zeros((384, 320), ct.float32))
+    out.tiled_view((384, 320)).atomic_store_add((0, 0), acc)
+
+
+def test_the_padding_of_a_part_is_added_nowhere():
+    a, b, out = normal(512, 16), normal(16, 512), zeros(512, 512)
+    function, shapes, report = halved(padded_sum, (a, b, out))
+    with ct.backend("interp"):
+        ct.launch(None, (1,), ir.kernel_of(function), (a, b, out))
+    assert shapes == [(128, 256)] and "runs in 8 parts" in report
+    assert (
+        distance(out, np.pad(a[:384].astype(np.float32) @ b[:, :320].astype(np.float32), ((0, 128), (0, 192)))) < 1e-6
+    )
+
+
+@ct.kernel
+def one_within_another(x, y, out, counter):
+    first = ct.atomic_add(counter, 0, 1)
+    column = ct.load(x, (first, 0), (256, 1))
+    ct.store(y, (0, 0), ct.load(x, (0, 0), (256, 256)))
+    ct.store(out, (0, 0), ct.load(x, (1, 0), (256, 256)) + column)
+
+
+def test_interleaved_pieces_of_work_are_left_whole():
+    x, y, out = zeros(3, 256, 256)
+    assert "not strip-mined" in halved(one_within_another, (x, y, out, zeros(1, dtype=np.int32)))[2]

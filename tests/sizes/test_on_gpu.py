@@ -192,7 +192,7 @@ def test_halves_of_padded_sides_cover_the_tile(name):
         ct.launch(None, (1,), ir.kernel_of(function), (x, out))
     expected = x[:96, :384] + np.arange(96, dtype=f32)[:, None]
     assert (out == np.pad(expected, ((96, 64), (0, 128)))).all()
-    assert any("parts" in decision.text for decision in context.decisions) == (name == "store")
+    assert any("parts" in decision.text for decision in context.decisions) == (name != "reshaped")
 
 
 def test_ordinary_arithmetic_leaves_out_the_padding():

@@ -34,7 +34,7 @@ def enclose_largest_tiles(function: Function) -> list[For]:
         seed = next((op for op in largest if op not in seen and op not in free), None)
         if seed is None:
             remove_dead(function.body)
-            return loops
+            return [loop for loop in loops if loop in function.body.walk()]  # and not copied into a later one
         work = _connected(program, seed, free)
         seen |= work
         if loop := _enclose(program, work, free):

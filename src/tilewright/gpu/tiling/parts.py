@@ -7,10 +7,14 @@ from collections.abc import Iterable
 from typing import TypeGuard
 
 from tilewright.gpu.analysis.contiguity import Indexed, Tiled, tile_of
+from tilewright.gpu.analysis.corners import true_within
+from tilewright.ir.arith import Elementwise
 from tilewright.ir.builder import Builder
 from tilewright.ir.nodes import Block, Op, Value
 from tilewright.ir.types import Shape, Type, next_power_of_two, with_side
 from tilewright.tile import ops
+from tilewright.tile.aliasing import writes
+from tilewright.tile.passes.padding.moves import Mover
 
 VECTOR_ELEMENTS = 16
 """The most in one access. A part of a padded row must be a multiple of it, so that all parts stay aligned."""
@@ -31,10 +35,21 @@ def can_cut(operations: list[Op], axes: dict[Value, int], parts: int = 2) -> boo
         if real and isinstance(op, Tiled) and (axis := axes.get(tile_of(op))) is not None:
             granule = VECTOR_ELEMENTS if axis == len(op.accessed) - 1 else 1
             return op.accessed[axis] == real and real % (parts * granule) == 0
-        # The mask of an access by elements would take one part's padding for the start of the next.
-        return not (real and isinstance(op, Indexed) and tile_of(op) in axes)
+        if real and isinstance(op, Indexed) and (axis := axes.get(tile_of(op))) is not None:
+            return writes(op) and op.mask is not None and real % parts == 0 and _true_along(op.mask, axis) <= real
+        return True
 
     return all(map(keeps_to_side, operations))
+
+
+def _true_along(mask: Value, axis: int) -> int:
+    """How far along an axis the mask may be true."""
+    match mask.op:
+        case Elementwise("and", conditions):
+            return min(_true_along(condition, axis) for condition in conditions)
+        case ops.Broadcast(source) if source.shape and source.shape[axis] > 1:
+            return _true_along(source, axis)
+    return true_within(mask)[axis]
 
 
 def real_side(operations: Iterable[Op], axes: dict[Value, int]) -> int | None:
@@ -52,13 +67,13 @@ def _sums_along(op: Op, axes: dict[Value, int]) -> TypeGuard[ops.Mma]:
 def take_part(body: Block, axes: dict[Value, int], number: Value, parts: int = 2) -> None:
     """Cuts each tile along its axis, in place. The scalar `number` says which of the parts each tile then is.
 
-    Only the operations that know where a tile starts have to change: tiled accesses, and ranges.
+    Only the operations that know where a tile starts have to change: tiled accesses, ranges, and masks of padding.
     """
     real = real_side(body.walk(), axes)
     for tile, axis in axes.items():
         side = next_power_of_two((real or tile.shape[axis]) // parts)
         tile.type = Type(tile.dtype, with_side(tile.shape, axis, side))
-    b = Builder(body)
+    b = Mover(body)
     moved: dict[Value, Value] = {}
 
     def shift(block: Block) -> None:
@@ -74,6 +89,9 @@ def take_part(body: Block, axes: dict[Value, int], number: Value, parts: int = 2
                     index = index_of_part(b, op.index[axis], number, parts)
                     op.index = (*op.index[:axis], index, *op.index[axis + 1 :])
                     op.steps = _cut(op.steps, axis, parts)
+                elif real and isinstance(op, Indexed) and op.mask and tile_of(op) in axes:
+                    # The old mask would take one part's padding for the start of the next.
+                    op.mask = b.apply("and", op.mask, b.below(op.mask.shape, axes[tile_of(op)], real // parts))
                 block.ops.append(op)
                 if isinstance(op, ops.Iota) and (tile := op.result) in axes:
                     start = b.cast(b.apply("mul", number, real // parts if real else tile.size), tile.dtype)

@@ -19,7 +19,7 @@ from tilewright.gpu.options import Context
 from tilewright.gpu.tiling.enclose import enclose_largest_tiles
 from tilewright.gpu.tiling.fit_sides import fit_results
 from tilewright.gpu.tiling.index_tiles import separate_ranges
-from tilewright.gpu.tiling.parts import can_cut, take_part
+from tilewright.gpu.tiling.parts import can_cut, real_side, take_part
 from tilewright.ir.builder import Builder
 from tilewright.ir.control import For, If, Loop, Yield
 from tilewright.ir.nodes import Block, Effect, Op, Value
@@ -137,6 +137,8 @@ def _axes_to_halve(program: Program, body: Block, depth: int = 0) -> dict[Value,
             return False
         if any(tiles.get(tile_of(op)) != tiles[tile_of(store)] for op, store in clashes):
             return False
+        if real_side(work, tiles) and any(isinstance(op, Indexed) for op in repeated):
+            return False  # No bit of an index tells the halves of a padded side apart.
         return all(_keeps_halves_apart(program, op, tiles[tile_of(op)]) for op in repeated)
 
     def merit(axes: set[Axis]) -> tuple[int, int, int]:
