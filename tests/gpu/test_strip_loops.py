@@ -134,6 +134,14 @@ def test_a_square_is_cut_through_its_reshapes():
     assert_same_meaning(kernel_of(text, "x, out"), lambda: (normal(256, 256, dtype=f32), empty(256, 256, dtype=f32)), 1)
 
 
+def test_a_tile_that_is_never_held_whole_is_cut_too():
+    text = """
+        a, b = ct.load(x, (0, 0), (1, 1024)), ct.load(x, (1, 0), (1, 1024))
+        ct.store(out, (0, 0), ct.max(a * b.transpose(), 0, keepdims=True))
+    """
+    assert_same_meaning(kernel_of(text, "x, out"), lambda: arrays(0), blocks=1)
+
+
 def test_a_sum_of_16_bits_is_carried_in_32():
     x, out = empty(1, 1 << 20), empty(1, 1)
     x[...] = 1.01

@@ -12,9 +12,10 @@ from collections import Counter
 from dataclasses import replace
 
 from tilewright.core.modes import RoundingMode
+from tilewright.core.target import MOST_REGISTERS, MOST_THREADS
 from tilewright.gpu.analysis.axes import WHOLE, classes, ties_across_strips
 from tilewright.gpu.analysis.clusters import cluster_blocks
-from tilewright.gpu.analysis.matmuls import major_matmuls
+from tilewright.gpu.analysis.matmuls import largest_tile, major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import MOST_TILE_WORDS, overflows, peak_words
 from tilewright.gpu.analysis.strip_levels import levels
@@ -36,6 +37,8 @@ from tilewright.tile.passes.shapes import simplify_shapes
 
 STRIP_WORDS = 16384
 """Of live tiles, in one strip."""
+MOST_ELEMENTS = MOST_THREADS * MOST_REGISTERS
+"""Of a tile that is never held whole, such as of indices. More for each thread go to local memory all the same."""
 MOST_FORKS = 3
 """Each doubles the code that follows a branch."""
 
@@ -60,19 +63,21 @@ def cross_reductions(function: Function, context: Context) -> None:
 
 def _spills(program: Program, context: Context) -> bool:
     live = peak_words(program)
-    return live > cluster_blocks(program, context, live) * MOST_TILE_WORDS
+    blocks = cluster_blocks(program, context, live)
+    return live > blocks * MOST_TILE_WORDS or largest_tile(program) > blocks * MOST_ELEMENTS
 
 
-def _largest_held(program: Program) -> Value:
-    tiles = (tile for op in program.ops for tile in op.results if is_tile(tile) and tile not in program.lazy)
-    return max(tiles, key=lambda tile: tile.size * tile.dtype.bytes)
+def _largest(program: Program) -> Value:
+    """Of those with the most elements, one that takes registers if there is one."""
+    tiles = (tile for op in program.ops for tile in op.results if is_tile(tile))
+    return max(tiles, key=lambda tile: (tile.size, tile not in program.lazy, tile.dtype.bytes))
 
 
 def _cut_largest_tile(function: Function) -> Function:
     """A copy that is cut along the axis which allows the most strips. Outer axes come first, and keep rows whole."""
     program = Program(function)
-    wanted = max(next_power_of_two(-(-peak_words(program) // STRIP_WORDS)), 2)
-    largest = _largest_held(program)
+    largest = _largest(program)
+    wanted = max(next_power_of_two(-(-max(peak_words(program), largest.size) // STRIP_WORDS)), 2)
     reasons = []
     for axis in sorted(range(len(largest.shape)), key=lambda axis: -min(largest.shape[axis], wanted)):
         try:
@@ -167,7 +172,7 @@ def _with_forks(function: Function) -> Function:
     separate_ranges(twin)
     for _ in range(MOST_FORKS):
         program = Program(twin)
-        size = _largest_held(program).size
+        size = largest_tile(program)
         branches = (op for op in program.all(If) if any(result.size >= size for result in op.results))
         if branch := next((op for op in branches if not all(map(_is_repeatable, op.walk()))), None):
             _fork(program.blocks[branch], branch)
