@@ -12,9 +12,9 @@ from collections import Counter
 from dataclasses import replace
 
 from tilewright.core.modes import RoundingMode
-from tilewright.core.target import MOST_REGISTERS, MOST_THREADS
+from tilewright.core.target import MOST_CLUSTER_BLOCKS, MOST_REGISTERS, MOST_THREADS, REGISTER_FILE
 from tilewright.gpu.analysis.axes import WHOLE, classes, ties_across_strips
-from tilewright.gpu.analysis.clusters import cluster_blocks
+from tilewright.gpu.analysis.clusters import cluster_blocks, cluster_obstacle
 from tilewright.gpu.analysis.matmuls import largest_tile, major_matmuls
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.analysis.registers import MOST_TILE_WORDS, overflows, peak_words
@@ -31,12 +31,16 @@ from tilewright.ir.nodes import Block, Op, Value, types_of
 from tilewright.ir.passes import merge_common, remove_dead
 from tilewright.ir.passes.dead import has_effect
 from tilewright.ir.types import next_power_of_two
+from tilewright.layout.shared import WORD
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 from tilewright.tile.passes.shapes import simplify_shapes
 
-STRIP_WORDS = 16384
-"""Of live tiles, in one strip."""
+# The words of live tiles in one strip. On an H100, hundreds of rows of 2^20 elements take the same time with any of
+# these. Eight rows of a softmax take 231 us in one block each, and 40 us in clusters.
+BLOCK_STRIP_WORDS = REGISTER_FILE // 2
+CLUSTER_STRIP_WORDS = MOST_CLUSTER_BLOCKS * BLOCK_STRIP_WORDS
+CAUTIOUS_STRIP_WORDS = BLOCK_STRIP_WORDS // 2
 MOST_ELEMENTS = MOST_THREADS * MOST_REGISTERS
 """Of a tile that is never held whole, such as of indices. More for each thread go to local memory all the same."""
 MOST_FORKS = 3
@@ -51,9 +55,9 @@ def cross_reductions(function: Function, context: Context) -> None:
     if not context.allows("strip_loops", function):
         return
     try:
-        twin = _cut_largest_tile(_with_forks(function))
+        twin = _cut_largest_tile(_with_forks(function), context)
         while _spills(Program(twin), context):
-            twin = _cut_largest_tile(twin)
+            twin = _cut_largest_tile(twin, context)
     except NoStrips as reason:
         context.explain(function, f"no loops over strips: {reason}")
         return
@@ -64,7 +68,10 @@ def cross_reductions(function: Function, context: Context) -> None:
 def _spills(program: Program, context: Context) -> bool:
     live = peak_words(program)
     blocks = cluster_blocks(program, context, live)
-    return live > blocks * MOST_TILE_WORDS or largest_tile(program) > blocks * MOST_ELEMENTS
+    if live > blocks * MOST_TILE_WORDS or largest_tile(program) > blocks * MOST_ELEMENTS:
+        return True
+    # A cluster's blocks share out the padded tile, so the first ones get none of its padding.
+    return blocks > 1 and (tile := _largest(program)).size * tile.dtype.bytes > CLUSTER_STRIP_WORDS * WORD
 
 
 def _largest(program: Program) -> Value:
@@ -73,11 +80,19 @@ def _largest(program: Program) -> Value:
     return max(tiles, key=lambda tile: (tile.size, tile not in program.lazy, tile.dtype.bytes))
 
 
-def _cut_largest_tile(function: Function) -> Function:
+def _strip_words(program: Program, context: Context) -> int:
+    """The estimate is too low for scans, for lookups, for tiles that it does not count, and where ptxas has spilled."""
+    if program.has(ops.Scan, ops.Take) or _largest(program) in program.lazy or context.options.spilled:
+        return CAUTIOUS_STRIP_WORDS
+    return BLOCK_STRIP_WORDS if cluster_obstacle(program, context) else CLUSTER_STRIP_WORDS
+
+
+def _cut_largest_tile(function: Function, context: Context) -> Function:
     """A copy that is cut along the axis which allows the most strips. Outer axes come first, and keep rows whole."""
     program = Program(function)
     largest = _largest(program)
-    wanted = max(next_power_of_two(-(-max(peak_words(program), largest.size) // STRIP_WORDS)), 2)
+    words = max(peak_words(program), largest.size)
+    wanted = max(next_power_of_two(-(-words // _strip_words(program, context))), 2)
     reasons = []
     for axis in sorted(range(len(largest.shape)), key=lambda axis: -min(largest.shape[axis], wanted)):
         try:
