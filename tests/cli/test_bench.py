@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -110,6 +111,18 @@ def test_a_wrong_configuration_is_reported_and_not_timed(stored, monkeypatch):
 def adding(blocks=2, work=1):
     x, y, out = (torch.randn(256) for _ in range(3))
     return Row(out, lambda: x + y, 0, "GB/s", work, [Config("add", (blocks,), (x, y, out), (128,))], {})
+
+
+def test_the_precision_of_a_suite_does_not_outlast_it(stored, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        cpu_rows, "ROWS", {"add": lambda: seen.append(torch.backends.cuda.matmul.allow_tf32) or adding()}
+    )
+    monkeypatch.setitem(SUITES, "cpu", replace(SUITES["cpu"], in_tfloat32=True))
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    assert main(["bench", "--suite", "cpu"]) == 0
+    assert seen == [True]
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 @pytest.mark.parametrize("twin_is_right", [True, False])

@@ -125,13 +125,12 @@ def _measure(options: argparse.Namespace) -> "Report":
     if not suite.on_gpu:
         torch.set_num_threads(importlib.import_module("tilewright.backends.cpu.threads").wanted())
     torch.manual_seed(0)
-    torch.backends.cuda.matmul.allow_tf32 = suite.in_tfloat32
     report = Report(
         torch.cuda.get_device_name() if suite.on_gpu else f"{_processor()}, {torch.get_num_threads()} threads"
     )
     report.versions = {"Tilewright": VERSION, "PyTorch": str(torch.__version__)}
     progress = Progress(console=Console(stderr=True), transient=True)
-    with _cold_caches(), progress, measure.stopwatch_for(suite) as stopwatch:
+    with _cold_caches(), _tfloat32(suite.in_tfloat32), progress, measure.stopwatch_for(suite) as stopwatch:
         implementations = {OURS: Kernels(OURS)}
         if suite.beside_cutile and (version := _version("cuda-tile")):
             implementations[CUTILE], report.versions["cuTile"] = Kernels(CUTILE), version
@@ -203,6 +202,19 @@ def _cold_caches() -> Iterator[None]:
         caches = {"TILEWRIGHT_CACHE_DIR": f"{empty}/tilewright", "CUDA_TILE_CACHE_DIR": f"{empty}/cutile"}
         with patch.dict(os.environ, caches):
             yield
+
+
+@contextlib.contextmanager
+def _tfloat32(is_allowed: bool) -> Iterator[None]:
+    """PyTorch's setting holds for the whole process, and `tilewright.ops` follows it too."""
+    import torch
+
+    matmul = torch.backends.cuda.matmul
+    earlier, matmul.allow_tf32 = matmul.allow_tf32, is_allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = earlier
 
 
 @contextlib.contextmanager
