@@ -76,7 +76,7 @@ def operand(how: str) -> Row:
 def int8_operand(how: str) -> Row:
     m, n, k = sides(4096, 8192, 4096)
     a, b, out = integers(-8, 8, m, k, dtype=INT8), integers(-128, 128, n, k, dtype=INT8).T, random(m, n)
-    trials = spelled(how, _single_blocks(out, (128, 256, 128), (128, 128, 128)))
+    trials = spelled(how, _single_blocks(out, (128, 256, 128), (256, 128, 128), (128, 128, 128)))
     return _matmul("operand", (a, b, out), trials, a, b >> 4 if how == "shift" else b, out)
 
 
