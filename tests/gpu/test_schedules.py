@@ -8,6 +8,7 @@ from gpu.running import HOPPER, empty, normal, run
 import tilewright as ct
 from tilewright.bench.kernels.classic import matmul
 from tilewright.gpu.config import Schedule
+from tilewright.gpu.ir import ops as g
 from tilewright.gpu.passes.choose_schedule import choose_schedule
 from tilewright.gpu.passes.group_blocks import group_blocks
 from tilewright.gpu.passes.multicast_loads import multicast_loads
@@ -133,6 +134,12 @@ def test_each_block_runs_its_own_range(name, place):
 def test_blocks_are_paired_where_the_rows_of_tiles_straddle_lines(columns, paired):
     args = empty(128, 64), empty(64, 576), empty(128, 576), 128, columns, 64
     assert alone(choose_schedule, matmul, args).module.config.paired == paired
+
+
+def test_a_tile_that_a_pair_does_not_share_comes_in_one_box():
+    args = empty(384, 64), empty(64, 576), empty(384, 576), 192, 96, 64
+    left, _ = (op for op in alone(multicast_loads, matmul, args).module.body.walk() if isinstance(op, g.TmaLoad))
+    assert (left.box.map.box, left.shared_box.map.box) == ((64, 192), (64, 64))
 
 
 def tabled(carried):

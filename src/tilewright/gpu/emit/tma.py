@@ -9,6 +9,7 @@ from tilewright.gpu.emit.pipelines import full_barrier
 from tilewright.gpu.emit.shared import SharedTile
 from tilewright.gpu.emit.windows import start_in_window, window_coordinates
 from tilewright.gpu.ir import ops as g
+from tilewright.gpu.ir.attributes import Box
 from tilewright.ir.nodes import Value, Values
 from tilewright.layout import linear
 from tilewright.layout.registers import Layout
@@ -50,24 +51,23 @@ def tma_load(e: Emitter, op: g.TmaLoad) -> None:
     slot = op.slot.op
     assert isinstance(slot, g.Slot)
     tile, barrier = SharedTile.of(e, op.slot), full_barrier(e, slot.holder.pipeline, e[slot.stage])
-    number, corner = e.tensor_map(op.box.map), _corner(e, op)
-    starts = linear.span(linear.without(linear.index_bits(op.at.shape), op.box.bits))
-    starts = list(filter(tile.layout.holds, starts))
+    corner = _corner(e, op)
 
-    def issue(boxes: list[int], multicast: int = 0) -> None:
-        for at in boxes:
+    def issue(box: Box, share: slice = slice(None), multicast: int = 0) -> None:
+        number, starts = e.tensor_map(box.map), linear.span(linear.without(linear.index_bits(op.at.shape), box.bits))
+        for at in list(filter(tile.layout.holds, starts))[share]:
             address = e.add(tile.address, tile.layout.distance(at))
             e.emit(t.TensorLoad(number, _coordinates(e, op, corner, at), address, barrier, multicast, op.evict_first))
 
-    def issue_own_half() -> None:
-        odd, even = (partial(issue, starts[first::2], BOTH_BLOCKS) for first in (1, 0))
+    def issue_own_half(box: Box) -> None:
+        odd, even = (partial(issue, box, slice(first, None, 2), BOTH_BLOCKS) for first in (1, 0))
         e.if_(e.apply("ne", e.rank, 0), odd, even)
 
     def issue_all() -> None:
-        if op.multicast:
-            e.if_(e[op.multicast], issue_own_half, partial(issue, starts))
+        if op.multicast and op.shared_box:
+            e.if_(e[op.multicast], partial(issue_own_half, op.shared_box), partial(issue, op.box))
         else:
-            issue(starts)
+            issue(op.box)
 
     if leader := e.is_leader():
         e.if_(leader, issue_all)

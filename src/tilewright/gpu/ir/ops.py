@@ -463,12 +463,16 @@ class Receive(OnPipe):
 
 @operation("g.tma_load", Effect.READ | Effect.OTHER)
 class TmaLoad(Access):
-    """Where `multicast` holds, both blocks of a pair want the same tile, and each fetches half of it for both."""
+    """Where `multicast` holds, both blocks of a pair want the same tile, and each fetches half of it for both.
+
+    They do that in `shared_box`, which may have to be smaller than `box` for each to have a part.
+    """
 
     at: Value
     slot: Value
     box: Box
     multicast: Value | None = None
+    shared_box: Box | None = None
     evict_first: bool = False  # a hint that L2 need not keep the tile
 
 

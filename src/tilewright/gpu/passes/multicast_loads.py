@@ -7,10 +7,12 @@ Each repeated operation stands beside its original, so a loop over K gains only 
 from functools import partial, reduce
 
 from tilewright.core.dtypes import bool_, int32
+from tilewright.gpu.analysis import tma
 from tilewright.gpu.analysis.program import Program, inputs
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.editing import after, before
 from tilewright.gpu.ir.module import Module
+from tilewright.gpu.ir.types import memory_layout_of
 from tilewright.gpu.options import Context
 from tilewright.ir.nodes import Effect, Op, Value
 from tilewright.tile import ops
@@ -27,13 +29,15 @@ def multicast_loads(module: Module, context: Context) -> None:
     neighbour = Neighbour(program, has_same_block=module.config.parts % 2 == 0)
     for op in program.all(g.TmaLoad):
         assert isinstance(op.slot.op, g.Slot)
-        if op.slot.op.holder.pipeline.for_epilogue or 1 << len(op.box.bits) == op.slot.size:
+        box = tma.load_box(program, op.where, memory_layout_of(op.slot), op.slot.dtype, paired=True)
+        if op.slot.op.holder.pipeline.for_epilogue or 1 << len(box.bits) == op.slot.size:
             continue
         try:
             pairs = [(number, neighbour[number]) for number in neighbour.numbers_behind(op.at)]
         except NotRepeatable:
             context.explain(op, "no multicast: its place differs between blocks, and its loop carries that along")
             continue
+        op.shared_box = box
         with before(program.blocks[op], op) as b:
             equalities = [b.apply("eq", *pair) for pair in pairs]
             op.multicast = reduce(partial(b.apply, "and"), equalities) if pairs else b.constant(True, bool_)

@@ -95,7 +95,6 @@ class Stager:
 
     def __init__(self, program: Program, module: Module, pipe: Value, group: StageGroup) -> None:
         self.program, self.pipe, self.group = program, pipe, group
-        self.paired = module.config.paired and not group.in_epilogue
         sizes = (aligned(load.layout.bytes) for load in group.loads)
         self.offsets = dict(zip(group.loads, accumulate(sizes, initial=0)))
 
@@ -146,7 +145,7 @@ class Stager:
         op, slot = load.op, self._slot(b, load, stage)
         assert isinstance(op, g.Load)
         if load.route is Route.TMA:
-            box = tma.load_box(self.program, op.where, load.layout, slot.dtype, self.paired)
+            box = tma.load_box(self.program, op.where, load.layout, slot.dtype, paired=False)
             # A residual is read once, and would push the operands out of L2. On an H100 the hint gains 2%.
             b.emit(g.TmaLoad(op.at, slot, box, evict_first=self.group.in_epilogue and not tma.is_row(op)))
         elif load.route is Route.ASYNC_COPY:
