@@ -1,13 +1,16 @@
 """Nothing writes the registers of a wgmma's left operand while it is in flight: in the IR, or in ptxas's code."""
 
+import numpy as np
 import pytest
 from gpu.ir_text import HOPPER, tile_ir
 from gpu.machine_code import overwritten_operands, reads_registers
 from gpu.running import run
 from gpu.test_handshakes import signs
+from ml_dtypes import float8_e4m3fn
 
 import tilewright as ct
 from tilewright.backends.cuda import disassembly, nvrtc, source
+from tilewright.bench.kernels.field_attention import attention
 from tilewright.core.errors import TileInternalError
 from tilewright.gpu.analysis import matmuls
 from tilewright.gpu.compile import lower
@@ -60,3 +63,15 @@ def test_each_check_sees_an_operand_that_is_written_too_early(monkeypatch):
     with pytest.raises(ct.TileCheckError, match="in-flight operand"):
         run("sim sm_90", weighted_values.replace_hints(occupancy=1), (1,), arguments("after mma.sync"))
     assert overwritten_operands(machine_code("half early"))
+
+
+def test_ptxas_leaves_a_sum_between_a_wgmma_and_its_wait():
+    pytest.importorskip("cuda.bindings")
+    q, k, v = (np.zeros((1, 256, 128), float8_e4m3fn) for _ in range(3))
+    args = q, k, v.reshape(1, 128, 256).swapaxes(1, 2), np.zeros(q.shape, np.float16), 1.0, 128, 128, 128
+    kernel = lower(tile_ir(attention, args), HOPPER).kernel
+    if not (sass := disassembly.sass(nvrtc.compile(source.emit(kernel), HOPPER).cubin)):
+        pytest.skip("nvdisasm is not installed")
+    _, softmax_and_second_matmul, _ = sass.split("WARPGROUP.DEPBAR")
+    assert softmax_and_second_matmul.count("FADD") >= 64
+    assert not overwritten_operands(sass)

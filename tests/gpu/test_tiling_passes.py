@@ -141,13 +141,15 @@ def test_mask_sentinels():
     assert "acts as a mask" in result.report
 
 
-def test_postpone_reductions():
-    result = alone_on(postpone_reductions, workloads.attention(64, 128, 64, False, length=128))
-    assert result.has_in_order("""
-        f32[128x1x4x1] = reduce
-        = mma
-        f32[128x1] = reduce
-    """)
+@pytest.mark.parametrize(
+    ("head", "rows", "keys", "moves_whole"),
+    [(64, 128, 64, True), (96, 128, 128, True), (128, 128, 64, False), (64, 64, 64, False), (96, 128, 224, False)],
+)
+def test_postpone_reductions(head, rows, keys, moves_whole):
+    result = alone_on(postpone_reductions, workloads.attention(head, rows, keys, False, length=128))
+    within_threads = f"f32[{rows}x1x4x1] = reduce"
+    middle = ["= mma", within_threads] if moves_whole else [within_threads, "= mma"]
+    assert result.has_in_order("\n".join(["exp2", *middle, f"f32[{rows}x1] = reduce"]))
 
 
 def test_order_matmuls():

@@ -381,6 +381,7 @@ class WgmmaWait(Op):
 
     pending: int
     values: Values = ()
+    stays: bool = False  # it starts a basic block, since ptxas hoists a wait to the top of its own
 
 
 @operation("t.set_registers", Effect.OTHER)

@@ -18,6 +18,9 @@ TILE_REGISTERS = 200
 MOST_TILE_WORDS = 256 * TILE_REGISTERS
 """In one block: two warpgroups already take the whole register file."""
 
+MOST_REORDERED_WORDS = 256 * 208
+"""For an order of operations that is only faster. Attention's backward pass for heads of 128 fits ptxas with these."""
+
 # The registers of tiles that each thread of a single warpgroup may hold, before a second warpgroup shares them.
 # With wgmma, that is a 64 x 256 accumulator and a little more. With mma.sync, two blocks must still fit.
 LONE_WARPGROUP_REGISTERS = {True: 136, False: 80}

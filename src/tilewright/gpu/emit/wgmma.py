@@ -52,7 +52,7 @@ def wgmma(e: Emitter, op: g.Wgmma) -> list[Value]:
 def wgmma_wait(e: Emitter, op: g.WgmmaWait) -> list[Value]:
     accumulators = [e.parts(tile, tile.type) for tile in op.accumulators]
     parts = tuple(part for each in accumulators for part in each)
-    ready = iter(e.emit(t.WgmmaWait(op.pending, parts), *types_of(parts)))
+    ready = iter(e.emit(t.WgmmaWait(op.pending, parts, op.stays), *types_of(parts)))
 
     def with_padding(type: Type) -> Value:
         if not isinstance(type, InFlight):

@@ -536,6 +536,7 @@ class WgmmaWait(Op):
 
     pending: int
     accumulators: Values = ()
+    stays: bool = False  # behind the arithmetic before it, above which ptxas would hoist it
 
 
 # ---- Operations of the tile IR that may trade elements through shared memory

@@ -219,7 +219,7 @@ class Scheduler(Builder):
             count = len(self.groups)  # ptxas counts no groups across a loop's end, and would serialise every wgmma
         finished, self.groups = self.groups[:count], self.groups[count:]
         tiles = {tile: pending for group in finished for tile, pending in group.accumulators.items()}
-        wait = g.WgmmaWait(len(self.groups), (*tiles.values(), *passing))
+        wait = g.WgmmaWait(len(self.groups), (*tiles.values(), *passing), stays=self._reduces_meanwhile())
         passed = self.emit(wait, *types_of(passing))
         wait.results = (*tiles, *passed)
         for tile in tiles:
@@ -228,6 +228,16 @@ class Scheduler(Builder):
             group.retired_by = wait
             self.block.ops += group.releases
         return passed
+
+    def _reduces_meanwhile(self) -> bool:
+        """Whether a tile as large as the last wgmma's left operand has been reduced since that was issued."""
+        largest = 0
+        for op in reversed(self.block.ops):
+            if isinstance(op, g.Wgmma | g.WgmmaWait):
+                return isinstance(op, g.Wgmma) and is_tile(op.a) and largest >= op.a.size
+            if isinstance(op, g.Reduce):
+                largest = max(largest, op.sources[0].size)
+        return False
 
     # ---- Loops that leave wgmmas in flight
 

@@ -18,7 +18,7 @@ from tilewright.core.modes import MemoryOrder
 from tilewright.core.target import WARPGROUP_THREADS
 from tilewright.gpu.analysis.matmuls import is_chained
 from tilewright.gpu.analysis.program import Program, Reindexing, origin
-from tilewright.gpu.analysis.registers import LONE_WARPGROUP_REGISTERS, peak_words
+from tilewright.gpu.analysis.registers import LONE_WARPGROUP_REGISTERS, MOST_REORDERED_WORDS, peak_words
 from tilewright.gpu.instructions import wgmma_obstacle
 from tilewright.gpu.options import Context
 from tilewright.ir.arith import Constant, Elementwise, constant_of
@@ -27,8 +27,6 @@ from tilewright.ir.nodes import Op
 from tilewright.tile import ops
 from tilewright.tile.function import Function
 
-MOST_WORDS = 256 * 208
-"""Of tiles, at the peak. The backward pass for heads of 128 has this many, and ptxas does not spill them."""
 LONE_WARPGROUP_WORDS = WARPGROUP_THREADS * LONE_WARPGROUP_REGISTERS[True]
 """A kernel that one warpgroup can run must stay so."""
 
@@ -45,7 +43,7 @@ def order_matmuls(function: Function, context: Context) -> None:
         ordered = _accumulate_late(program, matmuls, _start_early(program, context, matmuls, written))
         if ordered == written or not context.allows("matmul_order", loop):
             continue
-        limit = LONE_WARPGROUP_WORDS if peak_words(Program(function)) <= LONE_WARPGROUP_WORDS else MOST_WORDS
+        limit = LONE_WARPGROUP_WORDS if peak_words(Program(function)) <= LONE_WARPGROUP_WORDS else MOST_REORDERED_WORDS
         loop.body.ops = ordered
         if peak_words(Program(function)) > limit:
             loop.body.ops = written

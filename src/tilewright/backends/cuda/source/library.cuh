@@ -53,6 +53,11 @@ DEVICE u32 max_i32(u32 a, u32 b) {
     return a;
 }
 
+// A loop that ptxas cannot remove. It goes round again only in the one cycle in which the clock wraps.
+DEVICE void end_basic_block() {
+    asm volatile("{.reg .pred p; .reg .b32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra AGAIN;}" ::: "memory");
+}
+
 template <class T> DEVICE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
 template <class T> DEVICE T ceil_divide(T a, T b) { return a / b + (a % b != 0 && (a < 0) == (b < 0)); }

@@ -132,6 +132,8 @@ def _wgmma_commit(out: Writer, op: ops.WgmmaCommit) -> None:
 
 @rules(ops.WgmmaWait)
 def _wgmma_wait(out: Writer, op: ops.WgmmaWait) -> Sequence[Vector]:
+    if op.stays:
+        out.line("end_basic_block();")
     out.line(asm(f"wgmma.wait_group.sync.aligned {op.pending}"))
     results = _taken(out, op.values, op.results)
     _pin(out, results)
