@@ -82,6 +82,8 @@ def _settled(function: Function, options: Options, first: Lowered) -> Stages:
         warnings.warn(f"kernel {function.name} was {text}", RuntimeWarning, stacklevel=2)
         return stages
 
+    if first.is_near_register_limit and first.module.config.has_hinted_warps and spilled(tried[0]) > BEARABLE_SPILL:
+        return compile_stages(function, target, replace(options, hinted_warps_spilled=True))
     for retry in _retries(first, options):
         if spilled(tried[-1]) <= BEARABLE_SPILL:
             break
