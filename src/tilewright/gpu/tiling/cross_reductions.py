@@ -124,9 +124,8 @@ def _strips_along(program: Program, tile: Value, axis: int, wanted: int) -> Stri
 def _cut(strips: Strips) -> None:
     body = strips.program.body
     compared = _compared(strips)
-    for op in strips.program.all(Elementwise) if compared else ():
-        if op.function == "mul" and op.result.dtype.is_float:
-            op.rounding = op.rounding or RoundingMode.RN
+    if compared:
+        _keep_products_apart(strips.program)
     results: dict[Value, Value] = {}
     loops = _rewrite(strips, body, [], results)
     repeats = Counter(inner for loop in loops for op in loop.work for inner in op.walk())
@@ -168,6 +167,13 @@ def _compared(strips: Strips) -> list[Op]:
     steps = strips.producers(op for op in tests if op.result in strips.axes and op.args[0].dtype.is_float)
     inner = (each for op in steps for each in op.walk())
     return [op for op in inner if any(tile in strips.axes and tile.dtype.is_float for tile in op.results)]
+
+
+def _keep_products_apart(program: Program) -> None:
+    """One that names its rounding fuses with no sum."""
+    for op in program.all(Elementwise):
+        if op.function == "mul" and op.result.dtype.is_float:
+            op.rounding = op.rounding or RoundingMode.RN
 
 
 def _depends_on_layout(op: Op) -> bool:
