@@ -195,6 +195,20 @@ def test_halves_of_padded_sides_cover_the_tile(name):
     assert any("parts" in decision.text for decision in context.decisions) == (name != "reshaped")
 
 
+def test_halves_assert_their_real_elements_alone():
+    kernel = kernel_of("t = ct.load(x, (0, 0), (384, 192))\nct.assert_(t > 0)\nct.store(x, (0, 0), t + 1)", "x")
+    x = np.ones((384, 192), f32)
+    function, context = tile_ir(kernel, (x,)), Context(Target(90))
+    strip_mine(function, context)
+    assert any("parts" in decision.text for decision in context.decisions)
+    with ct.backend("interp"):
+        ct.launch(None, (1,), ir.kernel_of(function), (x,))
+        assert (x == 2).all()
+        x[-1, -1] = 0
+        with pytest.raises(ct.TileAssertionError):
+            ct.launch(None, (1,), ir.kernel_of(function), (x,))
+
+
 def test_ordinary_arithmetic_leaves_out_the_padding():
     tile = 96, 96, 12
     low = lowered(matmul, *operands(tile, dtype=f32), *tile)

@@ -37,6 +37,8 @@ def can_cut(operations: list[Op], axes: dict[Value, int], parts: int = 2) -> boo
             return op.accessed[axis] == real and real % (parts * granule) == 0
         if real and isinstance(op, Indexed) and (axis := axes.get(tile_of(op))) is not None:
             return writes(op) and op.mask is not None and real % parts == 0 and _true_along(op.mask, axis) <= real
+        if real and isinstance(op, ops.Assert) and (axis := axes.get(op.condition)) is not None:
+            return real % parts == 0 and _false_along(op.condition, axis) <= real
         return True
 
     return all(map(keeps_to_side, operations))
@@ -50,6 +52,16 @@ def _true_along(mask: Value, axis: int) -> int:
         case ops.Broadcast(source) if source.shape and source.shape[axis] > 1:
             return _true_along(source, axis)
     return true_within(mask)[axis]
+
+
+def _false_along(condition: Value, axis: int) -> int:
+    """How far along an axis the condition may be false."""
+    match condition.op:
+        case Elementwise("or", conditions):
+            return min(_false_along(each, axis) for each in conditions)
+        case Elementwise("not", (mask,)):
+            return _true_along(mask, axis)
+    return condition.shape[axis]
 
 
 def real_side(operations: Iterable[Op], axes: dict[Value, int]) -> int | None:
@@ -92,6 +104,9 @@ def take_part(body: Block, axes: dict[Value, int], number: Value, parts: int = 2
                 elif real and isinstance(op, Indexed) and op.mask and tile_of(op) in axes:
                     # The old mask would take one part's padding for the start of the next.
                     op.mask = b.apply("and", op.mask, b.below(op.mask.shape, axes[tile_of(op)], real // parts))
+                elif real and isinstance(op, ops.Assert) and op.condition in axes:
+                    is_real = b.below(op.condition.shape, axes[op.condition], real // parts)
+                    op.condition = b.apply("or", op.condition, b.apply("not", is_real))
                 block.ops.append(op)
                 if isinstance(op, ops.Iota) and (tile := op.result) in axes:
                     start = b.cast(b.apply("mul", number, real // parts if real else tile.size), tile.dtype)
