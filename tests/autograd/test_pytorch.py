@@ -220,6 +220,30 @@ def test_a_second_derivative_is_refused():
         gradient.sum().backward()
 
 
+def test_a_penalty_on_the_gradient_of_a_sum_is_refused():
+    x, weight = leaf(4, 8), leaf(8)
+    (gradient,) = torch.autograd.grad(normalised(x, weight * 2).sum(), x, create_graph=True)
+    torch.testing.assert_close(gradient, torch.autograd.grad(normalised_by_torch(x, weight * 2).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.grad(gradient.square().sum() + weight.sum(), weight)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.functional.hessian(lambda x: normalised(x, weight).sum(), x)
+
+
+def test_forward_mode_is_refused():
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        normalised(x := torch.ones(2, 8), x[0])
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            normalised(forward_ad.make_dual(x, torch.ones(2, 8)), x[0])
+
+
+def test_an_outputs_gradient_may_be_sparse():
+    x, weight, picked = leaf(4, 8), leaf(8), torch.tensor([1, 3])
+    rows = torch.nn.functional.embedding(picked, normalised(x, weight), sparse=True)
+    assert_gradients(rows, normalised_by_torch(x, weight)[picked], [x, weight])
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     from torch.utils.checkpoint import checkpoint

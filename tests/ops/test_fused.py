@@ -127,3 +127,10 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(ops.silu(x).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.functional.hessian(lambda x: ops.softmax(x)[0, 0], x)
+
+
+def test_forward_mode_is_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        ops.softmax(torch.autograd.forward_ad.make_dual(random(9, 40), random(9, 40)))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from tilewright.ops._host import as_rows, check, wrong_shapes
 from tilewright.ops._matmul import matmul, multiply
+from tilewright.runtime.pytorch.functions import first_order
 
 
 class _Ring:
@@ -66,7 +66,7 @@ class _GatheredProduct(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         (rows, other), wanted, d_out = ctx.saved_tensors, ctx.needs_input_grad, d_out.contiguous()
         d_shard = ctx.ring.multiply_and_scatter(d_out, other.T) if wanted[0] else None
@@ -81,7 +81,7 @@ class _ScatteredProduct(torch.autograd.Function):
         return ring.multiply_and_scatter(rows, other)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_shard: Tensor) -> tuple:
         rows, other = ctx.saved_tensors
         d_out, d_rows = ctx.ring.gather_and_multiply(d_shard, other.T)

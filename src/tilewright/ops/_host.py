@@ -11,6 +11,7 @@ from torch import Tensor
 import tilewright as ct
 from tilewright.core import settings
 from tilewright.core.target import Target
+from tilewright.runtime.pytorch.functions import refuse_tangents
 from tilewright.runtime.tracing import cached, under_torch_compile, untraced
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -78,6 +79,7 @@ def wrong_shapes(operation: str, rule: str, **tensors: Tensor | None) -> ValueEr
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
+    refuse_tangents(tensors)
     for each in tensors:
         if each is not None and each.requires_grad:
             return torch.is_grad_enabled()

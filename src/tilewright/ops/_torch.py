@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops._host import FLOATS
+from tilewright.runtime.pytorch.functions import first_order
 from tilewright.runtime.pytorch.recording import hidden_from_jit
 
 
@@ -38,5 +39,6 @@ class Untraced(torch.autograd.Function):
         return result.detach()  # The tracer wants to have seen what a node returns.
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         return None, *torch.autograd.grad(ctx.result, ctx.inputs, d_out, retain_graph=True)

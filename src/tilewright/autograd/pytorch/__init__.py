@@ -14,6 +14,7 @@ from tilewright.core.errors import TileValueError
 from tilewright.runtime import devices, tracing
 from tilewright.runtime.arguments import arranged
 from tilewright.runtime.launch import launch as plain_launch
+from tilewright.runtime.pytorch.functions import refuse_tangents
 from tilewright.runtime.pytorch.recording import tensors_in
 
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -22,6 +23,7 @@ _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 def launch(stream: Any, grid: Any, function: Any, args: Any, dependent: bool) -> None:
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("torch.func's transforms hide the tensors' memory; use torch.autograd.grad")
+    refuse_tangents(args)
     if tracing.is_active():
         return _launch_in_graph(stream, grid, function, args, dependent)
     if tuned.is_tuned(function):

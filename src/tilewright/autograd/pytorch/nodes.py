@@ -233,6 +233,8 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 def readable(gradient: Tensor, has_matmul: bool) -> Tensor:
     """An output's gradient, copied only if the kernels would read it slowly. TMA takes no stride of 0."""
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
     if gradient.is_contiguous():
         return gradient
     strides = gradient.stride()
