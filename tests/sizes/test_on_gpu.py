@@ -126,6 +126,23 @@ def test_pairs_of_blocks_share_odd_boxes(place):
     check_matmul(place, (192, 48, 64), kernel=matmul.replace_hints(num_ctas=2))
 
 
+@ct.kernel
+def add_product(a, b, out, TM: Int, TN: Int, TK: Int):
+    at = ct.bid(0), ct.bid(1)
+    ct.store(out, at, product(a, b, TM, TN, TK) + ct.load(out, at, (TM, TN)))
+
+
+@pytest.mark.parametrize("place", HOPPER)
+@pytest.mark.parametrize("columns", [96, 144])
+def test_tma_reads_no_neighbours_that_another_block_writes(columns, place):
+    tile = 64, columns, 64
+    a, b, out = operands(tile)
+    out[...] = 1
+    run(place, add_product, (2, 2), (a, b, out, *tile))
+    assert (out == a.astype(f32) @ b.astype(f32) + 1).all()
+    assert ("cover neighbours" in report(lowered(add_product, a, b, out, *tile).kernel)) == (columns == 144)
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("tile", "transposed"), [((48, 96, 48), ""), ((24, 40, 20), "b")])
 def test_matmuls_by_warps(tile, transposed, place):

@@ -59,7 +59,18 @@ def obstacle(program: Program, context: Context, access: g.Access, swizzled: boo
         return "the tile's rows are shorter than 16 bytes, or may start off a multiple of 16"
     if swizzled and access.at.size < CORE_ROWS * shape[rows.axis]:
         return "the tile has fewer than eight rows"
+    if isinstance(access, g.Load) and not program.aliasing.is_read_only(access) and _reads_neighbours(program, access):
+        return "its boxes would cover neighbours of the tile, which another block may be writing"
     return windows.obstacle(program, context, where) if _needs_window(program, where) else None
+
+
+def _reads_neighbours(program: Program, op: g.Load) -> bool:
+    """Whether it would fetch some of the padding too. A row is fetched with all of it."""
+    where = op.where
+    if not (isinstance(where, g.TileAt) and where.sides):
+        return False
+    fetched = landing_layout(where, program.corners[op.result]).bytes
+    return is_row(op) or fetched > math.prod(where.sides) * where.footprint.element
 
 
 def reduction_obstacle(op: g.Atomic) -> str | None:
