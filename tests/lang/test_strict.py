@@ -83,6 +83,14 @@ def test_in_a_launch(name, parameters, args, monkeypatch):
     refusal(name, monkeypatch, lambda: printed(kernel, *args))
 
 
+@pytest.mark.parametrize("marker", ["stop_gradient", "custom_gradient"])
+def test_the_markers_of_gradients(marker, monkeypatch):
+    made = "stop_gradient" if marker == "stop_gradient" else "custom_gradient(lambda gradient, t: gradient)(ct.floor)"
+    kernel = kernel_of(f"helper = ct.autograd.{made}\n---\nhelper(ct.load(x, 0, 4))", "x")
+    error = refusal("FUNCTION", monkeypatch, lambda: printed(kernel, np.ones(4, np.float32)))
+    assert error.message.endswith(f"autograd.{marker}()") and "helper(" in str(error)
+
+
 def test_in_per_thread_code(monkeypatch):
     @cl.kernel
     def kernel(x):

@@ -22,12 +22,16 @@ FUNCTIONS = (
     "roll", "round", "sigmoid", "sort", "take_along_axis", "topk", "zeros_like",
 )  # fmt: skip
 """Those that tile code can call here, and not in cuTile."""
+_GRADIENT_MARKERS = {"stop_gradient": "stop_gradient", "_call_with_gradient": "custom_gradient"}
+"""The functions through which a kernel reaches those of `ct.autograd`, and the names by which users know them."""
 
 
 def check(name: str, /, *args: Any, **kwargs: Any) -> None:
     """`name` is that of a function, a method or an operator, or a dot and that of an attribute."""
     if name in FUNCTIONS:
         Extension.FUNCTION.refuse(f"{name}()")
+    if name in _GRADIENT_MARKERS:
+        Extension.FUNCTION.refuse(f"autograd.{_GRADIENT_MARKERS[name]}()")
     if name.startswith("atomic_") and args:
         _atomic(name, args[0], kwargs)
         if name.startswith("atomic_store_"):
