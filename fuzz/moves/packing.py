@@ -56,6 +56,11 @@ def packed_tile(w: Writer, dtype: DType, shape: Shape, extents: list[int], index
     codes = _unpacked(w, words if order == 1 else f"{words}.transpose()", container, shape, axis, count, width)
 
     reach = (1 << width) - 1
+    if w.chance(0.25):
+        table = w.input(w.mostly(dtype, dt.float32, dt.int8), (w.mostly(reach + 1, w.randint(1, 40)),), (-1, 1))
+        index = f"{codes}.astype(ct.int32) + {w.mostly(-codes.low, 0, 3)}"
+        padding = ", padding_value=1" * w.chance(0.3)
+        return Tile(f"ct.gather({table}, {index}{padding}).astype(ct.{dtype})", dtype, shape, -1, 1)
     zero = "0"
     if codes.low == 0:
         row = w.input(w.choice([dt.uint8, dt.int32]), (1, shape[1]), (0, reach))

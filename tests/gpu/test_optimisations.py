@@ -16,6 +16,7 @@ from gpu import test_overlap as overlap
 from gpu import test_packed as packed
 from gpu import test_resources as resources
 from gpu import test_schedules as schedules
+from gpu import test_tables as tables
 from gpu import test_work_queues as work_queues
 from gpu.ir_text import HOPPER as TARGET
 from gpu.ir_text import tile_ir
@@ -172,6 +173,7 @@ CASES = {
     "split_loads": partial(packed.packed_case, "halves"),
     "packed_arithmetic": partial(packed.packed_case, "gptq"),
     "packed_conversions": narrow_weights,
+    "table_lookups": tables.matmul_case,
     "early_loads": partial(packed.packed_case, "fp4"),
     "packed_reads": narrow_weights,
     "late_operands": overlap.prepared_case,
@@ -199,6 +201,7 @@ CASES = {
 NOT_IN_THE_WORKLOADS = [
     "cluster_tiles",
     "strip_loops",
+    "table_lookups",
     "split_k_tile",
     "pipelined_rows",
     "pipelined_tiles",

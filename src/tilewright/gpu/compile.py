@@ -23,6 +23,7 @@ from tilewright.gpu.passes.group_blocks import group_blocks
 from tilewright.gpu.passes.hoist_reciprocals import hoist_reciprocals
 from tilewright.gpu.passes.insert_barriers import insert_barriers
 from tilewright.gpu.passes.load_early import load_early
+from tilewright.gpu.passes.look_up_tables import look_up_tables
 from tilewright.gpu.passes.multicast_loads import multicast_loads
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pingpong import pingpong
@@ -105,6 +106,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     # Who does what
     scale_blocks,
     unpack_fields,
+    look_up_tables,
     widen_atomics,
     sink_loads,
     configure,

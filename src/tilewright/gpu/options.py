@@ -54,6 +54,7 @@ OPTIMISATIONS = {
     "split_loads": Optimisation("an operand that is cut from a loaded tile, loaded by itself", Feature.ASYNC_COPY),
     "packed_arithmetic": Optimisation("arithmetic in 16-bit floats, where a wider type would give the same bits"),
     "packed_conversions": Optimisation("numbers of up to 8 bits, unpacked and converted two at a time"),
+    "table_lookups": Optimisation("a gather from a table of up to 32 entries, by shuffles"),
     "early_loads": Optimisation("scales of packed weights that no pipeline brings, loaded an iteration early"),
     "packed_reads": Optimisation("a packed operand read in words, with its rows dealt out to suit", Feature.ASYNC_COPY),
     "deferred_reductions": Optimisation("a loop's reduction across threads, made once after the loop"),

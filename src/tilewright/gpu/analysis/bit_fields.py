@@ -51,12 +51,26 @@ class BitFields:
         positions = np.arange(tile.size).reshape(tile.shape) * tile.dtype.bitwidth
         return BitFields(tile, positions, width, encoding)
 
+    @staticmethod
+    def within(tile: Value, known: Range | None) -> "BitFields | None":
+        """A computed integer that is small is the number in its own low bits."""
+        if known is None or not tile.dtype.is_integer or not BYTE <= tile.dtype.bitwidth <= 32:
+            return None
+        if known.low >= 0:
+            return BitFields.at_bottom(tile, max(known.high.bit_length(), 1), dtypes.uint8)
+        return BitFields.at_bottom(tile, max(~known.low, known.high).bit_length() + 1, dtypes.int8)
+
+    @property
+    def sign(self) -> int:
+        """The mask of a field's sign bit, if it is a signed integer."""
+        return (self.encoding is dtypes.int8) << self.width - 1
+
     @property
     def range(self) -> Range | None:
         """If they are integers."""
         if not (self.encoding and self.encoding.is_integer):
             return None
-        low = self.addend - (self.encoding.is_signed << self.width - 1)
+        low = self.addend - self.sign
         return Range(low, low + (1 << self.width) - 1)
 
     def fit(self, dtype: DType) -> bool:
@@ -65,8 +79,7 @@ class BitFields:
 
     def values(self) -> Array:
         """The integer that each pattern of bits stands for."""
-        sign = (self.encoding is dtypes.int8) << self.width - 1
-        return (np.arange(1 << self.width) ^ sign) - sign + self.addend
+        return (np.arange(1 << self.width) ^ self.sign) - self.sign + self.addend
 
     def are_the_bits_of(self, other: "BitFields") -> bool:
         is_alike = self.source is other.source and self.width == other.width
@@ -79,6 +92,11 @@ class BitFields:
         bits = tuple(int(flat[bit]) ^ start for bit in linear.index_bits(self.positions.shape))
         are_distinct = sum(bits).bit_count() == len(bits) - bits.count(0) and all(bit.bit_count() < 2 for bit in bits)
         return (start, bits) if are_distinct and np.array_equal(flat ^ start, linear.span(bits)) else None
+
+    def within_bytes(self) -> tuple[int, linear.Bases] | None:
+        """That map, if each field lies within a byte, and no element of the source must change places with another."""
+        found = None if (self.positions % BYTE + self.width > BYTE).any() else self.as_linear_map()
+        return found if found and found[0] < self.source.dtype.bitwidth else None
 
 
 class Tracer:

@@ -84,6 +84,8 @@ class Layouts:
                 yield op.a, op.tiling.layout("a")
             if op.tiling.unit is Unit.MMA and op.b in unpacked:
                 yield op.b, op.tiling.layout("b")
+        for look_up in program.all(g.LookUp):
+            yield look_up.table, _in_lanes(look_up.table, self.thread_bits, self.block_bits)
 
         accesses = program.all(g.Load, g.Store, g.Atomic)
         ranked = [(_strength(op), op.at, self.coalesced(op)) for op in accesses]
@@ -181,6 +183,8 @@ def operand_layout(op: Op, operand: Value, layout: Layout) -> Layout:
         return layout.through(linear.unpermute(op.source.shape, op.axes))
     if isinstance(op, ops.Broadcast | ops.Cat | ops.Insert):
         return layout.through(linear.project(op.result.shape, operand.shape))
+    if isinstance(op, g.LookUp) and operand is op.table:
+        return _in_lanes(operand, len(layout.threads), len(layout.blocks))
     if isinstance(op, g.Unpack):
         return packed_layout(layout, op.mapping, operand.shape)
     return layout
@@ -190,6 +194,12 @@ def packed_layout(layout: Layout, mapping: Bases, shape: tuple[int, ...]) -> Lay
     """Of the tile that holds the fields of one in `layout`. Elements that hold none of them lie in more registers."""
     held = layout.through(mapping)
     return Layout(held.registers + linear.without(linear.index_bits(shape), held.bits), held.threads, held.blocks)
+
+
+def _in_lanes(table: Value, thread_bits: int, block_bits: int) -> Layout:
+    """An entry for each lane, repeated through the warp, and in every other."""
+    entries = linear.index_bits(table.shape)
+    return Layout((), entries + (0,) * (thread_bits - len(entries)), (0,) * block_bits)
 
 
 def _alike(first: Value, *others: Value) -> Iterator[Link]:

@@ -9,7 +9,7 @@ folds them or takes them out of loops.
 """
 
 from tilewright.core import dtypes
-from tilewright.core.dtypes import FRACTION_BITS, DType, uint16, uint32
+from tilewright.core.dtypes import FRACTION_BITS, DType, int32, uint16, uint32
 from tilewright.core.modes import RoundingMode
 from tilewright.gpu.analysis.bit_fields import BYTE
 from tilewright.gpu.emit.builder import vector
@@ -37,6 +37,16 @@ def unpack(e: Emitter, op: g.Unpack) -> Value:
     else:
         floats = _from_integers(e, op, pairs)
     return floats if e.layout(op.result).registers else e.arrange(floats, (1,), ())
+
+
+@rules(g.LookUp)
+def look_up(e: Emitter, op: g.LookUp) -> Value:
+    """A shuffle heeds five bits of a lane's number. The table repeats through the warp, so a field needs no mask."""
+    pairs = Pairs(e, op)
+    lanes = e.concat([e.cast(e.apply("shr", *each), int32) for each in zip(pairs.words, pairs.offsets)])
+    registers = linear.index_bits(lanes.shape)
+    lanes = e.arrange(lanes, registers[1:] + registers[:1], registers if e.layout(op.result).registers else ())
+    return e.shuffle("idx", _like(e, e[op.table], lanes), lanes)
 
 
 class Pairs:

@@ -55,6 +55,9 @@ class Costs:
                 return self._elementwise(op, count - sharing) + self.issued(SIMPLE * QUOTIENT_SLOTS * sharing)
             case Elementwise() | Cast() | Select():
                 return FREE if self._is_fused(op) else self._elementwise(op, self.computed(op.result))
+            case g.LookUp():
+                count = self.layout(op.result).count
+                return self.issued(LOGIC * count) + self._shuffles(count)
             case g.Unpack():
                 return self.issued(UNPACKED_PAIR * (self.layout(op.result).count / 2))
             case g.Wgmma() | g.Mma():

@@ -191,6 +191,13 @@ class Unpack(Op):
         return (1 << fraction) + (self.encoding.is_signed << self.width - 1)
 
 
+@operation("g.look_up")
+class LookUp(Unpack):
+    """Gives the entries of `table` that the fields' bits name. It has one for each pattern, and they lie in lanes."""
+
+    table: Value = field(kw_only=True)
+
+
 # ---- Global memory
 
 

@@ -7,7 +7,7 @@ three instructions, and has no integer tile in between.
 """
 
 from tilewright.core import dtypes
-from tilewright.gpu.analysis.bit_fields import BYTE, BitFields, Tracer
+from tilewright.gpu.analysis.bit_fields import BitFields, Tracer
 from tilewright.gpu.analysis.matmuls import feeds_matmul
 from tilewright.gpu.analysis.program import Program, Reindexing
 from tilewright.gpu.analysis.ranges import Range, Ranges, Rearranging, rounds_to_nearest
@@ -73,8 +73,8 @@ class Finder:
         """The operation that gives the same numbers, if there is one."""
         traced = self.tracer.fields(op.result)
         unpack = traced and _as_operation(traced, op.result)
-        if not unpack and isinstance(op, Cast) and (known := self.ranges[op.source]):
-            computed = _within(op.source, known)
+        if not unpack and isinstance(op, Cast):
+            computed = BitFields.within(op.source, self.ranges[op.source])
             unpack = computed and _as_operation(computed, op.result)
         if not unpack:
             return None
@@ -84,26 +84,11 @@ class Finder:
         return None if is_index else unpack
 
 
-def _within(tile: Value, known: Range) -> BitFields | None:
-    """A computed integer that is small is the number in its own low bits."""
-    if not tile.dtype.is_integer or tile.dtype.bitwidth > 32:
-        return None
-    if known.low >= 0:
-        return BitFields.at_bottom(tile, max(known.high.bit_length(), 1), dtypes.uint8)
-    return BitFields.at_bottom(tile, max(~known.low, known.high).bit_length() + 1, dtypes.int8)
-
-
 def _as_operation(fields: BitFields, result: Value) -> g.Unpack | None:
-    """Each field must lie within a byte, and no element of the source may have to change places with another."""
     half = dtypes.float16 if result.dtype is dtypes.float32 else result.dtype
-    if not fields.encoding or not fields.fit(half) or (fields.positions % BYTE + fields.width > BYTE).any():
+    if not fields.encoding or not fields.fit(half) or not (places := fields.within_bytes()):
         return None
-    if not (found := fields.as_linear_map()):
-        return None
-    start, bits = found
-    if start >= fields.source.dtype.bitwidth:
-        return None
-    return g.Unpack(fields.source, start, bits, fields.width, fields.encoding, fields.addend)
+    return g.Unpack(fields.source, *places, fields.width, fields.encoding, fields.addend)
 
 
 def _replace(program: Program, op: Op, unpack: g.Unpack) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewright.core.dtypes import bfloat16, bool_, float4_e2m1fn, float16, float32, tfloat32, uint8
 from tilewright.core.errors import TileInternalError, TileTypeError
+from tilewright.core.target import WARP_THREADS
 from tilewright.gpu.analysis.layouts import operand_layout
 from tilewright.gpu.analysis.scratch import Scratch
 from tilewright.gpu.instructions import SCALED_RUNS
@@ -134,8 +135,16 @@ class GpuVerifier(TileVerifier):
     check_ConvertLayout = check_Share = check_ToShared = check_SharedLoad = check_same_elements
 
     def check_Unpack(self, op: g.Unpack) -> None:
-        result, unit = result_of(op), op.source.dtype.bitwidth
-        require(result.dtype in (float16, bfloat16), "it gives 16-bit floats")
+        require(result_of(op).dtype in (float16, bfloat16), "it gives 16-bit floats")
+        self.expect_fields(op)
+
+    def check_LookUp(self, op: g.LookUp) -> None:
+        require(op.table.dtype is result_of(op).dtype, "it gives the table's entries")
+        require(op.table.size == 1 << op.width <= WARP_THREADS, "the table needs a lane for each pattern of bits")
+        self.expect_fields(op)
+
+    def expect_fields(self, op: g.Unpack) -> None:
+        result, unit = op.result, op.source.dtype.bitwidth
         require(unit in (8, 16, 32) and len(op.bits) == linear.log2(result.size), "it needs a bit for each index bit")
         require((op.start | sum(op.bits)) < op.source.size * unit, "the fields must lie inside the source")
         require((op.start | sum(op.bits)) % 8 + op.width <= 8, "a field must lie within a byte")
