@@ -191,3 +191,19 @@ def test_a_reshape_or_a_mask_does_not_make_the_tiles_of_a_chain_whole(is_masked)
     args = empty(256, 128), empty(256, 128), empty(256, dtype=np.float32), empty(128, 128, dtype=np.float32), is_masked
     accumulator, scores = 128 * 128, 128 * 64
     assert accumulator + scores <= peak_words(Program(tile_ir(masked_chain, args))) < accumulator + 2 * scores
+
+
+@ct.kernel
+def normed_product(a, b, out, how: ct.Constant[str]):
+    y = ct.zeros((64, 512), ct.float32)
+    for k in range(a.shape[1] // 64):
+        y = ct.mma(ct.load(a, (0, k), (64, 64)), ct.load(b, (k, 0), (64, 512)), y)
+    squares = y * y
+    total = ct.sum(squares, axis=1, keepdims=True)
+    ct.store(out, (0, 0), y / total + squares if how == "kept" else y / total)
+
+
+@pytest.mark.parametrize(("how", "tiles"), [("only summed", 1), ("kept", 2)])
+def test_a_tile_that_is_only_reduced_is_never_whole(how, tiles):
+    args = empty(64, 128), empty(128, 512), empty(64, 512, dtype=np.float32), how
+    assert peak_words(Program(tile_ir(normed_product, args))) == tiles * 64 * 512

@@ -50,6 +50,21 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
         tiles = {origin(program.corners.unmasked(tile)) for tile in tiles} - absent
         return {tile for tile in tiles if tile not in program.rematerialised and not _is_only_multiplied(program, tile)}
 
+    def words(tiles: set[Value]) -> int:
+        return sum(elements(tile) * tile.dtype.bytes for tile in tiles) // WORD
+
+    def before_chains(tiles: set[Value], kept: set[Value]) -> set[Value]:
+        """What elementwise steps make `tiles` from. A sum of squares needs its tile whole, but not the squares."""
+        sources, pending, seen = set(), list(tiles), set(tiles)
+        while pending:
+            tile = pending.pop()
+            if tile in kept or not isinstance(tile.op, Elementwise | Cast | Select):
+                sources.add(tile)
+            else:
+                pending += (fresh := held(tile.op) - seen)
+                seen |= fresh
+        return sources
+
     def peak_in(block: Block, live_after: set[Value]) -> int:
         live, peak = set(live_after), 0
         for op in reversed(block.ops):
@@ -60,9 +75,11 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
                 peak = max(peak, peak_in(op.body, live | invariant))
             elif not (is_passed or isinstance(op, ops.Reduce | ops.Scan)):
                 peak = max([peak, *(peak_in(region, live) for region in op.regions())])
-            live |= held(op) - inside
-            if not is_passed:
-                peak = max(peak, sum(elements(tile) * tile.dtype.bytes for tile in live) // WORD)
+            later, live = live, live | held(op) - inside
+            if around_matmuls and isinstance(op, ops.Reduce):
+                peak = max(peak, min(words(live), words(later | before_chains(live - later, later))))
+            elif not is_passed:
+                peak = max(peak, words(live))
         return peak
 
     return peak_in(program.body, set())
