@@ -154,3 +154,36 @@ def test_a_row_that_the_producer_needs_for_an_address_stays_out_of_the_stage():
     weights[...] = np.arange(64)
     run("sim sm_90", follow_the_weights, (1,), (a, b, weights, old, out))
     assert (out == a.astype(f32) @ b * weights[0] + old).all()
+
+
+@ct.kernel
+def rotate(a, b, cos, sin, out, TN: Int):
+    """A projection into heads of 128, and their rotary embedding."""
+    heads = tile_of_matmul(a, b, 0, 128, TN).reshape((128, TN // 128, 128))
+    c, s = ct.load(cos, (0, 0), (128, 64))[:, None, :], ct.load(sin, (0, 0), (128, 64))[:, None, :]
+    x, y = heads[:, :, :64], heads[:, :, 64:]
+    ct.store(out, (0, 0), ct.cat((x * c - y * s, y * c + x * s), 2).reshape((128, TN)).astype(out.dtype))
+
+
+def rotate_arguments(tn):
+    cos, sin = (np.round(normal(128, 64, dtype=f32, seed=seed)) for seed in (1, 2))
+    return whole(128, 64), whole(64, tn), cos, sin, empty(128, tn, dtype=np.float16), tn
+
+
+def test_an_accumulator_that_is_cut_and_joined_stays_in_its_threads():
+    result = lowered(rotate, rotate_arguments(256))
+    assert result.count("g.wgmma") and result.count("g.tma_store") and not result.count("g.convert_layout")
+    assert "parts" not in report(rotate, rotate_arguments(256))
+
+
+def test_the_estimate_sees_no_spill_in_a_chain_of_elementwise_steps():
+    estimate = ct.explain(rotate, rotate_arguments(256), "sm_90", grid=(1024,)).estimate
+    assert estimate.microseconds > 0 and not any("spills" in str(each) for each in estimate.advice)
+
+
+@pytest.mark.parametrize("place", HOPPER)
+def test_a_rotary_epilogue_is_right(place):
+    a, b, cos, sin, out, _ = args = rotate_arguments(128)
+    run(place, rotate, (1,), args)
+    x, y = np.split(a.astype(f32) @ b, 2, axis=1)
+    np.testing.assert_array_equal(out, np.hstack([x * cos - y * sin, y * cos + x * sin]).astype(np.float16))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from tilewright.gpu.analysis.contiguity import SECTOR
 from tilewright.gpu.analysis.corners import odd_bits
 from tilewright.gpu.analysis.program import Program, is_load, origin
+from tilewright.gpu.analysis.scratch import choosing_bits
 from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.attributes import leading
 from tilewright.gpu.ir.types import is_tile
@@ -64,13 +65,15 @@ class Layouts:
 
         found: dict[Value, Layout] = {}
         for anchor in self._anchors():
-            pending = deque([anchor])
+            pending, is_accumulator = deque([anchor]), isinstance(anchor[0].op, g.Mma)
             while pending:
                 value, layout = pending.popleft()
                 if value.size > 1 and value not in found:
                     found[value] = layout
                     for follower, mapping in followers[value]:
                         pending.append((follower, layout if mapping is None else layout.through(mapping)))
+                    if is_accumulator and not layout.replicas:
+                        pending += _joined(self.program, value, layout)
         return {value: layout for value, layout in found.items() if value not in rematerialised}
 
     def _anchors(self) -> Iterator[tuple[Value, Layout]]:
@@ -200,6 +203,14 @@ def _in_lanes(table: Value, thread_bits: int, block_bits: int) -> Layout:
     """An entry for each lane, repeated through the warp, and in every other."""
     entries = linear.index_bits(table.shape)
     return Layout((), entries + (0,) * (thread_bits - len(entries)), (0,) * block_bits)
+
+
+def _joined(program: Program, part: Value, layout: Layout) -> Iterator[tuple[Value, Layout]]:
+    """The tiles that `cat` makes of `part`, each laid out so that a thread keeps its elements of all the parts."""
+    for op in program.users.get(part, ()):
+        if isinstance(op, ops.Cat):
+            placed = layout.through(linear.embed(part.shape, op.result.shape))
+            yield op.result, Layout(placed.registers + choosing_bits(op.result, part), placed.threads, placed.blocks)
 
 
 def _alike(first: Value, *others: Value) -> Iterator[Link]:

@@ -12,6 +12,9 @@ from tilewright.ir.nodes import Block, Op, Value
 from tilewright.layout.shared import WORD, aligned
 from tilewright.tile import ops
 
+Codeless = Constant | ops.Iota | ops.Broadcast | ops.Reshape | ops.Extract | ops.Cat
+"""The operations that put no copy of a tile beside it."""
+
 TILE_REGISTERS = 200
 """Of a thread's 232 to 255, those that tiles may fill before ptxas spills addresses and temporaries."""
 
@@ -105,11 +108,11 @@ def resident_blocks(program: Program) -> int | None:
 def _is_step_of_chain(op: Op) -> bool:
     """Between matmuls, ptxas works through elementwise steps a few elements at a time, so their tiles are never whole.
 
-    A change of indices makes no code, and a branch around such steps, as a mask has, leaves them elementwise.
+    A `Codeless` step only names registers, and a branch around such steps, as a mask has, leaves them elementwise.
     """
     if isinstance(op, If):
         return all(_is_step_of_chain(inner) for region in op.regions() for inner in region.ops[:-1])
-    return isinstance(op, Elementwise | Cast | Select | Constant | ops.Broadcast | ops.Iota | ops.Reshape)
+    return isinstance(op, Elementwise | Cast | Select | Codeless)
 
 
 def _is_only_multiplied(program: Program, tile: Value) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from tilewright.core.location import Location
 from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, REGISTER_GRANULE, WARP_THREADS, Target
 from tilewright.gpu.analysis.program import Program, Reindexing, defined_in
+from tilewright.gpu.analysis.registers import Codeless
 from tilewright.gpu.estimate.cards import SCHEDULERS
 from tilewright.gpu.estimate.costs import Arithmetic
 from tilewright.gpu.ir import ops as g
@@ -43,23 +44,28 @@ def pressure(module: Module) -> Pressure:
 
     It loads whole tiles early if it can. If that would spill, it loads those that such a chain reads as it goes.
     """
-    eager = _pressure(module, defers_loads=False)
+    eager = _pressure(module, is_thrifty=False)
     limit = register_limit(module)
     if eager.registers <= limit:
         return eager
-    thrifty = _pressure(module, defers_loads=True)
+    thrifty = _pressure(module, is_thrifty=True)
     return thrifty if thrifty.registers > limit else replace(eager, registers=limit)
 
 
-def _pressure(module: Module, defers_loads: bool) -> Pressure:
+def _pressure(module: Module, is_thrifty: bool) -> Pressure:
     partition = module.partitions[0]
     program = Program(module, partition)
 
-    def is_deferred(op: g.Load) -> bool:
+    def is_deferred(op: g.Load | g.SharedLoad) -> bool:
         readers = program.readers(op.result)
         return all(isinstance(each, Arithmetic) and program.blocks[each] is program.blocks[op] for each in readers)
 
-    deferred = {op.result for op in program.all(g.Load) if defers_loads and is_deferred(op)}
+    loads = [op for op in program.ops if isinstance(op, g.Load | g.SharedLoad)]
+    deferred = {op.result for op in loads if is_thrifty and is_deferred(op)}
+
+    def is_in_chain(op: Op) -> bool:
+        is_spared = isinstance(op, Codeless) or not deferred.isdisjoint(op.results)
+        return isinstance(op, Arithmetic) or (is_thrifty and is_spared)
 
     def holder(value: Value) -> Value:
         while isinstance(value.op, Reindexing | ops.Broadcast | Bitcast):
@@ -82,7 +88,7 @@ def _pressure(module: Module, defers_loads: bool) -> Pressure:
         live = set(live_after)
         for op in reversed(block.ops):
             is_structure = isinstance(op, For | Loop | If | g.ForEachBlock)
-            if not (is_structure or isinstance(op, Arithmetic)) and (now := sum(map(words, live))) >= most:
+            if not (is_structure or is_in_chain(op)) and (now := sum(map(words, live))) >= most:
                 most, where, tiles = now, op, set(live)
             live -= set(op.results)
             inside = defined_in(op)
