@@ -14,6 +14,7 @@ from gpu import test_loop_spellings as loop_spellings
 from gpu import test_operand_buffers as buffers
 from gpu import test_overlap as overlap
 from gpu import test_packed as packed
+from gpu import test_realignment as realignment
 from gpu import test_resources as resources
 from gpu import test_schedules as schedules
 from gpu import test_tables as tables
@@ -150,6 +151,7 @@ CASES = {
     "vectors": add,
     "aligned_gathers": alignment.convolution,
     "realigned_loads": alignment.odd_rows,
+    "realigned_stores": partial(realignment.odd_copy, np.float16, margin=0),
     "merged_k_tiles": contractions.min_plus,
     "scalar_inductions": alignment.advancing_offsets,
     "contractions": contractions.min_plus,

@@ -31,7 +31,7 @@ from tilewright.gpu.passes.pipeline_loads import pipeline_loads
 from tilewright.gpu.passes.prefetch import prefetch
 from tilewright.gpu.passes.read_in_place import read_in_place
 from tilewright.gpu.passes.read_packed import read_packed
-from tilewright.gpu.passes.realign_loads import realign_loads
+from tilewright.gpu.passes.realign_accesses import realign_accesses
 from tilewright.gpu.passes.release_stages import release_stages
 from tilewright.gpu.passes.remove_conversions import remove_conversions
 from tilewright.gpu.passes.report_hints import report_hints
@@ -122,7 +122,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     multicast_loads,
     # Where each tile lies
     read_in_place,
-    realign_loads,
+    realign_accesses,
     read_packed,
     assign_layouts,
     remove_conversions,

@@ -22,7 +22,8 @@ class Optimisation:
 OPTIMISATIONS = {
     "vectors": Optimisation("accesses of up to 16 bytes"),
     "aligned_gathers": Optimisation("a gather that a constant shifts, cut out of aligned ones"),
-    "realigned_loads": Optimisation("an operand whose rows start at any address, cut out of aligned loads"),
+    "realigned_loads": Optimisation("rows that start at any address, cut out of aligned loads"),
+    "realigned_stores": Optimisation("rows that start at any address, shifted between lanes into aligned stores"),
     "scalar_inductions": Optimisation("a loop's tile of offsets that advance together, carried as one number"),
     "contractions": Optimisation("a reduction of a function of two broadcast tiles, blocked as a matmul is"),
     "strip_mining": Optimisation("a block whose tiles overflow the registers, run in parts", alias="halving"),

@@ -64,6 +64,19 @@ class PermuteBytes(Op):
     selector: Value
 
 
+@operation("t.funnel_shift")
+class FunnelShift(Op):
+    """shf.r of uint32 words: the word that starts `amount` bits into `low` and `high`.
+
+    The amount counts modulo 32, or if it is `clamped`, as 32 at most.
+    """
+
+    low: Value
+    high: Value
+    amount: Value
+    clamped: bool = False
+
+
 @operation("t.lop3")
 class Lop3(Op):
     """Any function of the bits of three uint32 words: bit 4a + 2b + c of the `table`."""

@@ -68,12 +68,12 @@ class ThreadVerifier(Verifier):
         require(len({part.dtype for part in op.parts}) == 1, "it needs parts of one dtype")
         self.gives(op, op.parts[0].dtype, sum(part.size for part in op.parts))
 
-    def check_PermuteBytes(self, op: ops.PermuteBytes | ops.Lop3) -> None:
+    def check_PermuteBytes(self, op: ops.PermuteBytes | ops.FunnelShift | ops.Lop3) -> None:
         self.gives(op, uint32, max(operand.size for operand in op.operands()))
         for operand in op.operands():
             self.expect(operand, op.result.type, "an operand")
 
-    check_Lop3 = check_PermuteBytes
+    check_FunnelShift = check_Lop3 = check_PermuteBytes
 
     def check_Get(self, op: ops.Get) -> None:
         self.takes(op, int32, 1, "index")

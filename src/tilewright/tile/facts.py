@@ -131,6 +131,9 @@ class Facts:
                 self._iterate(op)
             elif isinstance(op, ops.ListItem) and op.table in self._lists:
                 self._describe(self._lists[op.table], op.results)
+            elif not op.results:
+                for region in op.regions():
+                    self._visit(region)
             elif len(op.results) == 1 and not isinstance(op.result.type, Handle):
                 unknown = Progression((None,) * linear.log2(op.result.size))
                 self._known[op.result] = self._derive(op) or unknown

@@ -35,7 +35,7 @@ REGISTER_FILE = 65536
 
 _PURE = (
     *(arith.Constant, arith.Elementwise, arith.Select, arith.Cast, arith.Bitcast),
-    *(ops.Linear, ops.Pick, ops.Concat, ops.PermuteBytes, ops.Lop3),
+    *(ops.Linear, ops.Pick, ops.Concat, ops.PermuteBytes, ops.FunnelShift, ops.Lop3),
 )
 _SAME_IN_EVERY_BLOCK = ("tid", "ntid", "nctaid", "laneid", "warpid")
 

@@ -94,6 +94,15 @@ def permute_bytes(program: Program, op: ops.PermuteBytes) -> Step:
     return computing(program, op, permuted)
 
 
+@rules(ops.FunnelShift)
+def funnel_shift(program: Program, op: ops.FunnelShift) -> Step:
+    def shifted(low: Array, high: Array, amount: Array) -> Array:
+        both = low.astype(np.uint64) | high.astype(np.uint64) << 32
+        return (both >> (np.minimum(amount, 32) if op.clamped else amount & 31)).astype(np.uint32)
+
+    return computing(program, op, shifted)
+
+
 @rules(ops.Lop3)
 def lop3(program: Program, op: ops.Lop3) -> Step:
     rows = [row for row in range(8) if op.table >> row & 1]

@@ -91,6 +91,13 @@ def odd_bits(where: g.Locate) -> Bases:
     return tuple(bit for bits, side in zip(linear.axis_bits(where.result.shape), sides) for bit in bits[twos(side) :])
 
 
+def is_padding(where: g.Locate, index: int) -> bool:
+    """Whether the element at this index of the tile lies beyond a real side."""
+    shape = where.result.shape
+    sides = where.accessed if isinstance(where, g.TileAt) else shape
+    return any(linear.compose(linear.coordinate(shape, axis), (index,))[0] >= side for axis, side in enumerate(sides))
+
+
 def _behind(op: Op, result: Value, sides: Shape) -> list[Need]:
     """What of its operands an operation needs for this corner of a result."""
     match op:

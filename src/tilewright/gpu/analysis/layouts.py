@@ -126,6 +126,8 @@ class Layouts:
         L1 gathers a warp's loads, so those need only fill chunks. Stores go through to L2, and must fill sectors.
         """
         footprint = access.where.footprint
+        if isinstance(access, g.Store) and footprint.segment and footprint.can_store(self.coalesced(access)):
+            return footprint.can_store(layout)
         wanted = min(
             shared.CHUNK if isinstance(access, g.Load) else SECTOR, footprint.coalesced(self.coalesced(access))
         )
@@ -140,7 +142,7 @@ class Layouts:
         run = footprint.order[: _widest(op) + 2]
         order = run + linear.without(held.registers, run)[:3]
         narrow = Layout.blocked(order + linear.without(footprint.order, order), _widest(op), self.thread_bits)
-        if self.block_bits:
+        if self.block_bits or footprint.segment:
             return choices[0]
         if isinstance(op, g.Store) and _has_long_odd_rows(op):
             # Warps take whole rows. A thread's elements of one row then share an address, which saves its registers.

@@ -15,6 +15,9 @@ from tilewright.tile import ops
 LARGEST_IMMEDIATE = 1 << 20
 """In elements. An instruction's offset has 24 bits with its sign, and an element up to eight bytes."""
 
+BELOW = {"lt": "lt", "le": "le", "ge": "lt", "gt": "le"}
+"""For each relation of a ramp to its limit, the comparison that is true before the ramp crosses the limit."""
+
 
 @rules(ops.View, g.TileAt, g.ElementsAt)
 def left_to_the_access(e: Emitter, op: Op) -> None:
@@ -43,6 +46,9 @@ def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
         else:
             assert isinstance(where, g.ElementsAt)
             index = e.arrange(e[where.indices[axis]], layout.registers, computed)
+            if axis == where.along:  # Lanes store for each other, so even one whose index has overflowed must agree.
+                own = e.own(layout, position_in_segment(where))
+                index = e.add(e.cast(e.apply("sub", index, e.cast(own, index.dtype)), int64), e.cast(own, int64))
         spread = e.add(spread, e.apply("mul", e.cast(index, int64), stride))
 
     def in_bytes(elements: Value) -> Value:
@@ -53,6 +59,11 @@ def addresses(e: Emitter, where: g.Locate, registers: Bases) -> Value:
     are_distinct_bits = sum(immediates.values()).bit_count() == sum(each.bit_count() for each in immediates.values())
     terms = [immediates] if are_distinct_bits else [{bit: distance} for bit, distance in immediates.items()]
     return e.add(result, *(in_bytes(e.linear(tuple(term.get(bit, 0) for bit in registers))) for term in terms))
+
+
+def position_in_segment(where: g.Locate) -> Bases:
+    """The map from an element's index in the tile to its place in its segment."""
+    return linear.positions(where.footprint.segment_bits, linear.index_bits(where.result.shape))
 
 
 def _narrow_offsets(e: Emitter, where: g.ElementsAt, registers: Bases) -> Value:
@@ -72,10 +83,18 @@ def validity(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
 
     assert isinstance(where, g.ElementsAt)
     conditions = [e.arrange(e[where.mask], held, registers)] if where.mask else []
-    for index, extent in zip(where.indices, extents):
-        wide = unsigned(max(index.dtype.bitwidth, extent.dtype.bitwidth))  # so a negative index is too large
-        conditions.append(e.apply("lt", e.cast(e.arrange(e[index], held, registers), wide), e.cast(extent, wide)))
+    conditions += [_in_bounds(e, where, axis, registers) for axis in range(len(extents))]
+    for ramp, relation, limit in zip(where.ramps, where.relations, where.limits):
+        below = e.apply(BELOW[relation], *(e.arrange(e[tile], held, registers) for tile in (ramp, limit)))
+        conditions.append(below if relation == BELOW[relation] else e.apply("not", below))
     return e.all(*conditions)
+
+
+def _in_bounds(e: Emitter, where: g.ElementsAt, axis: int, registers: Bases) -> Value:
+    index, extent = where.indices[axis], e[where.array.extents[axis]]
+    wide = unsigned(max(index.dtype.bitwidth, extent.dtype.bitwidth))  # so a negative index is too large
+    own = e.arrange(e[index], e.layout(where.result).registers, registers)
+    return e.apply("lt", e.cast(own, wide), e.cast(extent, wide))
 
 
 def reality(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
@@ -85,8 +104,11 @@ def reality(e: Emitter, where: g.Locate, registers: Bases) -> Value | None:
     return e.all(*(each for axis in range(len(where.steps)) for each in _before_padding(e, where, axis, registers)))
 
 
-def validity_along(e: Emitter, where: g.TileAt, axis: int, registers: Bases) -> Value | None:
+def validity_along(e: Emitter, where: g.Locate, axis: int, registers: Bases) -> Value | None:
     """The part of `validity` that depends on the coordinates along one axis."""
+    if isinstance(where, g.ElementsAt):
+        return _in_bounds(e, where, axis, registers) if where.checked else None
+    assert isinstance(where, g.TileAt)
     bound = _within(e, where, axis, e[where.array.extents[axis]], registers) if where.checked else None
     return e.all(bound, *_before_padding(e, where, axis, registers))
 
@@ -109,15 +131,24 @@ def _within(e: Emitter, where: g.TileAt, axis: int, extent: Value, registers: Ba
     if step == side == 1:
         return e.apply("lt", e.cast(index, natural), e.cast(extent, natural))
     own, coordinates = e.own(e.layout(where.result), along), e.linear(linear.compose(along, registers))
+    start, stop = range_within(e, where, axis)
+    has_started = start and e.apply("le", e.apply("sub", start, own), coordinates)
+    is_before_end = e.apply("lt", coordinates, e.apply("sub", stop, own))
+    return e.apply("and", has_started, is_before_end) if has_started else is_before_end
+
+
+def range_within(e: Emitter, where: g.TileAt, axis: int) -> tuple[Value | None, Value]:
+    """The tile's coordinates along an axis at which the array starts and stops. It starts at 0 if that is None."""
+    extent, index = e[where.array.extents[axis]], e[where.index[axis]]
+    side, step, natural = where.accessed[axis], where.steps[axis], unsigned(extent.dtype.bitwidth)
     if side <= step <= extent.dtype.limits[1]:  # A tile that starts before the array also ends before it.
         starts_inside = e.apply("le", e.cast(index, natural), e.apply("div", e.cast(extent, natural), step))
         room = e.cast(e.apply("min", e.apply("sub", extent, e.apply("mul", index, step)), side), int32)
-        return e.apply("lt", coordinates, e.apply("sub", e.select(starts_inside, room, e.int32(0)), own))
+        return None, e.select(starts_inside, room, e.int32(0))
 
     def clamped(distance: Value) -> Value:
         return e.cast(e.apply("max", e.apply("min", distance, side), 0), int32)
 
     first = e.apply("mul", e.cast(index, int64), step)
-    room = clamped(e.apply("sub", e.cast(extent, int64), first))
-    has_started = e.apply("le", e.apply("sub", clamped(e.apply("neg", first)), own), coordinates)
-    return e.apply("and", has_started, e.apply("lt", coordinates, e.apply("sub", room, own)))
+    stop = clamped(e.apply("sub", e.cast(extent, int64), first))
+    return clamped(e.apply("neg", first)), stop

@@ -6,7 +6,8 @@ from tilewright.core.modes import MemoryOrder
 from tilewright.gpu.emit.addresses import addresses, reality, validity
 from tilewright.gpu.emit.builder import register_type, vector
 from tilewright.gpu.emit.emitter import Emitter, rules
-from tilewright.gpu.emit.realignment import realigned_load
+from tilewright.gpu.emit.realigned_rows import realigned_load, realigned_store
+from tilewright.gpu.emit.realignment import realigned_operand
 from tilewright.gpu.emit.shared import SharedTile
 from tilewright.gpu.ir import ops as g
 from tilewright.ir.nodes import Value, Values
@@ -41,8 +42,8 @@ def _in_vectors(e: Emitter, op: g.Load | g.Store | g.Atomic, move: Move) -> Valu
 
 @rules(g.Load)
 def load(e: Emitter, op: g.Load) -> Values:
-    if op.vector and not op.where.footprint.aligned:
-        return (realigned_load(e, op),)
+    if op.is_realigned:
+        return (realigned_operand(e, op) if e.config.pipelined else realigned_load(e, op),)
     layout, dtype = e.layout(op.at), register_type(op.result.dtype)
     reader = None if op.order is MemoryOrder.WEAK else e.is_first(layout)
 
@@ -59,6 +60,9 @@ def load(e: Emitter, op: g.Load) -> Values:
 def store(e: Emitter, op: g.Store) -> None:
     layout = e.layout(op.at)
     writer = e.all(e.is_first(layout), e.optional(op.when))
+    if op.is_realigned:
+        realigned_store(e, op, writer)
+        return
 
     def move(inner: Bases, outer: Bases, where: Value, valid: Value | None) -> Values:
         data, when = e.arrange(e[op.tile], layout.registers, inner + outer), e.all(valid, writer)

@@ -5,6 +5,9 @@
 
 A chunk is read only if it holds an element that is wanted, so it lies in the same page as that. There are no branches,
 not even at the array's edges: ptxas would move loads down past them, and each would then be waited for in turn.
+
+`realigned_operand` is for a producer, whose threads have the same columns of many rows and so share a predicate for
+each column. With the ranges of `realigned_rows.py` in their place, a 128 x 256 matmul loses 4%.
 """
 
 from functools import reduce
@@ -25,7 +28,7 @@ CHUNK = 2 * WORD
 """Bytes. A vector then waits in six registers, and a producer can wait for all 16 of a 64 x 256 tile at once."""
 
 
-def realigned_load(e: Emitter, op: g.Load) -> Value:
+def realigned_operand(e: Emitter, op: g.Load) -> Value:
     """A tiled load's `fill` has one value throughout, which no shift changes."""
     where, held, dtype = op.where, e.layout(op.at).registers, op.result.dtype
     assert isinstance(where, g.TileAt) and where.footprint.rows
@@ -41,6 +44,28 @@ def realigned_load(e: Emitter, op: g.Load) -> Value:
         words = e.apply("and", words, mask)
         words = e.apply("or", words, e.apply("and", fill, e.apply("not", mask))) if fill else words
     return e.arrange(e.bitcast(words, dtype), op.vector + outer, held)
+
+
+def read_chunks(
+    e: Emitter, op: g.Load, first: Value, wanted: Value, has_row: Value | None, fill: Value | None = None
+) -> list[Value]:
+    """The words of the chunks that hold each vector, from the address `first` on. Each has an element for each vector.
+
+    `wanted` has a bit for each byte from there. Without a row, the words are `fill`, or zero.
+    """
+    count = 2 * first.size
+
+    def chunk(offset: int) -> list[Value]:
+        needed = e.apply("and", e.apply("shr", wanted, offset), (1 << CHUNK) - 1)
+        when = e.all(has_row, e.apply("ne", needed, 0))
+        load = t.Load(t.Space.GLOBAL, e.add(first, offset), 2, when, fill and e.head(fill, count), needed=needed)
+        load.read_only = op.read_only
+        loaded = e.value(load, uint32, vector(count))
+        bits = linear.index_bits(loaded.shape)
+        return [e.arrange(loaded, bits, bits[1:], word) for word in range(2)]
+
+    size = op.result.dtype.bytes << len(op.vector)
+    return [word for offset in range(0, size + CHUNK, CHUNK) for word in chunk(offset)]
 
 
 def _wanted_bytes(e: Emitter, op: g.Load, outer: Bases, in_row: Value | None) -> Value:
@@ -59,25 +84,13 @@ def _shifted_words(
     e: Emitter, op: g.Load, outer: Bases, wanted: Value, has_row: Value | None, fill: Value | None
 ) -> Value:
     """The words of the vectors that `outer` counts. Bytes that are not `wanted` are undefined."""
-    element, count = op.result.dtype.bytes, 1 << len(outer)
+    element = op.result.dtype.bytes
     starts = addresses(e, op.where, outer)
     # Vectors that are a multiple of a chunk's elements apart along any axis are shifted alike.
     near = [bit for bits in axis_bits(op.at.shape) for bit in bits[: log2(CHUNK // element)]]
     shifting = tuple(bit for bit in outer if bit in near)
     shift = e.arrange(e.cast(e.apply("and", e.arrange(starts, outer, shifting), CHUNK - 1), int32), shifting, outer)
-    first, wanted = e.apply("and", starts, -CHUNK), e.apply("shl", wanted, shift)
-
-    def chunk(offset: int) -> list[Value]:
-        """Its two words, each as a vector with an element for each of the tile's vectors."""
-        needed = e.apply("and", e.apply("shr", wanted, offset), (1 << CHUNK) - 1)
-        when = e.all(has_row, e.apply("ne", needed, 0))
-        load = t.Load(t.Space.GLOBAL, e.add(first, offset), 2, when, fill and e.head(fill, 2 * count), needed=needed)
-        load.read_only = op.read_only
-        loaded = e.value(load, uint32, vector(2 * count))
-        bits = linear.index_bits(loaded.shape)
-        return [e.arrange(loaded, bits, bits[1:], word) for word in range(2)]
-
-    window = [word for offset in range(0, (element << len(op.vector)) + CHUNK, CHUNK) for word in chunk(offset)]
+    window = read_chunks(e, op, e.apply("and", starts, -CHUNK), e.apply("shl", wanted, shift), has_row, fill)
     window = [e.select(e.test(shift, WORD), later, word) for word, later in pairwise(window)]
     amount = e.cast(e.apply("mul", e.apply("and", shift, WORD - 1), 8), uint64)
     by_word = e.concat([_funnel(e, low, high, amount) for low, high in pairwise(window)])

@@ -23,6 +23,7 @@ from tilewright.ir.nodes import Effect
 from tilewright.layout import linear
 from tilewright.layout.linear import Bases, log2
 from tilewright.layout.registers import Layout
+from tilewright.layout.shared import WORD
 
 FAR = 1 << 30
 """The distance, in bytes, between elements of which nothing is known."""
@@ -30,8 +31,10 @@ L1_CAPACITY = 32 * 1024
 """An array of this many bytes stays in L1, beside the tiles that stream through it."""
 MERGING_BLOCKS = 4
 """So many consecutive blocks run near enough to each other for their requests of one line to be merged."""
-REALIGNING_SLOTS = 24
-"""For a vector that is not aligned: two more loads, their conditions, and the selections, shifts and masks."""
+REALIGNING_SLOTS = {g.Load: 24, g.Store: 32}
+"""For a vector that is not aligned: the further accesses, their conditions, and the shifts and shuffles."""
+RANGE_SLOTS = 16
+"""For each place of such a vector along its row: finding which of its elements are accessed."""
 SPLIT_SECTORS = 2
 """TMA's time in L2 for rows that start within a sector. On an H100 that costs a matmul a third."""
 
@@ -234,8 +237,11 @@ class Traffic:
         packing = where.footprint.element << len(vector) < 4
         slots = instructions * (1 + addressing + packing) + 2 * CONTROL_SLOTS * rank
         wavefronts = access.touched(vector + layout.lanes, LINE)
-        if vector and not where.footprint.aligned:
-            slots, wavefronts = slots + instructions * REALIGNING_SLOTS, 3 * wavefronts
+        if isinstance(op, g.Load | g.Store) and op.is_realigned:
+            places = 1 << len(set(where.footprint.segment_bits).intersection(layout.registers).difference(vector))
+            slots += instructions * REALIGNING_SLOTS[type(op)] + min(places, instructions) * RANGE_SLOTS
+            shuffles = 2 * (where.footprint.element << len(vector)) // WORD
+            wavefronts = wavefronts + shuffles + 1 if access.writes else 3 * wavefronts
         warps = costs.warps >> (layout.warps.count(0) if access.writes else 0)
         return costs.issued(SIMPLE * slots) + Cost.of(shared=instructions * wavefronts * max(warps, 1))
 

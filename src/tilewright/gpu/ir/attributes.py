@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tilewright.layout.linear import Bases
 from tilewright.layout.registers import Layout
@@ -34,7 +35,9 @@ class Footprint:
     `order` has the tile's index bits, from the one that moves least in memory. Its first `run` bits count consecutive
     elements. Of those, the first `vector` make an aligned access of at most 16 bytes, and of those, the first
     `uniform` are all in bounds or all out. `steps` has the distance in elements for each index bit, where it is known.
-    Only a load's vector may be not `aligned`, which means that it can start at any element.
+
+    With a `segment`, the access is realigned: its vectors may start at any element. The first `segment` bits count
+    elements of one row, among which those that are accessed are consecutive.
     """
 
     element: int
@@ -44,12 +47,25 @@ class Footprint:
     vector: int
     uniform: int
     rows: Rows | None = None
-    aligned: bool = True
+    segment: int = 0
+
+    @property
+    def segment_bits(self) -> Bases:
+        return self.order[: self.segment]
 
     def vector_in(self, layout: Layout) -> Bases:
         """The registers of `layout` that one instruction can move."""
         held = leading(self.order[: self.vector], among=layout.registers)
-        return held if self.aligned or len(held) == self.vector else ()
+        return () if self.segment and len(held) < self.vector else held
+
+    def lanes_in(self, layout: Layout) -> Bases:
+        """The first lanes of `layout`, as far as they hold a segment's vectors in their order."""
+        following = self.order[len(self.vector_in(layout)) : self.segment]
+        return tuple(bit for bit, _ in takewhile(lambda pair: pair[0] == pair[1], zip(following, layout.lanes)))
+
+    def can_store(self, layout: Layout) -> bool:
+        """Whether a realigned store has vectors in `layout`, and a lane for each element of its two narrow ends."""
+        return 0 < len(self.vector_in(layout)) < len(self.lanes_in(layout))
 
     def coalesced(self, layout: Layout) -> int:
         """How many consecutive bytes one instruction of a warp covers."""

@@ -238,6 +238,10 @@ class ElementsAt(Locate):
     """An element for each position of the `indices` at which the `mask` holds.
 
     The offsets along the `narrow` axes add up to a number that fits in 32 bits, for every element that is accessed.
+
+    If its footprint has a segment, only the index of the axis `along` changes within that, and the `mask` does not.
+    The rest of the kernel's mask is then a comparison for each of the `ramps`, which count up along the segment: by its
+    entry in `relations`, "lt", "le", "gt" or "ge", with its entry in `limits`.
     """
 
     view: Value
@@ -247,6 +251,10 @@ class ElementsAt(Locate):
     checked: bool = True
     latency: int | None = None
     narrow: tuple[int, ...] = ()
+    along: int | None = None
+    ramps: Values = ()
+    relations: tuple[str, ...] = ()
+    limits: Values = ()
 
 
 class Access(ops.Access):
@@ -264,6 +272,11 @@ class Access(ops.Access):
     @property
     def array(self) -> ops.View:
         return self.where.array
+
+    @property
+    def is_realigned(self) -> bool:
+        """Whether it moves vectors that may start at any element."""
+        return isinstance(self, Load | Store) and bool(self.vector and self.where.footprint.segment)
 
 
 @operation("g.load", Effect.READ)

@@ -19,7 +19,10 @@ def vectorise(module: Module, context: Context) -> None:
             if not isinstance(op, g.Load | g.Store) or op.order is not MemoryOrder.WEAK:
                 continue
             footprint = op.where.footprint
-            widest = footprint.vector_in(layout_of(op.at, partition.thread_bits))
+            layout = layout_of(op.at, partition.thread_bits)
+            widest = footprint.vector_in(layout)
+            if isinstance(op, g.Store) and footprint.segment and not footprint.can_store(layout):
+                widest = ()
             if not widest or context.allows("vectors", op):
                 op.vector = widest
                 context.explain(op, f"{footprint.element << len(widest)}-byte accesses{_why_narrow(op)}")
@@ -30,12 +33,12 @@ def vectorise(module: Module, context: Context) -> None:
 
 def _why_narrow(op: g.Load | g.Store) -> str:
     footprint = op.where.footprint
-    if op.vector and not footprint.aligned:
-        return ", each cut out of aligned ones"
+    if op.is_realigned:
+        return ", each cut out of aligned ones" if isinstance(op, g.Load) else ", shifted between lanes to align them"
     if footprint.element << len(op.vector) >= CHUNK or op.at.size == 1:
         return ""
-    if len(op.vector) < footprint.vector:
+    if len(op.vector) < footprint.vector and not footprint.segment:
         return ": a thread holds no longer run"
-    if footprint.vector < footprint.run:
+    if footprint.vector < footprint.run or footprint.segment:
         return ": the address or a stride is not known to be a multiple of 16 bytes"
     return ": no longer run of elements is known to be consecutive"

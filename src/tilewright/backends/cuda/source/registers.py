@@ -102,6 +102,12 @@ def _permute_bytes(out: Writer, op: ops.PermuteBytes) -> Vector:
     return out.map(uint32, partial(out.instruction, "prmt.b32", "u32", "u32"), *(out[each] for each in op.operands()))
 
 
+@rules(ops.FunnelShift)
+def _funnel_shift(out: Writer, op: ops.FunnelShift) -> Vector:
+    instruction = partial(out.instruction, f"shf.r.{'clamp' if op.clamped else 'wrap'}.b32", "u32", "u32")
+    return out.map(uint32, instruction, *(out[each] for each in op.operands()))
+
+
 @rules(ops.Lop3)
 def _lop3(out: Writer, op: ops.Lop3) -> Vector:
     """From C++'s operators, ptxas makes two instructions if two operands are constants."""
