@@ -1,6 +1,6 @@
 """The ways in which a generated kernel goes on."""
 
-from fuzz.moves import arithmetic, control, epilogues, indexing, long_rows, memory, products, shapes
+from fuzz.moves import alignment, arithmetic, control, epilogues, indexing, long_rows, memory, products, shapes
 from fuzz.moves.messages import pass_messages
 from fuzz.program import Program
 from fuzz.writer import Writer
@@ -37,6 +37,8 @@ def generate(seed: int, full: bool = False, messages: bool = False) -> Program:
         w.go_on(w.randint(1, 3))
     elif w.chance(0.02) and not full:
         long_rows.centre_long_row(w)
+    elif w.chance(0.08) and not full:
+        alignment.move_ragged_rows(w)
     else:
         w.go_on(w.randint(2, 12))
     w.store_unused()
