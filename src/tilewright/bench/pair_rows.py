@@ -232,6 +232,21 @@ def double_rows(width: int) -> Row:
     return workload("spellings.double_rows", (x, out), trials, out, lambda: 2 * x, moved(x, out), tolerance=0)
 
 
+def delay(how: str) -> Row:
+    x, out = (integers(-128, 128, size(2**28, 2**13), dtype=INT8) for _ in range(2))
+    shift = 35 if how == "samples" else 32
+    trials = [Trial((len(x) // tile,), (how, tile)) for tile in (2048, 4096)]
+    return workload(
+        "spellings.delay",
+        (x, out, shift),
+        trials,
+        out,
+        lambda: F.pad(x[:-shift], (shift, 0)),
+        moved(x, out),
+        tolerance=0,
+    )
+
+
 def _pair(build: Callable[..., Row], spelling: object, twin: object) -> Callable[[], Row]:
     return lambda: replace(build(spelling), twin=build(twin))
 
@@ -268,4 +283,6 @@ ROWS: dict[str, Callable[[], Row]] = {
     "small_mma": _pair(mix_and_gate, "mma", "plain"),
     "index_by_bits": _pair(flat_copy, "bits", "division"),
     "stride_1000": _pair(double_rows, 1000, 1024),
+    "stride_1023": _pair(double_rows, 1023, 1024),
+    "shift_at_run_time": _pair(delay, "samples", "vectors"),
 }

@@ -367,3 +367,10 @@ def flat_copy(x, out, HOW: How, LOG2_WIDTH: Int, T: Int):
 def double_rows(x, out, TM: Int, TN: Int):
     at = (ct.bid(0), 0)
     ct.store(out, at, 2 * ct.load(x, at, (TM, TN)))
+
+
+@ct.kernel
+def delay(x, out, shift, HOW: How, T: Int):
+    """With "samples", by any number of them. Otherwise by whole vectors of 16."""
+    at = ct.bid(0) * T + iota(T) - (shift if HOW == "samples" else shift // 16 * 16)
+    ct.store(out, (ct.bid(0),), ct.gather(x, at))
