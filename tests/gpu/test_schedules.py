@@ -102,6 +102,8 @@ LENGTHS = {
     "the diagonal first": (lambda i, j, n, w: ((i, i + 1), (i + 1, n)), FALLING),
     "equal shares": (lambda i, j, n, w: ((j * w, (j + 1) * w),), EVEN),
     "a short window": (lambda i, j, n, w: ((max(i - 2, 0), min(i + 1, n)),), EVEN),
+    "a window of six": (lambda i, j, n, w: ((max(i - 5, 0), i + 1),), EVEN),
+    "a window of seven": (lambda i, j, n, w: ((max(i - 6, 0), i + 1),), RISING),
     "a long window": (lambda i, j, n, w: ((max(i - 30, 0), i + 1),), RISING),
     "a window of any length": (lambda i, j, n, w: ((i, min(i + w, n)),), FALLING),
     "a triangle of known size": (lambda i, j, n, w: ((0, min(i + 1, 4)),), RISING),

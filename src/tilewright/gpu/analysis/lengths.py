@@ -31,8 +31,11 @@ LONGEST_CHAIN = 50
 """Operations, which are followed by recursion."""
 LEAST_DECLINE = Fraction(1, 16)
 """Iterations from block to block. A loop that loses fewer strides over the work, as `range(bid, n, 132)` does."""
-LONGEST_EVEN_WINDOW = 12
-"""Iterations. The blocks at the edge of a longer window are too many, and too much shorter, to count as equal."""
+LONGEST_EVEN_WINDOW = 6
+"""Iterations. The blocks at the edge of a longer window are too many to count as equal to the rest.
+
+On an H100, persistence gains attention 10% in a window of 5 tiles, and costs it up to 26% in one of 12.
+"""
 
 
 @dataclass(frozen=True)
