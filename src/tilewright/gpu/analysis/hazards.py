@@ -106,7 +106,24 @@ class Hazards(ForwardFlow[Pending]):
             are_blind = not any(result in self.program.users for result in op.results + earlier.results)
             commute = op.function == earlier.function and op.function not in ("xchg", "cas")
             return not (are_blind and commute)
-        return not (op is earlier and is_stored_by_one_thread(self.program, op))
+        return not (_are_dealt_alike(op, earlier) and is_stored_by_one_thread(self.program, op))
+
+
+def _are_dealt_alike(one: GlobalAccess, other: GlobalAccess) -> bool:
+    """Whether they are one access, or copies of a plain store that differ only in the tile's index and contents.
+
+    If the tiles are disjoint, an element that both write has the same place in both tiles, and so the same thread. A
+    thread's accesses to one address through one proxy are in causality order, which PTX's coherence order follows.
+    """
+    if one is other:
+        return True
+    if not (isinstance(one, g.Store) and isinstance(other, g.Store) and one.order is other.order is MemoryOrder.WEAK):
+        return False
+    first, second = one.where, other.where
+    if not (isinstance(first, g.TileAt) and isinstance(second, g.TileAt)) or first.view is not second.view:
+        return False
+    is_same_tiling = (first.steps, first.sides, first.footprint) == (second.steps, second.sides, second.footprint)
+    return is_same_tiling and one.at.type == other.at.type and one.vector == other.vector
 
 
 def scratch_of(op: Op) -> Value | None:
