@@ -9,6 +9,7 @@ from tilewright.core import dtypes as dt
 
 DEEPEST = 3
 MOST_TRIPS = 5
+MOST_STREAMED = 28
 
 
 def _carried(w: Writer) -> list[Tile]:
@@ -71,6 +72,38 @@ def advancing_offsets(w: Writer) -> None:
         w.write(w.mostly("pass", f"if {w.condition()}:\n    break"))
     w.write(f"for {w.name('i')} in range({w.index(MOST_TRIPS)}):", body=tuple(body))
     _finish(w, [offsets])
+
+
+@move(1.2)
+def streaming_loop(w: Writer) -> None:
+    """A longer loop that loads a tile in each iteration: by its index, by a counter or through a table.
+
+    It may also store to that array, where it has just loaded or where it will load later.
+    """
+    if w.depth:
+        return
+    shape, dtype, count = w.shape(w.choice([32, 256, 256, 1024]), rank=2), w.dtype(), w.randint(1, MOST_STREAMED)
+    name, counter = w.name("i"), w.name("at")
+    stores = w.chance(0.4)
+    extents = w.extent(shape[0], count), w.extent(shape[1], w.blocks)
+    array = w.output(dtype, extents) if stores else w.input(dtype, extents)
+    table = w.input(dt.int32, (MOST_STREAMED + 2,), (0, count - 1))
+    rows = [name, name, counter, f"ct.load({table}, ({name},), ())"]
+    loaded = f"ct.load({array}, ({w.choice(rows)}, b), {shape}, padding_mode=ct.PaddingMode.ZERO)"
+    low, high = min(array.low, 0), max(array.high, 1)
+    w.write(f"{counter} = {w.index(2)}", defines=counter)
+    total = w.define(Tile(f"ct.zeros({shape}, ct.int32)", dt.int32, shape, -999, 999), stand_ins=False)
+    with w.suite(Tile(name, dt.int32, (), 0, MOST_STREAMED + 2), repeats=MOST_STREAMED + 2) as body:
+        tile = w.define(Tile(loaded, dtype, shape, low, high))
+        w.go_on(w.mostly(0, 1, 2))
+        w.write(f"{total} = ({total} * 3 + {tile.numeric().within(-99, 99).to(dt.int32)}) % 999")
+        if stores:
+            row = w.mostly(name, f"{name} + 1", *rows)
+            w.write(f"ct.store({array}, ({row}, b), ({total} % 2).astype(ct.{dtype}))")
+        w.write(f"{counter} = ({counter} + {w.mostly(1, 3)}) % {count + 1}")
+    bounds = f"{w.index(3)}, {count} + {w.index(3)} - 1, {w.mostly(1, 2, 3)}"
+    w.write(f"for {name} in range({bounds}):", body=tuple(body))
+    w.write(w.storing(total))
 
 
 @move(5)
