@@ -15,6 +15,7 @@ from gpu import test_operand_buffers as buffers
 from gpu import test_overlap as overlap
 from gpu import test_packed as packed
 from gpu import test_realignment as realignment
+from gpu import test_register_pipeline as register_pipeline
 from gpu import test_resources as resources
 from gpu import test_schedules as schedules
 from gpu import test_tables as tables
@@ -163,6 +164,7 @@ CASES = {
     "split_k_tile": deep_matmul,
     "sentinels": sentinel,
     "prefetch": partial(centred_rows, 9216),
+    "register_pipeline": register_pipeline.recurring,
     "wgmma": small_matmul,
     "three_warpgroups": partial(matmul, 192, 48, k=64),
     "pipeline": small_matmul,

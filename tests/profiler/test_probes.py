@@ -82,3 +82,16 @@ def test_arithmetic_is_cut_between_long_lines_only():
     result, (only,) = probed(kernel, *vectors(2), is_coarse=True, has_plain_copy=False)
     assert {("load", 1), ("arithmetic", 3), ("store", 4)} < only
     assert result.count("g.await_load") == result.count("g.sampled") == 0
+
+
+def test_tiles_that_are_loaded_ahead_are_awaited_after_the_work_beside_them():
+    @ct.kernel
+    def kernel(x, out):
+        h = ct.zeros(128, ct.float32)
+        for t in range(x.shape[0] // 128):
+            h = h * 0.5 + ct.load(x, t, 128)
+            ct.store(out, t, h)
+
+    result, stretches = probed(kernel, *vectors(2))
+    assert result.has_in_order("for \nif \ng.load\nif \ng.store\ng.await_load\nfor ")
+    assert "g.await_load" not in result.text[: result.text.index("g.store")] and {("load", 3)} in stretches

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core.errors import located
 from tilewright.core.target import MOST_REGISTERS, REGISTER_FILE, Target
+from tilewright.gpu.analysis.registers import NEAR_THE_LIMIT
 from tilewright.gpu.emit import emit
 from tilewright.gpu.ir.module import Module
 from tilewright.gpu.ir.text import format_module
@@ -27,6 +28,7 @@ from tilewright.gpu.passes.look_up_tables import look_up_tables
 from tilewright.gpu.passes.multicast_loads import multicast_loads
 from tilewright.gpu.passes.partition_warps import partition_warps
 from tilewright.gpu.passes.pingpong import pingpong
+from tilewright.gpu.passes.pipeline_in_registers import pipeline_in_registers
 from tilewright.gpu.passes.pipeline_loads import pipeline_loads
 from tilewright.gpu.passes.prefetch import prefetch
 from tilewright.gpu.passes.read_in_place import read_in_place
@@ -127,6 +129,7 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     assign_layouts,
     remove_conversions,
     defer_reductions,
+    pipeline_in_registers,
     budget,
     select_stores,
     check_absent_warps,
@@ -142,9 +145,6 @@ GPU_PASSES: list[Callable[[Module, Context], None]] = [
     stagger,
     report_hints,
 ]
-
-NEAR_THE_LIMIT = 0.7
-"""Among the benchmark's kernels, none spills whose estimate is a smaller share of its registers."""
 
 Observer = Callable[[str, Function], None]
 """Is shown the name of each pass, and the function or module as that pass has left it."""

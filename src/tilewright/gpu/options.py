@@ -37,6 +37,7 @@ OPTIMISATIONS = {
     "merged_k_tiles": Optimisation("a matmul loop over shallow tiles, in fewer iterations over deeper ones"),
     "sentinels": Optimisation("an index that is replaced to put it outside the array, as a mask"),
     "prefetch": Optimisation("asking L2 for the tile that the next iteration or a later block will load"),
+    "register_pipeline": Optimisation("the loads of a recurrence or of a loop down columns, made ahead into registers"),
     "wgmma": Optimisation("matmuls by warpgroups, instead of mma.sync", Feature.WGMMA),
     "three_warpgroups": Optimisation("a warpgroup for each 64 of a matmul's 192 rows", Feature.WGMMA),
     "block_scaling": Optimisation("the scales of `mma_scaled`, applied by the tensor cores", Feature.BLOCK_SCALING),
@@ -159,3 +160,8 @@ class Context:
         decision = Decision(where.loc if where else None, text)
         if decision not in self.decisions:
             self.decisions.append(decision)
+
+    def retract(self, where: Op, text: str) -> None:
+        """Takes from the report what a later pass has undone."""
+        if (decision := Decision(where.loc, text)) in self.decisions:
+            self.decisions.remove(decision)

@@ -18,6 +18,9 @@ Codeless = Constant | ops.Iota | ops.Broadcast | ops.Reshape | ops.Extract | ops
 TILE_REGISTERS = 200
 """Of a thread's 232 to 255, those that tiles may fill before ptxas spills addresses and temporaries."""
 
+NEAR_THE_LIMIT = 0.7
+"""Among the benchmark's kernels, none spills whose estimate is a smaller share of its registers."""
+
 MOST_TILE_WORDS = 256 * TILE_REGISTERS
 """In one block: two warpgroups already take the whole register file."""
 

@@ -103,8 +103,8 @@ def activity_of(op: Op) -> Activity:
             return Activity.LOAD
         case g.Access():
             return Activity.COPY
-        case p.AwaitLoad(_, tile) if tile.op:
-            return activity_of(tile.op)
+        case p.AwaitLoad(_, tile):
+            return Activity.ATOMIC if isinstance(tile.op, g.Atomic) else Activity.LOAD
         case g.PerBlock() | g.Print():
             return Activity.FOREIGN
     return Activity.EXCHANGE if has_barrier(op) else Activity.ARITHMETIC

@@ -197,6 +197,8 @@ def _waiting(timing: Timing) -> Iterator[Finding]:
             yield max(waited, moving if timing.spent[op][Resource.SHARED] else 0), op.loc, text
         elif isinstance(op, g.Load) and op not in timing.costs[0].program.blocks:
             continue  # the producer's, about which `_accesses` knows more
+        elif op in timing.loaded_ahead:
+            yield waited, op.loc, "this load is made ahead, but too few bytes are under way. Use larger tiles"
         elif isinstance(op, g.Load) and program.loop_around(op):
             yield waited, op.loc, "each iteration waits for this load. Load larger tiles, or launch more blocks"
         elif isinstance(op, g.Load):

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilewright.core.modes import MemoryOrder
+from tilewright.gpu.analysis.lookahead import batch_size, loaded_ahead
 from tilewright.gpu.analysis.program import Program
 from tilewright.gpu.config import NEIGHBOURS, Config, Schedule
 from tilewright.gpu.estimate.launch import Launch, Region
@@ -76,6 +77,14 @@ class Sample:
         """How often each block runs `op`."""
         return self.weight(op).reshape(-1, self.numbers.size).sum(0)
 
+    def iterations(self, loop: For | Loop) -> Array:
+        """As the kernel counts them. A loop that loads ahead steps by batches of those, and has one round more."""
+        rounds = self.executions(loop.body.ops[0])
+        if not (isinstance(loop, For) and (size := batch_size(loop))):
+            return rounds
+        starts = (self.weight(loop) * (self.count(loop) > 0)).reshape(-1, self.numbers.size).sum(0)
+        return (rounds - starts) * size
+
     def _share(self, parent: Op, region: int) -> Array | float:
         if isinstance(parent, For | Loop):
             count, samples = self.count(parent), self._samples(parent)
@@ -85,7 +94,7 @@ class Sample:
         condition = self.value(parent.condition)
         if condition is not None:
             return condition != bool(region)
-        if _guards_a_loop(parent):
+        if _guards_a_loop(parent) or not loaded_ahead(self.program.blocks[parent]).keys().isdisjoint(parent.results):
             return float(not region)
         if not any(isinstance(op, g.Prefetch) for op in parent.then.ops):
             self.guesses[parent] = "a condition that depends on data holds half of the time"
@@ -120,13 +129,18 @@ class Sample:
 
         # Its loads may have gone to the same loop in another partition, and it may have been split in several.
         twins = [each for each in self.program.all(For) if each.loc == loop.loc and self._is_level_with(each, loop)]
+        batched = [each for each in twins if batch_size(each)]
+        if batched and loop not in batched:  # It takes the iterations that fill no batch.
+            return np.array(batch_size(batched[0]) // 2)
+        twins = batched or twins
         pieces = sum(self._partition(each) is self._partition(loop) for each in twins)
         for twin in twins:
             if (count := self._while(twin, partial(Sample._stays_inside, loop=twin))) is not None:
                 self.guesses[loop] = "a loop whose length depends on data runs to the end of its arrays"
-                return -(-count // pieces)
+                return -(-count // pieces) + bool(batch_size(loop))
         self.guesses[loop] = f"a loop whose length depends on data has {GUESSED_ITERATIONS} iterations"
-        return np.array(-(-GUESSED_ITERATIONS // pieces))
+        size = batch_size(loop)
+        return np.array(GUESSED_ITERATIONS // size + 1 if size else -(-GUESSED_ITERATIONS // pieces))
 
     def _count_of_while(self, loop: Loop) -> Array:
         repeats = self._while(loop, lambda sample: sample.value(loop.body.yielded[0]))
@@ -153,7 +167,7 @@ class Sample:
 
     def _stays_inside(self, loop: For) -> Array:
         inside = np.array(True)
-        for where in loop.body.ops:
+        for where in (*loop.body.ops, *(op.where for op in loaded_ahead(loop.body).values())):
             if isinstance(where, g.TileAt | g.ElementsAt):
                 for position, extent in zip(self._position(where, 0), map(self.integer, where.array.extents)):
                     if position is not None and extent is not None and extent.any():

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.core.location import Location
 from tilewright.gpu.analysis.hazards import has_barrier
+from tilewright.gpu.analysis.lookahead import loaded_ahead
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.estimate import residency
 from tilewright.gpu.estimate.arithmetic import SIMPLE
@@ -76,6 +77,8 @@ class Phase:
     demand: Demand = field(default_factory=_demand)
     paths: dict[g.Partition, Demand] = field(default_factory=lambda: defaultdict(_demand))
     """What each partition's own warps have to get through."""
+    ahead: Cycles = 0.0
+    """Of their latency, that of loads which are made iterations early, and so pass beside the other work."""
     in_step: set[g.Partition] = field(default_factory=set)
     """The partitions whose warps meet at barriers."""
     waits: dict[g.Pipeline, Cycles] = field(default_factory=lambda: defaultdict(float))
@@ -114,6 +117,7 @@ class Timing:
         self.phases: dict[tuple, Phase] = {(): Phase(None)}
         self.spent: dict[Op, Cost] = {}
         """By each operation, in an average block."""
+        self.loaded_ahead = {op for loop in self.costs[0].program.all(For) for op in loaded_ahead(loop.body).values()}
         for costs in self.costs:
             self._gather(costs, costs.partition.body, self.phases[()])
         self.demand: Demand = {each: sum(phase.demand[each] for phase in self.phases.values()) for each in Resource}
@@ -135,6 +139,8 @@ class Timing:
                 if resource is not Resource.SHARED or not _is_asynchronous(op):
                     path = phase.paths[costs.partition]
                     path[resource] = path[resource] + cycles * executions
+            if op in self.loaded_ahead:
+                phase.ahead = phase.ahead + stalls[op] * executions
             if has_barrier(op):
                 phase.in_step.add(costs.partition)
             if isinstance(op, g.Wait):
@@ -143,7 +149,7 @@ class Timing:
             if isinstance(op, For | Loop):
                 inner = self.phases.setdefault((op.loc, costs.program.loop_depth(op)), Phase(op.loc))
                 if costs is self.costs[0]:
-                    inner.iterations = inner.iterations + self.sample.executions(op.body.ops[0])
+                    inner.iterations = inner.iterations + self.sample.iterations(op)
                 self._gather(costs, op.body, inner)
             elif not isinstance(op, ops.Reduce | ops.Scan | g.Contract | g.PerBlock):
                 for region in op.regions():
@@ -204,7 +210,9 @@ class Timing:
         if costs.partition in phase.in_step:
             groups = min(groups, 1)
         own = (path[Resource.TENSOR] + together(_arithmetic(path), path[Resource.SHARED])) / groups
-        return interleaved(max(groups, 1), own + path[Resource.LATENCY], _least(phase.demand) / max(groups, 1))
+        ahead = phase.ahead if costs is self.costs[0] else 0
+        alone = together(own + path[Resource.LATENCY] - ahead, ahead)
+        return interleaved(max(groups, 1), alone, _least(phase.demand) / max(groups, 1))
 
     def _start(self) -> float:
         """From the end of the block before, until this one has work."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tilewright.core.dtypes import int32, uint32, uint64
 from tilewright.core.signature import ArraySpec, Parameter, ScalarSpec, Size
 from tilewright.core.target import WARP_THREADS, WARPGROUP_THREADS
+from tilewright.gpu.analysis.lookahead import loaded_ahead
 from tilewright.gpu.analysis.stretches import Activity, Cause, Stretch, cycles, is_steady, line_of, load_runs, stretches
 from tilewright.gpu.config import Schedule
 from tilewright.gpu.estimate.cards import card_for
@@ -131,6 +132,11 @@ def _await_accesses(costs: Costs, block: Block, cursor: Value) -> None:
         if isinstance(op, If | For | Loop | g.ForEachBlock):
             for region in op.regions():
                 _await_accesses(costs, region, cursor)
+
+    for tile, load in loaded_ahead(block).items():  # The wait comes when the iteration hands them on.
+        with before(block, block.ops[-1]) as b:
+            b.loc = load.loc
+            b.emit(p.AwaitLoad(cursor, tile))
 
     atomics: list[list[Op]] = [[op] for op in block.ops if isinstance(op, g.Atomic) and op.results]
     for run in [*load_runs(costs, block), *atomics]:

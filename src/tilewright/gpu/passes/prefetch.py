@@ -29,6 +29,8 @@ latency: then a prefetch loses 12%."""
 LONGEST_FORECAST = 100
 """Operations in a chain, which are followed by recursion."""
 
+PREFETCHED = "L2 is asked early for the next tile"
+
 
 class Unforeseeable(Exception):
     """An address depends on something that is not known until later."""
@@ -66,7 +68,7 @@ def prefetch(module: Module, context: Context) -> None:
         block = program.blocks[op]
         position = block.ops.index(op) + 1
         block.ops[position:position] = b.block.ops
-        context.explain(op, "L2 is asked early for the next tile")
+        context.explain(op, PREFETCHED)
 
 
 def _comes_from_dram(program: Program, op: g.Load) -> bool:
