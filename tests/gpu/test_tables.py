@@ -87,3 +87,16 @@ def other_gather(x, table, out, how: How):
 @pytest.mark.parametrize("how", ["written", "masked", "padded by data", "long"])
 def test_other_gathers_stay_loads(how):
     assert not operations(other_gather, (empty(256, dtype=np.uint8), levels(16, f32), levels(256, f32), how), g.LookUp)
+
+
+@pytest.mark.parametrize("first", [2**32, -(2**32)])
+@pytest.mark.parametrize("place", HOPPER)
+def test_indices_beyond_32_bits_do_not_wrap_into_the_table(place, first):
+    @ct.kernel
+    def kernel(x, table, out):
+        indices = (ct.load(x, 0, 256) & 15).astype(ct.int64) + first
+        ct.store(out, 0, ct.gather(table, indices, padding_value=99))
+
+    out = empty(256, dtype=f32)
+    run(place, kernel, (1,), (random_bits(256, dtype=np.uint8), levels(16, f32), out))
+    assert (out == 99).all()

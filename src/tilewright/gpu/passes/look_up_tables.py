@@ -34,7 +34,8 @@ def look_up_tables(module: Module, context: Context) -> None:
     tracer, ranges = Tracer(), Ranges(program.ops)
     for op, index in gathers.items():
         for codes in filter(None, (tracer.fields(index), BitFields.within(index, ranges[index]))):
-            places = codes.within_bytes() if codes.range and codes.width <= LANE_BITS else None
+            is_small = codes.range and codes.range.fits(int32) and codes.width <= LANE_BITS
+            places = codes.within_bytes() if is_small else None
             if places and context.allows("table_lookups", op):
                 with after(program.blocks[op.array], op.array) as b:
                     b.loc = op.loc
