@@ -208,9 +208,12 @@ def _in_lanes(table: Value, thread_bits: int, block_bits: int) -> Layout:
 
 
 def _joined(program: Program, part: Value, layout: Layout) -> Iterator[tuple[Value, Layout]]:
-    """The tiles that `cat` makes of `part`, each laid out so that a thread keeps its elements of all the parts."""
+    """The tiles that `cat` makes of `part`, each laid out so that a thread keeps its elements of all the parts.
+
+    Parts that are only cut out and joined again are being moved anyway, so those go where their users want them.
+    """
     for op in program.users.get(part, ()):
-        if isinstance(op, ops.Cat):
+        if isinstance(op, ops.Cat) and not isinstance(origin(part).op, ops.Extract):
             placed = layout.through(linear.embed(part.shape, op.result.shape))
             yield op.result, Layout(placed.registers + choosing_bits(op.result, part), placed.threads, placed.blocks)
 
