@@ -37,6 +37,9 @@ template <class T, class S> T as(S x) {
 #define __uint_as_float as<float>
 #define __double_as_longlong as<long long>
 #define __longlong_as_double as<double>
+#define __fmaf_rn fmaf
+#define __fmul_rn(a, b) ((a) * (b))
+#define fmaxf fmax<float>
 #define __umulhi(a, b) ((unsigned long long)(a) * (b) >> 32)
 #define __umul64hi(a, b) ((unsigned __int128)(a) * (b) >> 64)
 

@@ -13,7 +13,7 @@ _MODES = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}
 _FORMULAS = {
     **{"add": "a + b", "sub": "a - b", "mul": "a * b", "div": "a / b", "fma": "fma(a, b, c)"},
     **{"sqrt": "sqrt(a)", "ex2": "exp2(a)", "and": "a & b", "or": "a | b", "xor": "a ^ b", "exch": "b"},
-    **{"min": "least(a, b)", "max": "greatest(a, b)", "cas": "a == b ? c : a"},
+    **{"rcp": "1 / a", "min": "least(a, b)", "max": "greatest(a, b)", "cas": "a == b ? c : a"},
 }
 _TYPES = {"f16": "_Float16", "s32": "i32", "s64": "i64", "b16": "u16", "b32": "u32", "b64": "u64"}
 

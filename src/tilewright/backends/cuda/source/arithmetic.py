@@ -1,5 +1,6 @@
 """Rules for the elementwise functions, which compute what `ir.numerics.elementwise` does."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -97,9 +98,18 @@ def _elementwise(out: Writer, op: Elementwise) -> Vector:
         formula = partial(_call_outlined, out, op.function, wide)
     if op.result.dtype is bool_:
         return out.map(bool_, formula, *(convert(out, arg, wide) for arg in args))
+    if _is_exact_division(op, wide) and out.can_group_quotients(size):
+        return convert(out, out.quotients(*(convert(out, arg, wide) for arg in args)), dtype)
     result = out.map(wide, formula, *(convert(out, arg, wide) for arg in args))
     directed = op.rounding in _DIRECTED and op.function in _ROUNDED
     return convert(out, result, dtype, op.rounding if directed else None)
+
+
+def _is_exact_division(op: Elementwise, wide: DType) -> bool:
+    """Of float32, to nearest. By a power of two, NVVM makes a multiplication of it."""
+    if op.function != "div" or wide is not float32 or op.flush or op.rounding not in (None, RoundingMode.RN):
+        return False
+    return abs(math.frexp(constant_of(op.args[1]) or 0)[0]) != 0.5
 
 
 def _word_formula(out: Writer, op: Elementwise) -> Callable[..., str] | None:

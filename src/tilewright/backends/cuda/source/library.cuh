@@ -58,6 +58,31 @@ DEVICE void end_basic_block() {
     asm volatile("{.reg .pred p; .reg .b32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra AGAIN;}" ::: "memory");
 }
 
+// ptxas follows each float32 quotient with a branch for extreme operands, and overlaps nothing across a branch. These are
+// its five multiply-adds, with one test for a whole group of quotients. They round correctly unless a step leaves the
+// normal numbers: overflow ends in an infinity or a NaN, and underflow needs a divisor over 2^60 or a dividend under 2^-60.
+struct QuickDivision {
+    u32 least_dividend = ~0u;  // twice its bits less one, so that zero counts as large
+    f32 greatest_divisor = 0, nan_unless_finite = 0;
+    DEVICE f32 operator()(f32 a, f32 b) {
+        f32 rough;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
+        const f32 reciprocal = __fmaf_rn(rough, __fmaf_rn(-b, rough, 1), rough), guess = __fmul_rn(a, reciprocal);
+        const f32 quotient = __fmaf_rn(reciprocal, __fmaf_rn(-b, guess, a), guess);
+        least_dividend = min(least_dividend, 2 * bits(a) - 1);
+        greatest_divisor = fmaxf(greatest_divisor, fabsf(b));
+        nan_unless_finite = __fmaf_rn(quotient, 0, nan_unless_finite);
+        return copysignf(quotient, guess);
+    }
+    DEVICE bool failed() const {
+        return (least_dividend < 2 * bits(0x1p-60f) - 1) | !(greatest_divisor + nan_unless_finite <= 0x1p60f);
+    }
+};
+struct PlainDivision {
+    DEVICE f32 operator()(f32 a, f32 b) { return a / b; }
+};
+#define IN_GROUP(i, group, count) _Pragma("unroll") for (u32 i = group * count; i < group * count + count; i++)
+
 template <class T> DEVICE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
 template <class T> DEVICE T ceil_divide(T a, T b) { return a / b + (a % b != 0 && (a < 0) == (b < 0)); }

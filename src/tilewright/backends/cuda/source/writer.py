@@ -32,6 +32,8 @@ _LONGEST_UNROLLED = 256
 _LONGEST_UNROLLED_BESIDE = 32
 # Nor does one that would have more statements than this: it spills anyway, and takes minutes to compile.
 _MOST_UNROLLED = 40_000
+# So many quotients share a branch. Twice as many gain up to 10% beside a matmul, and lose up to 16% elsewhere.
+_DIVIDED_TOGETHER = 8
 
 
 class Line(NamedTuple):
@@ -49,11 +51,27 @@ class _Fused:
     step: int  # elements for each iteration
     head: str
     members: dict[Array, Line] = field(default_factory=dict)
+    divides: bool = False  # whether a member calls `divide`
 
     def lines(self) -> Iterator[Line]:
         depth, first = self.depth, next(iter(self.members.values())).loc
         yield from (Line(depth, f"{array.declaration};", first) for array in self.members if array.read)
-        yield Line(depth, f"{self.head} {{", first)
+        yield from self._in_groups(first) if self.divides else self._loop(depth, self.head, first)
+
+    def _in_groups(self, loc: Location | None) -> Iterator[Line]:
+        """A group whose quick divisions fail is computed again. Only one group's operands are kept for that."""
+        depth, head = self.depth, f"IN_GROUP(i, group, {_DIVIDED_TOGETHER})"
+        yield Line(depth, f"UNROLLED(group, {self.size // _DIVIDED_TOGETHER}) {{", loc)
+        yield Line(depth + 1, "QuickDivision divide;", loc)
+        yield from self._loop(depth + 1, head, loc)
+        yield Line(depth + 1, "if (__builtin_expect(divide.failed(), false)) {", loc)
+        yield Line(depth + 2, "PlainDivision divide;", loc)
+        yield from self._loop(depth + 2, head, loc)
+        yield Line(depth + 1, "}", None)
+        yield Line(depth, "}", None)
+
+    def _loop(self, depth: int, head: str, first: Location | None) -> Iterator[Line]:
+        yield Line(depth, f"{head} {{", first)
         for array, (_, formula, loc) in self.members.items():
             statements = []
             if array.chained:
@@ -182,6 +200,17 @@ class Writer:
             return self.let(dtype, formula(*(operand.element(0) for operand in operands)))
         loop = self._join(size, 1, operands)
         return self._add(loop, dtype, formula(*map(loop.operand, operands)))
+
+    def can_group_quotients(self, size: int) -> bool:
+        """Whether `quotients` takes vectors of this size."""
+        return size % _DIVIDED_TOGETHER == 0 and size <= self._longest_unrolled
+
+    def quotients(self, dividends: Vector, divisors: Vector) -> Vector:
+        """Of float32, rounded to nearest, with one branch for each group of them."""
+        result = self.map(dividends.dtype, "divide({}, {})".format, dividends, divisors)
+        assert self._open
+        self._open.divides = True
+        return result
 
     def map_words(self, dtype: DType, size: int, formula: Callable[..., str], *operands: Vector) -> Vector:
         """The packed vector whose words `formula` makes from those of the operands."""
