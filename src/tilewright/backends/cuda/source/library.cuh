@@ -54,6 +54,7 @@ DEVICE u32 max_i32(u32 a, u32 b) {
 }
 
 // A loop that ptxas cannot remove. It goes round again only in the one cycle in which the clock wraps.
+// Lanes need not agree on that: all leave it, so what follows is unconditional, and a `.sync` there waits for them.
 DEVICE void end_basic_block() {
     asm volatile("{.reg .pred p; .reg .b32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra AGAIN;}" ::: "memory");
 }
