@@ -79,6 +79,23 @@ def test_blocks_that_update_their_tiles_in_place_do_not_race_with_their_neighbou
     assert realigned(lambda: (count_up, None, (memory[5:-2], 2))) == [16, 16]
 
 
+@pytest.mark.parametrize(("step", "i", "j", "barriers"), [(2048, 0, 0, 0), (5, 3, 7, 1)])
+@pytest.mark.parametrize("place", HOPPER)
+def test_two_stores_need_a_barrier_only_if_an_element_may_change_lanes(place, step, i, j, barriers):
+    @ct.kernel
+    def overwrite(out, i, j, STEP: Int):
+        tiles = out.tiled_view((2048,), traversal_steps=(STEP,))
+        tiles.store((i,), ct.full((2048,), 1, ct.int8))
+        tiles.store((j,), ct.full((2048,), 2, ct.int8))
+
+    out = untouched(2004, dtype=np.int8)[3:]
+    program = lowered(lambda: (overwrite, None, (out, i, j, step)))
+    assert [op.is_realigned for op in program.all(g.Store)] == [True, True]
+    assert len(program.all(g.Barrier)) == barriers
+    run(place, overwrite, (1,), (out, i, j, step))
+    assert (out[i * step : j * step] == 1).all() and (out[j * step :] == 2).all()
+
+
 # ---- Gathers and scatters
 
 

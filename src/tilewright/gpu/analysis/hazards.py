@@ -114,6 +114,7 @@ def _are_dealt_alike(one: GlobalAccess, other: GlobalAccess) -> bool:
 
     If the tiles are disjoint, an element that both write has the same place in both tiles, and so the same thread. A
     thread's accesses to one address through one proxy are in causality order, which PTX's coherence order follows.
+    A realigned store picks the lane by the tile's address and its part within the array, which are the same too.
     """
     if one is other:
         return True
