@@ -187,3 +187,18 @@ def test_a_rotary_epilogue_is_right(place):
     run(place, rotate, (1,), args)
     x, y = np.split(a.astype(f32) @ b, 2, axis=1)
     np.testing.assert_array_equal(out, np.hstack([x * cos - y * sin, y * cos + x * sin]).astype(np.float16))
+
+
+@ct.kernel
+def gate_and_sum_columns(a, b, gate, out, sums):
+    acc = ct.zeros((128, 256), ct.float32)
+    for k in range(a.shape[1] // 64):
+        acc = ct.mma(ct.load(a, (0, k), (128, 64)), ct.load(b, (k, 0), (64, 256)), acc)
+    gated = acc * ct.load(gate, (0, 0), (128, 256))
+    ct.store(out, (0, 0), gated.astype(out.dtype))
+    ct.store(sums, 0, ct.sum(gated, axis=0))
+
+
+def test_an_epilogues_tile_leaves_room_for_its_reduction_and_three_stages():
+    args = whole(128, 128), whole(128, 256), whole(128, 256), whole(128, 256), empty(256, dtype=f32)
+    assert lowered(gate_and_sum_columns, args).module.pipelines[0].stages >= 3

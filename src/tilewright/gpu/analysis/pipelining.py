@@ -34,6 +34,8 @@ SMALLEST_LOAD = 256
 """Bytes. Less is two requests to L2, which a stage's two barriers would cost more than."""
 SMALLEST_ROW = 32
 """Bytes: a sector. A row joins the stage of an operand, so it costs no barrier."""
+WARP_ROWS = 16
+"""Of an accumulator, in each instruction."""
 EPILOGUE_RESERVE = 17 * 1024
 """Bytes that an epilogue's tiles leave free: a box for each of eight warps to store from, and the barriers."""
 LIKE_SIZE = 2
@@ -140,7 +142,7 @@ def _epilogue_groups(program: Program, context: Context, loads: list[g.Load], re
     if all(map(tma.is_row, loads)) or not context.allows("epilogue_loads", loads[-1]):
         return []
     deepest = max(program.loop_depth(group.first) for group in rest.groups)
-    room = context.shared_bytes - EPILOGUE_RESERVE
+    room = context.shared_bytes - EPILOGUE_RESERVE - _partial_results_bytes(program)
     for users in pipelines(program, rest.groups, shared_stages=False):
         room -= stage_bytes(users) * (FED_STAGES if program.loop_depth(users[0].first) == deepest else 1)
 
@@ -156,6 +158,14 @@ def _epilogue_groups(program: Program, context: Context, loads: list[g.Load], re
         group.loads.sort(key=lambda load: program.ops.index(load.op))
         group.in_epilogue = True
     return [] if all(tma.is_row(load.op) for group in groups for load in group.loads) else groups
+
+
+def _partial_results_bytes(program: Program) -> int:
+    """Of the largest reduction down the columns of a matmul's result, for which each warp leaves a row in scratch."""
+    products = program.downstream(op.result for op in program.all(ops.Mma))
+    tiles = (op.sources[0] for op in program.all(ops.Reduce) if op.axis == 0)
+    reduced = (tile for tile in tiles if tile in products and len(tile.shape) > 1)
+    return max((tile.size // WARP_ROWS * tile.dtype.bytes for tile in reduced), default=0)
 
 
 def chosen_plan(module: Module, context: Context) -> Plan:
