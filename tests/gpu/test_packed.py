@@ -268,3 +268,22 @@ def test_a_loop_that_never_runs_loads_nothing_from_a_slice():
     codes, out = empty(64, 128, dtype=np.int8), normal(64, 64, dtype=np.float32)
     run("sim sm_90", expert_or_none, (1,), (codes, normal(64, 2), normal(128, 64), out, -1, 0))
     assert not out.any()
+
+
+@ct.kernel
+def decoded_by_arithmetic(x, packed, scales, out):
+    acc = ct.zeros((128, 128), ct.float32)
+    for k in range(x.shape[1] // 128):
+        both = ct.load(packed, (0, k), (128, 64))[:, :, None]
+        codes = ct.cat((both & 15, both >> 4), 2).reshape((128, 4, 32)).astype(ct.int32)
+        exponent, fraction = codes >> 1 & 3, (codes & 1).astype(ct.float32) / 2
+        size = ct.where(exponent == 0, fraction, (1 + fraction) * ct.exp2((exponent - 1).astype(ct.float32)))
+        weights = ct.where(codes > 7, -size, size) * ct.load(scales, (0, k), (128, 4))[:, :, None]
+        acc = ct.mma(ct.load(x, (0, k), (128, 128)), weights.reshape((128, 128)).astype(x.dtype).transpose(), acc)
+    ct.store(out, (0, 0), acc)
+
+
+def test_a_long_decoding_keeps_wgmma_and_does_not_spill():
+    args = empty(128, 256), empty(128, 128, dtype=np.uint8), empty(128, 8, dtype=f32), empty(128, 128, dtype=f32)
+    assert operations(decoded_by_arithmetic, args, g.Wgmma)
+    assert ct.explain(decoded_by_arithmetic, args, "sm_90").spill_bytes == 0

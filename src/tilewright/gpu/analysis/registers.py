@@ -3,8 +3,9 @@
 from collections.abc import Set
 
 from tilewright.core.target import REGISTER_FILE
-from tilewright.gpu.analysis.matmuls import major_matmuls
+from tilewright.gpu.analysis.matmuls import largest_tile, major_matmuls
 from tilewright.gpu.analysis.program import Program, defined_in, is_load, origin
+from tilewright.gpu.ir import ops as g
 from tilewright.gpu.ir.types import is_tile
 from tilewright.ir.arith import Cast, Constant, Elementwise, Select, constant_of
 from tilewright.ir.control import For, If, Loop
@@ -31,6 +32,9 @@ MOST_REORDERED_WORDS = 256 * 208
 # With wgmma, that is a 64 x 256 accumulator and a little more. With mma.sync, two blocks must still fit.
 LONE_WARPGROUP_REGISTERS = {True: 136, False: 80}
 
+SMALL_SHARE = 16
+"""A tile is small if another is so many times larger."""
+
 STREAMING_BLOCKS = 4
 """A kernel that memory bounds wants this many blocks on a multiprocessor, so that some load while others compute."""
 
@@ -38,10 +42,10 @@ STREAMING_PIECES = 4
 """A thread that is short of registers has at least so many vectors of a tile, each of which is all padding or none."""
 
 
-def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
+def peak_words(program: Program, absent: Set[Value] = frozenset(), passed: Set[Op] = frozenset()) -> int:
     """The most 32-bit words that tiles occupy at once. What only tensor cores read stays in shared memory.
 
-    The `absent` tiles, which a later pass will remove, count for nothing.
+    The `absent` tiles, which a later pass will remove, count for nothing. The `passed` operations make no peak.
     """
     around_matmuls = bool(major_matmuls(program))
 
@@ -75,7 +79,7 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
         live, peak = set(live_after), 0
         for op in reversed(block.ops):
             live -= set(op.results)
-            inside, is_passed = defined_in(op), around_matmuls and _is_step_of_chain(op)
+            inside, is_passed = defined_in(op), op in passed or (around_matmuls and _is_step_of_chain(op))
             if isinstance(op, For | Loop):
                 invariant = set().union(*map(held, op.body.ops)) - inside
                 peak = max(peak, peak_in(op.body, live | invariant))
@@ -89,6 +93,15 @@ def peak_words(program: Program, absent: Set[Value] = frozenset()) -> int:
         return peak
 
     return peak_in(program.body, set())
+
+
+def least_peak_words(program: Program) -> int:
+    """If packed numbers are decoded a few at a time, even past small loads such as those of their scales."""
+    if not program.has(g.Unpack):
+        return peak_words(program)
+    small = largest_tile(program) // SMALL_SHARE
+    loading = (op for op in program.ops if isinstance(op, g.Locate | g.Load) and op.result.size <= small)
+    return peak_words(program, passed={*loading, *program.all(g.Unpack)})
 
 
 def overflows(program: Program, absent: Set[Value] = frozenset()) -> bool:

@@ -64,7 +64,7 @@ def _pressure(module: Module, is_thrifty: bool) -> Pressure:
     deferred = {op.result for op in loads if is_thrifty and is_deferred(op)}
 
     def is_in_chain(op: Op) -> bool:
-        is_spared = isinstance(op, Codeless) or not deferred.isdisjoint(op.results)
+        is_spared = isinstance(op, Codeless | g.Unpack | g.Locate) or not deferred.isdisjoint(op.results)
         return isinstance(op, Arithmetic) or (is_thrifty and is_spared)
 
     def holder(value: Value) -> Value:

@@ -137,7 +137,7 @@ def _with_warps(program: Program, context: Context, config: Config, wgmma: bool)
             warpgroups = 1
         if wgmma and rows == THREE_WARPGROUPS_ROWS and not context.obstacle("three_warpgroups"):
             warpgroups = 3
-        if live > SPILLING_WORDS:
+        if live > SPILLING_WORDS and registers.least_peak_words(program) > SPILLING_WORDS:
             warpgroups = 4
             if wgmma:
                 context.explain(major[0], "no wgmma: the tiles spill, which would serialise it")
